@@ -1,0 +1,1 @@
+"""From files to batches: readers, tokenizers, sampling and the DataModule."""

@@ -1,0 +1,1 @@
+"""The shared LightningModule, and a folder for each architecture."""

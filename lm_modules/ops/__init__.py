@@ -1,0 +1,1 @@
+"""The recurrences and other fused operations, each with a plain reference."""

@@ -1,0 +1,1 @@
+"""DeepSpeed, FSDP and DDP, on GPUs and on CPU processes."""

@@ -1,0 +1,1 @@
+"""Recognise, load and export weight files."""
