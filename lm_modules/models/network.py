@@ -101,3 +101,8 @@ class Network(nn.Module):
             # The check compares shapes, and ZeRO-3 has emptied the weights again by the time that it runs.
             return checkpoint(block, *inputs, use_reentrant=False, determinism_check="none")
         return block(*inputs)
+
+
+def whole_shape(parameter: nn.Parameter) -> torch.Size:
+    """A parameter's shape, also after ZeRO-3 has replaced its data with an empty tensor."""
+    return torch.Size(getattr(parameter, "ds_shape", parameter.shape))

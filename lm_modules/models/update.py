@@ -1,0 +1,73 @@
+"""The arithmetic of one optimiser update, over its micro-batches and ranks. Nothing here waits for the device."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+
+def mean_over_ranks(values: Tensor) -> Tensor:
+    """A mean and not a sum, so that ratios stay right where tensor parallelism gives several ranks one batch."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return values
+    values = values.clone()
+    dist.all_reduce(values)
+    return values / dist.get_world_size()
+
+
+class Update:
+    """Makes the loss a mean over all the tokens that count in an update, however they are divided.
+
+    That number is known only after the last micro-batch. So every summed loss is divided by the first micro-batch's
+    count, and `close` gives the factor that corrects the accumulated gradient. Without masks the factor is 1.
+    """
+
+    def __init__(self) -> None:
+        self._divisor: Tensor | None = None
+        self._parts: list[Tensor] = []
+
+    def add(self, loss: Tensor, count: Tensor) -> Tensor:
+        """Take a micro-batch's summed loss and count of targets, and return what to differentiate."""
+        if self._divisor is None:
+            self._divisor = _or_one(mean_over_ranks(count))
+        self._parts.append(torch.stack([loss.detach().float(), count]))
+        return loss / self._divisor
+
+    def close(self, accumulation: int) -> tuple[Tensor, Tensor]:
+        """The mean loss, and the factor for a gradient that Lightning has divided by `accumulation`."""
+        assert self._divisor is not None
+        loss, count = mean_over_ranks(torch.stack(self._parts).sum(0))
+        count = _or_one(count)
+        return loss / count, accumulation * self._divisor / count
+
+
+def _or_one(count: Tensor) -> Tensor:
+    return torch.where(count > 0, count, 1.0)
+
+
+class Gradients:
+    """The gradients of some parameters, whether they are whole or sharded as DTensors."""
+
+    def __init__(self, parameters: Iterable[nn.Parameter]) -> None:
+        self._by_mesh: dict[Any, list[Any]] = defaultdict(list)
+        for parameter in parameters:
+            if parameter.grad is not None:
+                self._by_mesh[getattr(parameter.grad, "device_mesh", None)].append(parameter.grad)
+
+    def __bool__(self) -> bool:
+        return bool(self._by_mesh)
+
+    def norm(self) -> Tensor:
+        norms: list[Tensor] = []
+        for mesh, gradients in self._by_mesh.items():
+            norm: Any = nn.utils.get_total_norm(gradients)
+            norms.append((norm if mesh is None else norm.full_tensor()).float())
+        return torch.stack(norms).norm()
+
+    def scale(self, factor: Tensor) -> None:
+        for mesh, gradients in self._by_mesh.items():
+            local = gradients if mesh is None else [gradient.to_local() for gradient in gradients]
+            torch._foreach_mul_(local, factor.to(local[0].device))
