@@ -1,0 +1,1 @@
+"""LLaMA: rotary positions, RMSNorm, SwiGLU and grouped queries."""

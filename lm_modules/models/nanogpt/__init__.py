@@ -1,0 +1,1 @@
+"""nanoGPT: the GPT-2 architecture."""
