@@ -1,0 +1,64 @@
+"""The entry point: choose the subcommand, and turn mistakes into short messages. It imports no torch."""
+
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from .. import __version__
+from ..errors import UserError
+
+COMMANDS = {
+    "fit": "Train a model, or continue a run that was stopped",
+    "validate": "Score weights on a corpus, or on their run's validation split",
+    "test": "Score weights on a corpus, or on their run's test split",
+    "generate": "Continue a prompt",
+    "export": "Write weights for RWKV-LM or transformers",
+    "prepare": "Tokenize text ahead of time, into binidx",
+    "compare": "Train several configs on the same batches and tabulate the results",
+}
+
+
+def usage() -> str:
+    from .config_files import bundled_names
+
+    commands = "\n".join(f"  {name:<10}{purpose}" for name, purpose in COMMANDS.items())
+    return (
+        "usage: lm-modules COMMAND [options]\n\n"
+        f"Train RWKV, LLaMA and GPT language models.\n\ncommands:\n{commands}\n\n"
+        "Start with `lm-modules fit --config rwkv.yaml`. `lm-modules COMMAND --help` lists a command's options.\n\n"
+        f"bundled configs: {', '.join(bundled_names())}"
+    )
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the program and return its exit status."""
+    command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if command in ("-h", "--help"):
+        print(usage())
+        return 0
+    if command == "--version":
+        print(f"lm-modules {__version__}")
+        return 0
+    if command not in COMMANDS:
+        return _fail(f"There is no command {command!r}. The commands are {', '.join(COMMANDS)}.", 2)
+    try:
+        return _run(command, arguments)
+    except KeyboardInterrupt:
+        return 130
+
+
+def _run(command: str, arguments: list[str]) -> int:
+    from ..callbacks.errors import RunError, SettingError
+
+    try:
+        import_module(f".{command}", __package__).main(arguments)
+    except (UserError, SettingError) as error:
+        return _fail(error, 2)
+    except RunError as error:
+        return _fail(error, 1)
+    return 0
+
+
+def _fail(message: object, status: int) -> int:
+    print(f"error: {message}", file=sys.stderr)
+    return status
