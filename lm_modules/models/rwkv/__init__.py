@@ -1,0 +1,1 @@
+"""RWKV, versions 4 to 7."""

@@ -1,0 +1,88 @@
+"""RWKV's recurrences, one token at a time. Every faster form is tested against these.
+
+All forms share these signatures. They compute in float32 (here in float64, if given that), return y in the dtype
+of v, and are differentiable in every tensor. A state of None is an empty history.
+"""
+
+import torch
+from torch import Tensor
+
+NO_EXPONENT = -1e38  # The largest exponent of an empty sum. It is finite, so that differences of two are too.
+
+
+def precise(x: Tensor) -> Tensor:
+    """`x` in float32 or better."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def empty_state4(k: Tensor) -> Tensor:
+    """RWKV-4's state before any token."""
+    zero = precise(k.new_zeros(k.shape[0], k.shape[2]))
+    return torch.stack([zero, zero, zero + NO_EXPONENT], 1)
+
+
+def empty_matrix_state(k: Tensor) -> Tensor:
+    """The state of versions 5 to 7 before any token."""
+    batch, _, heads, size = k.shape
+    return precise(k.new_zeros(batch, heads, size, size))
+
+
+def wkv4(w: Tensor, u: Tensor, k: Tensor, v: Tensor, state: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """RWKV-4: a mean of the values so far, weighted by exp(key - age × w), and by exp(key + u) for the newest.
+
+    Args:
+        w: The positive rate of decay, [C].
+        u: The newest token's bonus, [C].
+        k, v: [B, T, C].
+        state: [B, 3, C]: the numerator and the denominator, both divided by exp(top), and top, their largest exponent.
+    """
+    w, u = precise(w), precise(u)
+    num, den, top = (empty_state4(k) if state is None else state).unbind(1)
+    ys = []
+    for k_t, v_t in zip(precise(k).unbind(1), precise(v).unbind(1), strict=True):
+        peak = torch.maximum(top, u + k_t)
+        old, new = torch.exp(top - peak), torch.exp(u + k_t - peak)
+        ys.append((old * num + new * v_t) / (old * den + new))
+        peak = torch.maximum(top - w, k_t)
+        old, new = torch.exp(top - peak - w), torch.exp(k_t - peak)
+        num, den, top = old * num + new * v_t, old * den + new, peak
+    return torch.stack(ys, 1).to(v.dtype), torch.stack([num, den, top], 1)
+
+
+def wkv6(r: Tensor, k: Tensor, v: Tensor, w: Tensor, u: Tensor, state: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """RWKV-5 and 6: y = rᵀ(S + diag(u) k vᵀ), then S ← diag(exp w) S + k vᵀ.
+
+    Args:
+        r, k, v: [B, T, H, N].
+        w: The logarithm of the decay, at most 0, [B, T, H, N].
+        u: The newest token's bonus, [H, N].
+        state: S, [B, H, N key, N value].
+    """
+    state = empty_matrix_state(k) if state is None else state
+    ys = []
+    with torch.autocast(k.device.type, enabled=False):
+        for r_t, k_t, v_t, w_t in zip(*(precise(x).unbind(1) for x in (r, k, v, w)), strict=True):
+            outer = k_t[..., :, None] * v_t[..., None, :]
+            ys.append((r_t[..., None, :] @ (state + u[..., None] * outer)).squeeze(-2))
+            state = w_t.exp()[..., None] * state + outer
+    return torch.stack(ys, 1).to(v.dtype), state
+
+
+def wkv7(
+    r: Tensor, w: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, state: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """RWKV-7: S ← S diag(exp w) + (S a) bᵀ + v kᵀ, then y = S r.
+
+    Args:
+        r, k, v, a, b: [B, T, H, N].
+        w: The logarithm of the decay, at most 0, [B, T, H, N].
+        state: S, [B, H, N value, N key].
+    """
+    state = empty_matrix_state(k) if state is None else state
+    ys = []
+    with torch.autocast(k.device.type, enabled=False):
+        for r_t, w_t, k_t, v_t, a_t, b_t in zip(*(precise(x).unbind(1) for x in (r, w, k, v, a, b)), strict=True):
+            erased = (state @ a_t[..., None]) * b_t[..., None, :]
+            state = state * w_t.exp()[..., None, :] + erased + v_t[..., :, None] * k_t[..., None, :]
+            ys.append((state @ r_t[..., None]).squeeze(-1))
+    return torch.stack(ys, 1).to(v.dtype), state
