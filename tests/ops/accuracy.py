@@ -1,0 +1,63 @@
+"""Inputs for the recurrences, and a backend's distance from the float64 reference on them."""
+
+import torch
+import torch.nn.functional as F
+
+from lm_modules.ops import reference
+
+OPS = ["wkv4", "wkv6", "wkv7"]
+
+
+def make_inputs(op, length, kind="ordinary", batch=2, heads=(2, 16), dtype=torch.float32, state=True, floor=-1e4):
+    """Named arguments for `op`. Decays and bonuses are float32, as they are under autocast.
+
+    `kind` is `ordinary`, `slow` (nothing is forgotten), `decays` (every log decay from 0 to `floor`, side by side)
+    or `keys` (in the hundreds).
+    """
+    generator = torch.Generator().manual_seed(length)
+    shape = (heads[0] * heads[1],) if op == "wkv4" else heads
+
+    def normal(*size):
+        return torch.randn(size or (batch, length, *shape), generator=generator)
+
+    w = normal(*shape) if op == "wkv4" else normal()
+    w = {"slow": 1e-6 * w.sigmoid(), "decays": (6 * w - 3).exp().clamp(max=-floor)}.get(kind, 0.6 * (2 * w).sigmoid())
+    inputs = {"k": (normal() * (200 if kind == "keys" else 1)).to(dtype), "v": normal().to(dtype)}
+    if op == "wkv4":
+        inputs |= {"w": w, "u": normal(*shape)}
+        start = torch.stack([normal(batch, *shape), normal(batch, *shape).abs() + 1, normal(batch, *shape)], 1)
+    else:
+        inputs |= {"r": normal().to(dtype), "w": -w}
+        start = normal(batch, *heads, heads[1])
+    if op == "wkv6":
+        inputs["u"] = normal(*heads)
+    if op == "wkv7":
+        # A shared direction makes the removals of one chunk depend on each other, as they do in a trained model.
+        kappa = F.normalize(normal() + 2 * normal(*heads), dim=-1)
+        inputs |= {"a": -kappa.to(dtype), "b": (kappa * normal().sigmoid()).to(dtype)}
+    return inputs | {"state": start} if state else inputs
+
+
+def results(function, inputs, device="cpu", grad_type=None):
+    """Both outputs and every gradient, by name."""
+    leaves = {name: x.to(device, copy=True).requires_grad_() for name, x in inputs.items()}
+    y, state = function(**leaves)
+    generator = torch.Generator().manual_seed(1)
+    y_grad, state_grad = (torch.randn(x.shape, generator=generator) for x in (y, state))
+    grads = y_grad.to(grad_type or y.dtype).to(y), state_grad.to(state)
+    grads = torch.autograd.grad((y, state), list(leaves.values()), grads)
+    return {"y": y.detach(), "state": state.detach()} | {f"d{name}": x for name, x in zip(leaves, grads, strict=True)}
+
+
+def errors(function, op, inputs, device="cpu"):
+    """|ours - reference| / |reference| for each result."""
+    ours = results(function, inputs, device)
+    assert (ours["y"].dtype, ours["state"].dtype) == (inputs["v"].dtype, torch.float32)
+    exact = {name: x.double() for name, x in inputs.items()}
+    wanted = results(getattr(reference, op), exact, grad_type=inputs["v"].dtype)
+    assert [x.shape for x in ours.values()] == [x.shape for x in wanted.values()]
+    return {name: float((ours[name].cpu() - x).norm() / x.norm().clamp(min=1e-3)) for name, x in wanted.items()}
+
+
+def assert_within(errors, limit):
+    assert all(error <= limit for error in errors.values()), errors
