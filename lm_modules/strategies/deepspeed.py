@@ -1,0 +1,206 @@
+"""DeepSpeed ZeRO: the ranks divide the optimiser state (stage 1), the gradients too (2), and the weights too (3)."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+from pytorch_lightning import Trainer
+from pytorch_lightning.strategies import DDPStrategy, DeepSpeedStrategy
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ..errors import UserError
+from ..models.filling import fill
+from ..models.module import LanguageModel
+from . import checkpoints, deepspeed_adam, deepspeed_config, deepspeed_cpu
+from .launcher import Launching
+
+_TAG = "checkpoint"  # The engine's subfolder, under Lightning's name for it.
+_LOSS_SCALING = ("loss_scale", "initial_scale_power", "loss_scale_window", "hysteresis", "min_loss_scale")
+
+
+class DeepSpeed(Launching, DeepSpeedStrategy):
+    """Runs a language model on DeepSpeed's engine, on GPUs or CPU processes.
+
+    Lightning decides which micro-batch ends an update, as under every other strategy. The engine's own count would
+    drift from Lightning's after an epoch that ends in a short update.
+
+    Args:
+        stage: The ZeRO stage: 1, 2 or 3.
+        offload_optimizer: Keep the optimiser's state in main memory, and step it on the CPU.
+        offload_parameters: At stage 3, keep the weights there too.
+        config: A DeepSpeed JSON file or its contents. What it sets takes the place of the three settings above.
+        timeout: How long a rank waits for the others.
+    """
+
+    config: dict[str, Any]
+
+    def __init__(
+        self,
+        stage: int = 2,
+        offload_optimizer: bool = False,
+        offload_parameters: bool = False,
+        config: str | Path | dict[str, Any] | None = None,
+        timeout: timedelta = timedelta(minutes=30),
+    ) -> None:
+        config = deepspeed_config.read(config, stage, offload_optimizer, offload_parameters)
+        deepspeed_cpu.import_deepspeed()
+        super().__init__(config=config, timeout=timeout)
+
+    @classmethod
+    def replacing(cls, stock: DeepSpeedStrategy) -> "DeepSpeed":
+        """Stand in for Lightning's own strategy, which cannot weight the loss by token."""
+        config = deepspeed_config.read(stock.config)
+        config["fp16"] = {name: getattr(stock, name) for name in _LOSS_SCALING} | config.get("fp16", {})
+        strategy = cls(config=config)
+        strategy._timeout, strategy._process_group_backend = stock._timeout, stock.process_group_backend
+        return strategy
+
+    @property
+    def root_device(self) -> torch.device:
+        device = super().root_device
+        return deepspeed_cpu.DEVICE if device.type == "cpu" else device
+
+    def setup_environment(self) -> None:
+        if self.root_device.type == "cpu":
+            deepspeed_cpu.use_cpu()
+        DDPStrategy.setup_environment(self)  # The stock class adds only a check for CUDA.
+
+    def setup_distributed(self) -> None:
+        DDPStrategy.setup_distributed(self)  # Lightning's process group, which it also closes at exit.
+        self._init_deepspeed_distributed()
+
+    def _format_config(self) -> None:
+        model: Any = self.lightning_module
+        trainer = model.trainer
+        accumulation = trainer.accumulate_grad_batches
+        self.config = deepspeed_config.with_trainer_settings(
+            self.config, self.precision_plugin.precision, accumulation, trainer.gradient_clip_val
+        )
+        # The engine only reports the batch sizes, but another one in a user's config must not pass unnoticed.
+        if rows := getattr(trainer.datamodule, "micro_bsz", None):
+            deepspeed_config.agree(self.config, "train_micro_batch_size_per_gpu", rows, "data.micro_bsz")
+            deepspeed_config.agree(
+                self.config, "train_batch_size", rows * accumulation * self.world_size, "data.micro_bsz"
+            )
+        elif "train_batch_size" not in self.config:
+            self.config.setdefault("train_micro_batch_size_per_gpu", 1)
+        deepspeed_config.add_bucket_sizes(self.config, model.network)
+        self.config |= {"zero_allow_untested_optimizer": True, "zero_force_ds_cpu_optimizer": False}
+        _validate(self.config)
+
+    @contextmanager
+    def model_sharded_context(self) -> Iterator[None]:
+        self._init_config_if_needed()
+        yield  # Without `zero.Init` as a context, which would also take over the tensors of `initial_tensor`.
+
+    def place_model(self, model: LanguageModel) -> None:
+        """At stage 3, fill and divide one weight after another, so that no rank ever holds the whole model."""
+        import deepspeed
+
+        if not self.zero_stage_3:
+            return
+        half = {"bf16": torch.bfloat16, "16": torch.float16}.get(self.precision_plugin.precision.split("-")[0])
+        first: Any = None
+        for name, weight in model.network.named_parameters():
+            if hasattr(weight, "ds_id"):
+                continue
+            holder = nn.ParameterList([weight])
+            fill(holder, lambda _, shape, name=name: model.initial_tensor(name, shape))  # type: ignore[misc]
+            weight.data = weight.data.to(half or torch.float32)
+            if first is None:
+                deepspeed.zero.Init(holder, config_dict_or_path=self.config, dtype=weight.dtype)
+                first = weight
+            else:
+                first.convert_to_zero_parameters([weight])
+        model.materialize()
+        for buffer in model.buffers():  # The engine does not move a model that is already divided.
+            buffer.data = buffer.data.to(self.root_device)
+
+    def setup(self, trainer: Trainer) -> None:
+        super().setup(trainer)
+        if self.optimizers and trainer.training:
+            if not hasattr(self.optimizers[0], "override_loss_scale"):
+                raise UserError(
+                    "This DeepSpeed config selects an optimiser that cannot weight the loss by token. "
+                    'Use ZeRO stage 2, or remove "data_types".'
+                )
+            self.deepspeed_engine.set_gradient_accumulation_boundary(True)
+
+    def _init_optimizers(self) -> tuple[Optimizer, Any]:
+        optimizer, scheduler = super()._init_optimizers()
+        if not isinstance(optimizer, torch.optim.AdamW):
+            raise UserError("ZeRO flattens the weights, so Muon would be wrong under it. Use AdamW.")
+        if self.root_device.type == "cuda":
+            optimizer = deepspeed_adam.compiled_adam(optimizer, "optimizer" in deepspeed_config.offloaded(self.config))
+        return optimizer, scheduler
+
+    @property
+    def handles_gradient_accumulation(self) -> bool:
+        return False
+
+    @contextmanager
+    def block_backward_sync(self) -> Iterator[None]:
+        """Lightning runs every micro-batch but an update's last in this context."""
+        self.deepspeed_engine.set_gradient_accumulation_boundary(False)
+        yield
+        self.deepspeed_engine.set_gradient_accumulation_boundary(True)
+
+    def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
+        # Lightning has already divided the loss by the number of micro-batches.
+        return super().backward(closure_loss, optimizer, *args, scale_wrt_gas=False, **kwargs)
+
+    def scale_gradients(self, factor: Tensor) -> None:
+        """Multiply this update's gradient. The engine divides it by the loss scale, before it clips."""
+        optimizer = self.deepspeed_engine.optimizer
+        optimizer.override_loss_scale(optimizer.loss_scale / float(factor))
+
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
+        result = super().optimizer_step(*args, **kwargs)
+        self.deepspeed_engine.optimizer.custom_loss_scaler = False  # The end of `override_loss_scale`.
+        return result
+
+    def gradient_norm(self) -> Tensor:
+        """The norm of the last update's gradient, before clipping. It is infinite if the engine skipped the update."""
+        engine = self.deepspeed_engine
+        return torch.as_tensor(engine.get_global_grad_norm() if engine.was_step_applied() else torch.inf).float()
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Tensor]:
+        return {}  # The engine saves it.
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
+        folder = Path(self.broadcast(filepath))
+        self.deepspeed_engine.save_checkpoint(str(folder), tag=_TAG)
+        if self.is_global_zero:
+            stage = deepspeed_config.stage_of(self.config)
+            checkpoints.write_meta(checkpoint, folder, engine="DeepSpeed", stage=stage, ranks=self.world_size)
+        self.barrier()
+
+    def load_checkpoint(self, checkpoint_path: str | Path, weights_only: bool | None = None) -> dict[str, Any]:
+        folder = Path(checkpoint_path)
+        checkpoint = checkpoints.read_meta(folder, "DeepSpeed")
+        stage, ranks = (checkpoint[checkpoints.SHARDS_KEY][key] for key in ("stage", "ranks"))
+        if ranks != self.world_size:
+            cause = (
+                f"was saved on {ranks} ranks, and DeepSpeed cannot divide its optimiser state among {self.world_size}"
+            )
+            checkpoints.refuse(folder, cause, f"{ranks} ranks")
+        if (stage == 3) != self.zero_stage_3:
+            cause = f"was saved at ZeRO stage {stage}, which lays out the optimiser state in another way"
+            checkpoints.refuse(folder, cause, f"--trainer.strategy deepspeed_stage_{stage}")
+        super().load_checkpoint(str(folder))
+        if optimizer := self.deepspeed_engine.basic_optimizer:
+            deepspeed_adam.adopt_state(optimizer)
+        return checkpoint
+
+
+def _validate(config: dict[str, Any]) -> None:
+    from deepspeed.runtime.config import DeepSpeedConfig
+
+    try:
+        DeepSpeedConfig(config)
+    except Exception as error:  # Its checks raise anything from AssertionError to pydantic's errors.
+        raise UserError(f"DeepSpeed refuses its config: {error}") from None
