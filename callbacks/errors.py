@@ -1,0 +1,16 @@
+"""The errors that callbacks raise. Each message is complete without a traceback."""
+
+
+class SettingError(ValueError):
+    """A setting that cannot work, found before training starts."""
+
+
+class RunError(RuntimeError):
+    """A run that cannot go on, such as one that diverged or filled its disk."""
+
+
+def require_at_least(least: float, **settings: float | None) -> None:
+    """Refuse any setting below `least`, by its name. None passes."""
+    for name, value in settings.items():
+        if value is not None and not value >= least:
+            raise SettingError(f"{name} must be at least {least}, not {value}.")

@@ -1,0 +1,95 @@
+"""How fast a run goes, and how much memory it takes."""
+
+import re
+import sys
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from .base import Callback
+from .errors import require_at_least
+from .meter import Meter
+from .ranks import data_parallel_size, largest
+
+if TYPE_CHECKING:
+    from pytorch_lightning import LightningModule, Trainer
+
+# NVIDIA's dense TFLOP/s in float32, tf32 and 16 bits. Only whole names match: a part of a name, as in a MIG slice or
+# a laptop's chip, says nothing of the speed. Lightning's own table takes an L40S for an L4.
+_PEAKS = {
+    r"NVIDIA (H100 80GB HBM3|H200)": (66.9, 494.7, 989.4),
+    r"NVIDIA H100 PCIe": (51.2, 378.0, 756.0),
+    r"(NVIDIA )?A100[- ](SXM4-[48]0GB|PCIE-40GB|80GB PCIe)": (19.5, 156.0, 312.0),
+    r"NVIDIA L40S": (91.6, 183.0, 362.0),
+    r"NVIDIA L4": (30.3, 60.0, 121.0),
+    r"NVIDIA A40": (37.4, 74.8, 149.7),
+    r"Tesla V100-SXM2-(16|32)GB": (15.7, 15.7, 125.0),
+    r"Tesla T4": (8.1, 8.1, 65.0),
+}
+
+
+class Throughput(Callback):
+    """At each logged step, log `samples_per_s`, `tokens_per_s`, `peak_memory_gb` and `utilization`.
+
+    Rates cover all ranks and every update since the last logged step, without validation. Utilisation needs a module
+    with `flops_per_token(ctx_len)` and a device whose peak speed is known.
+
+    Args:
+        peak_tflops: One device's peak speed at the run's precision, for a device that the built-in table lacks.
+    """
+
+    def __init__(self, peak_tflops: float | None = None) -> None:
+        require_at_least(1e-9, peak_tflops=peak_tflops)
+        self.peak_tflops = peak_tflops
+        self._meter: Meter | None = None
+
+    def on_train_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        device = trainer.strategy.root_device
+        self._peak = self.peak_tflops
+        if self._peak is None and device.type == "cuda":
+            self._peak = known_peak(torch.cuda.get_device_name(device), str(trainer.precision))
+        self._meter = Meter(device, data_parallel_size(trainer))
+
+    def on_train_batch_end(
+        self, trainer: "Trainer", pl_module: "LightningModule", outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        assert self._meter is not None
+        self._meter.add(batch)
+        if not self.clock.logs_now(trainer):
+            return
+        metrics = self._meter.read()
+        if memory := largest(trainer, _peak_bytes(self._meter.device)):
+            metrics["peak_memory_gb"] = memory / 1e9
+        flops_per_token: Any = getattr(pl_module, "flops_per_token", None)
+        if self._peak and callable(flops_per_token) and "tokens_per_s" in metrics:
+            flops = metrics["tokens_per_s"] * flops_per_token(self._meter.ctx_len)
+            metrics["utilization"] = flops / (self._peak * 1e12 * trainer.world_size)
+        pl_module.log_dict(metrics, on_step=True, on_epoch=False)
+
+    def on_validation_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        if self._meter:
+            self._meter.pause()
+
+    def on_validation_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        if self._meter:
+            self._meter.proceed()
+
+
+def known_peak(device_name: str, precision: str) -> float | None:
+    """A GPU's peak TFLOP/s at one of Lightning's precisions, or None."""
+    peaks = next((peaks for pattern, peaks in _PEAKS.items() if re.fullmatch(pattern, device_name)), None)
+    if peaks and precision.startswith("32"):
+        return peaks[torch.get_float32_matmul_precision() != "highest"]
+    emulated = precision.startswith("bf16") and device_name.startswith("Tesla")
+    return peaks[2] if peaks and precision.startswith(("16", "bf16")) and not emulated else None
+
+
+def _peak_bytes(device: torch.device) -> int:
+    """The most that tensors took on a GPU, or that the process took on a CPU. 0 where nothing records it."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    if device.type != "cpu" or sys.platform == "win32":
+        return 0
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

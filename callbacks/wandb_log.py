@@ -1,0 +1,163 @@
+"""Logs on Weights & Biases."""
+
+import secrets
+import warnings
+from contextlib import suppress
+from datetime import datetime
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from .errors import SettingError, require_at_least
+from .rows import Row, RowLog
+from .run_settings import run_settings
+
+if TYPE_CHECKING:
+    from pytorch_lightning import LightningModule, Trainer
+
+
+class WandbLog(RowLog):
+    """Send FileLog's rows to wandb. Without a login or a working service, it warns once and keeps them on disk.
+
+    A resumed run goes on in the same wandb run. The key comes from `wandb login` or `WANDB_API_KEY`, and is never a
+    setting. Set the attribute `settings` to record those, in place of what the module and the Trainer tell.
+
+    Args:
+        dirpath: The folder in which wandb keeps its `wandb` folder. None takes the Trainer's.
+        project: The wandb project. None leaves it to wandb.
+        name: The run's name. None makes one of the vocabulary, context, depth, width and time.
+        entity: The wandb user or team.
+        mode: `offline` only writes to disk. None leaves it to `WANDB_MODE`.
+        timeout: The seconds to wait for the service at the start, and again at the end.
+    """
+
+    def __init__(
+        self,
+        dirpath: str | Path | None = None,
+        project: str | None = None,
+        name: str | None = None,
+        entity: str | None = None,
+        mode: Literal["online", "offline"] | None = None,
+        timeout: float = 30.0,
+    ) -> None:
+        super().__init__(dirpath)
+        require_at_least(1, timeout=timeout)
+        if find_spec("wandb") is None:
+            raise SettingError("WandbLog needs wandb. Install it, or leave WandbLog out.")
+        self.project, self.name, self.entity, self.mode, self.timeout = project, name, entity, mode, timeout
+        self.settings: dict[str, Any] | None = None
+        self._identity: dict[str, str] = {}  # The run's id and name.
+        self._run: Any = None
+        self._opened = self._warned = False
+
+    def setup(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        if stage == "fit" and trainer.global_step == 0:
+            self._identity, self._warned = {}, False
+
+    def begin(self, trainer: "Trainer") -> None:
+        self._opened = True
+        self._identity = self._identity or {"id": secrets.token_hex(6), "name": _run_name(trainer.lightning_module)}
+        config = run_settings(trainer, self.settings)
+        try:
+            self._run = self._connect(config)
+        except Exception as error:
+            self._warn(f"wandb failed ({_reason(error)}), so training goes on without it.")
+
+    def write(self, trainer: "Trainer", row: Row) -> None:
+        if not self._opened:  # Validation or a test, outside `fit`.
+            self.begin(trainer)
+        try:
+            if self._run:
+                self._run.log(row)
+        except Exception as error:
+            self._warn(f"wandb failed ({_reason(error)}), so training goes on without it.")
+            self._finish(1)
+
+    def on_exception(self, trainer: "Trainer", pl_module: "LightningModule", exception: BaseException) -> None:
+        self._finish(0 if isinstance(exception, SystemExit) else 1)
+        super().on_exception(trainer, pl_module, exception)
+
+    def close(self) -> None:
+        self._finish(0)
+        self._opened = False
+        super().close()
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._identity
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._identity = state_dict
+
+    def _connect(self, config: dict[str, Any]) -> Any:
+        import wandb
+
+        mode = self.mode or wandb.setup().settings.mode
+        if mode in ("offline", "dryrun", "disabled"):
+            return self._start(mode, config)
+        try:
+            if wandb.run or wandb.login(prompt=False, verify=False):
+                return self._start(mode, config, resume="allow")
+            problem = "wandb has no login (run `wandb login`)"
+        except Exception as error:
+            problem = f"wandb did not accept the run ({_reason(error)})"
+        run = self._start("offline", config)
+        self._warn(f"{problem}, so it logs offline. Upload later with `wandb sync {Path(run.dir).parent}`.")
+        return run
+
+    def _start(self, mode: Any, config: dict[str, Any], resume: Any = None) -> Any:
+        import wandb
+
+        self.folder.mkdir(parents=True, exist_ok=True)
+        run = wandb.init(
+            dir=self.folder,
+            project=self.project,
+            entity=self.entity,
+            id=self._identity["id"],
+            name=self.name or self._identity["name"],
+            config=config,
+            mode=mode,
+            resume=resume,
+            reinit="create_new",  # The project may have a run of its own open.
+            settings=wandb.Settings(
+                console="off",
+                quiet=True,
+                init_timeout=self.timeout,
+                finish_timeout=self.timeout,
+                finish_timeout_raises=True,
+            ),
+        )
+        # wandb drops a row whose own step number is not new, as after a resume. So ours is a column, and the x-axis.
+        run.define_metric("*", step_metric="step")
+        return run
+
+    def _finish(self, exit_code: int) -> None:
+        run, self._run = self._run, None
+        if run:
+            folder = self.folder / "wandb"
+            with suppress(Exception):
+                folder = Path(run.dir).parent
+            try:
+                run.finish(exit_code)
+            except Exception as error:
+                self._warn(f"wandb did not take every row ({_reason(error)}). Upload them with `wandb sync {folder}`.")
+
+    def _warn(self, message: str) -> None:
+        if not self._warned:
+            self._warned = True
+            warnings.warn(message, stacklevel=2)
+
+
+def _reason(error: Exception) -> str:
+    """The error's kind alone, since its text may quote a key."""
+    return type(error).__name__
+
+
+def _run_name(module: Any) -> str:
+    """RWKV-LM's form, such as `65 ctx64 L4 D128 2026-01-31-12-00-00`, or the class and the time."""
+    settings = getattr(module, "settings", None)
+    known = {**module.hparams, **(settings if isinstance(settings, dict) else {})}
+    labels = {"vocab_size": "", "ctx_len": "ctx", "n_layer": "L", "n_embd": "D"}
+    sizes = {label: known.get(name, getattr(module, name, None)) for name, label in labels.items()}
+    parts = [f"{label}{size}" for label, size in sizes.items() if size] or [type(module).__name__]
+    return f"{' '.join(parts)} {datetime.now():%Y-%m-%d-%H-%M-%S}"
