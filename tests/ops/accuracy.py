@@ -11,17 +11,20 @@ OPS = ["wkv4", "wkv6", "wkv7"]
 def make_inputs(op, length, kind="ordinary", batch=2, heads=(2, 16), dtype=torch.float32, state=True, floor=-1e4):
     """Named arguments for `op`. Decays and bonuses are float32, as they are under autocast.
 
-    `kind` is `ordinary`, `slow` (nothing is forgotten), `decays` (every log decay from 0 to `floor`, side by side)
-    or `keys` (in the hundreds).
+    `kind` is `ordinary`, `slow` (nothing is forgotten), `decays` (every log decay from 0 to `floor`, side by side),
+    `keys` (in the hundreds) or `repeats` (one token over and over, as in a run of spaces).
     """
     generator = torch.Generator().manual_seed(length)
     shape = (heads[0] * heads[1],) if op == "wkv4" else heads
 
     def normal(*size):
+        if kind == "repeats" and not size:
+            return normal(batch, 1, *shape) + 0.1 * normal(batch, length, *shape)
         return torch.randn(size or (batch, length, *shape), generator=generator)
 
     w = normal(*shape) if op == "wkv4" else normal()
-    w = {"slow": 1e-6 * w.sigmoid(), "decays": (6 * w - 3).exp().clamp(max=-floor)}.get(kind, 0.6 * (2 * w).sigmoid())
+    scale = {"slow": 1e-6, "repeats": 0.01}.get(kind, 0.6)
+    w = (6 * w - 3).exp().clamp(max=-floor) if kind == "decays" else scale * (2 * w).sigmoid()
     inputs = {"k": (normal() * (200 if kind == "keys" else 1)).to(dtype), "v": normal().to(dtype)}
     if op == "wkv4":
         inputs |= {"w": w, "u": normal(*shape)}
@@ -32,9 +35,8 @@ def make_inputs(op, length, kind="ordinary", batch=2, heads=(2, 16), dtype=torch
     if op == "wkv6":
         inputs["u"] = normal(*heads)
     if op == "wkv7":
-        # A shared direction makes the removals of one chunk depend on each other, as they do in a trained model.
-        kappa = F.normalize(normal() + 2 * normal(*heads), dim=-1)
-        inputs |= {"a": -kappa.to(dtype), "b": (kappa * normal().sigmoid()).to(dtype)}
+        kappa, rate = F.normalize(normal(), dim=-1), (normal() + (3 if kind == "repeats" else 0)).sigmoid()
+        inputs |= {"a": -kappa.to(dtype), "b": (kappa * rate).to(dtype)}
     return inputs | {"state": start} if state else inputs
 
 
@@ -50,13 +52,13 @@ def results(function, inputs, device="cpu", grad_type=None):
 
 
 def errors(function, op, inputs, device="cpu"):
-    """|ours - reference| / |reference| for each result."""
+    """|ours - reference| / |reference| for each result, or |ours| where the reference is zero."""
     ours = results(function, inputs, device)
     assert (ours["y"].dtype, ours["state"].dtype) == (inputs["v"].dtype, torch.float32)
     exact = {name: x.double() for name, x in inputs.items()}
     wanted = results(getattr(reference, op), exact, grad_type=inputs["v"].dtype)
     assert [x.shape for x in ours.values()] == [x.shape for x in wanted.values()]
-    return {name: float((ours[name].cpu() - x).norm() / x.norm().clamp(min=1e-3)) for name, x in wanted.items()}
+    return {name: float((ours[name].cpu() - x).norm() / (x.norm() or 1)) for name, x in wanted.items()}
 
 
 def assert_within(errors, limit):

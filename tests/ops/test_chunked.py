@@ -13,7 +13,7 @@ def test_any_length(op, length, state):
     assert_within(errors(getattr(chunked, op), op, make_inputs(op, length, state=state)), 1e-5)
 
 
-@pytest.mark.parametrize("kind", ["slow", "decays", "keys"])
+@pytest.mark.parametrize("kind", ["slow", "decays", "keys", "repeats"])
 def test_extremes(op, kind):
     assert_within(errors(getattr(chunked, op), op, make_inputs(op, 150, kind)), 1e-4)
 

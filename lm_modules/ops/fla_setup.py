@@ -1,0 +1,87 @@
+"""Imports fla-core and fixes its kernels' launch settings. All use of its internals, and of Triton's, is here.
+
+Left alone, Triton compiles and times over 200 variants for RWKV-6 or 7 before the first step, and may choose
+differently on each rank and each start. With one variant a kernel, the first-use check tests the code that trains.
+"""
+
+import logging
+import sys
+import warnings
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
+
+from .opaque import Outputs
+
+MODULES = ("fla.ops.rwkv6.chunk", "fla.ops.gla.chunk", "fla.ops.common.chunk_h", "fla.ops.generalized_delta_rule.dplr")
+
+# (Tile width, warps), the fastest on an H200 for 12 heads of 64. `USUAL` is within a few percent for all the others.
+USUAL = (64, 4)
+LAUNCH = {
+    "chunk_rwkv6_fwd_A_kernel_intra_sub_inter": (32, 1),
+    "chunk_rwkv6_fwd_A_kernel_intra_sub_intra": (64, 1),
+    "chunk_rwkv6_bwd_kernel_inter": (32, 2),
+    "chunk_gla_bwd_kernel_dv": (32, 8),  # fla rules out tiles as wide as the head for this one.
+    "chunk_dplr_bwd_kernel_intra_tensorcore": (64, 8),
+}
+
+
+class FlaOps(NamedTuple):
+    rwkv4: Callable[..., Outputs]
+    rwkv6: Callable[..., Outputs]
+    rwkv7: Callable[..., Outputs]
+
+
+@cache
+def fla_ops() -> FlaOps:
+    # On import fla recommends newer versions of Python and Triton. The first-use check tells whether these will do.
+    logger = logging.getLogger("fla")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            from fla.ops.rwkv4 import fused_recurrent_rwkv4
+            from fla.ops.rwkv6 import chunk_rwkv6
+            from fla.ops.rwkv7 import chunk_rwkv7
+    finally:
+        logger.setLevel(level)
+    for name, tuner in autotuners().items():
+        tuner.configs = [_nearest(tuner.configs, *LAUNCH.get(name, USUAL))]
+    _invert_by_substitution()
+    return FlaOps(fused_recurrent_rwkv4, chunk_rwkv6, chunk_rwkv7)
+
+
+def _invert_by_substitution() -> None:
+    """Keep RWKV-7's tensor-core scores, but not the triangular inverse that fla pairs with them.
+
+    That one sums a power series in float16, which cancels badly when a token repeats: gradients were 40% off.
+    """
+    from fla.ops.generalized_delta_rule.dplr import chunk
+
+    invert = chunk.prepare_wy_repr_fwd
+    chunk.prepare_wy_repr_fwd = lambda **arguments: invert(**arguments | {"safe_gate": False})
+
+
+def autotuners() -> dict[str, Any]:
+    """The autotuner of each kernel in `MODULES`, by the kernel's name."""
+    from triton.runtime import Autotuner, Heuristics
+
+    found = {}
+    for module in [module for name, module in sys.modules.items() if name.startswith(MODULES)]:
+        for name, kernel in vars(module).items():
+            while isinstance(kernel, Heuristics):
+                kernel = kernel.fn
+            if isinstance(kernel, Autotuner):
+                found[name] = kernel
+    return found
+
+
+def _nearest(configs: list[Any], tile: int, warps: int) -> Any:
+    """Only fla's own candidates are chosen, since it narrows them to what the card can hold."""
+
+    def distance(config: Any) -> tuple[int, ...]:
+        tiles = sum(abs(width - tile) for width in config.kwargs.values())
+        return tiles, abs(config.num_warps - warps), config.num_stages
+
+    return min(configs, key=distance)

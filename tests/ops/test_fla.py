@@ -1,0 +1,139 @@
+import json
+import os
+import subprocess
+import sys
+import warnings
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from lm_modules.ops import chunked, dispatch, fla, fla_setup
+
+from ..conftest import ROOT
+from .accuracy import OPS, assert_within, errors, make_inputs, results
+
+CPU = torch.device("cpu")
+HEADS = (2, 64)  # Triton compiles anew for each shape of heads. The models of test_gpu.py have this one too.
+
+
+@pytest.fixture(scope="module")
+def interpreted():
+    """Triton chooses its interpreter as the kernels are imported, so they run in a process of their own."""
+    environment = os.environ | {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+    command = [sys.executable, "-m", "tests.ops.interpreted"]
+    process = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert process.returncode == 0, process.stderr
+    return json.loads(process.stdout)
+
+
+@pytest.mark.slow
+class TestInterpreted:
+    @pytest.mark.parametrize("case", ["odd", "one token", "decays", "keys", "repeats", "compiled"])
+    @pytest.mark.parametrize("op", OPS)
+    def test_matches_the_reference(self, interpreted, op, case):
+        assert_within(interpreted[op][case], 1e-4 if (op, case) == ("wkv4", "keys") else 1e-5)
+
+    def test_a_decay_beyond_the_kernels_range_is_never_silent(self, interpreted):
+        assert interpreted["too fast is NaN"]
+
+    def test_no_kernel_is_left_to_the_autotuner(self, interpreted):
+        assert set(interpreted["candidates"].values()) == {1}
+        assert set(fla_setup.LAUNCH) <= set(interpreted["candidates"])
+
+    def test_nothing_warns(self, interpreted):
+        assert interpreted["warnings"] == []
+
+
+@pytest.fixture
+def unchecked():
+    fla._usable.cache_clear()
+    yield
+    fla._usable.cache_clear()
+
+
+def wrong_gradient(r, k, v, w, u, state):
+    return chunked.wkv6(r, k, v, w, 1.01 * u - 0.01 * u.detach(), state)
+
+
+def not_a_number(*inputs):
+    y, state = chunked.wkv6(*inputs)
+    return y, state * torch.nan
+
+
+@pytest.mark.usefixtures("unchecked")
+class TestFirstUse:
+    @pytest.mark.parametrize("kernel", [wrong_gradient, not_a_number])
+    def test_a_wrong_kernel_is_refused_with_one_warning(self, monkeypatch, kernel):
+        monkeypatch.setattr(fla, "wkv6", kernel)
+        with pytest.warns(UserWarning, match="wkv6 kernel is not usable.*differ from the reference") as caught:
+            assert [fla.usable("wkv6", CPU), fla.usable("wkv6", CPU)] == [False, False]
+        assert len(caught) == 1
+
+    def test_a_missing_package_is_named(self, monkeypatch):
+        monkeypatch.setitem(sys.modules, "fla.ops.rwkv4", None)
+        monkeypatch.setattr(fla, "fla_ops", fla_setup.fla_ops.__wrapped__)
+        with pytest.warns(UserWarning, match="ModuleNotFoundError.*Falling back"):
+            assert not fla.usable("wkv4", CPU)
+
+    @pytest.mark.parametrize(
+        "mode", [torch.inference_mode, lambda: torch.autocast("cpu"), lambda: torch.device("meta")]
+    )
+    def test_the_callers_mode_does_not_matter(self, monkeypatch, mode):
+        monkeypatch.setattr(fla, "wkv7", chunked.wkv7)
+        random_state = torch.get_rng_state()
+        with mode():
+            assert fla.usable("wkv7", CPU, heads=(1, 8))
+        assert torch.equal(torch.get_rng_state(), random_state)
+
+    def test_inside_activation_checkpointing(self, monkeypatch):
+        monkeypatch.setattr(fla, "wkv4", chunked.wkv4)
+        x = torch.tensor(3.0, requires_grad=True)
+        checkpoint(lambda x: x * x * fla.usable("wkv4", CPU), x, use_reentrant=False).backward()
+        assert x.grad == 6
+
+
+def limit(op, dtype, length, kind):
+    if dtype == torch.float32 and op != "wkv4":
+        return 1e-5
+    # RWKV-4's kernel subtracts w from the largest exponent at each token, and the roundings add up.
+    drift = 0 if op != "wkv4" else length * (5e-6 if kind == "keys" else 1e-7)
+    # RWKV-7's gradients for a repeated key are small differences of large terms that were rounded to bfloat16.
+    roundings = 4 if (op, dtype, kind) == ("wkv7", torch.bfloat16, "repeats") else 1
+    return 1e-5 + drift + roundings * torch.finfo(dtype).eps
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("op", OPS)
+class TestOnCuda:
+    @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+    def test_matches_the_reference(self, op, dtype):
+        cases = [(length, "ordinary") for length in (1, 17, 64, 333)]
+        cases += [(333, "decays"), (333, "keys"), (333, "repeats"), (4096, "slow"), (4096, "keys")]
+        for length, kind in cases:
+            floor = fla.WKV7_FLOOR if op == "wkv7" else -1e4
+            batch = 1 if length == 4096 else 3
+            inputs = make_inputs(op, length, kind, batch, HEADS, dtype, state=length != 17, floor=floor)
+            found = errors(getattr(fla, op), op, inputs, "cuda")
+            print(op, dtype, length, kind, f"{max(found.values()):.1e}")
+            assert_within(found, limit(op, dtype, length, kind))
+
+    @pytest.mark.parametrize("heads", [(3, 8), (1, 128)], ids=str)
+    def test_other_head_sizes(self, op, heads):
+        inputs = make_inputs(op, 100, heads=heads, dtype=torch.bfloat16)
+        assert_within(errors(getattr(fla, op), op, inputs, "cuda"), torch.finfo(torch.bfloat16).eps)
+
+    @pytest.mark.usefixtures("unchecked")
+    def test_the_dispatcher_takes_it_in_one_graph_and_without_a_warning(self, op):
+        inputs = make_inputs(op, 100, heads=HEADS, dtype=torch.bfloat16)
+        compiled = torch.compile(getattr(dispatch, op), backend="aot_eager", fullgraph=True)
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", UserWarning)
+            ours = results(compiled, inputs, "cuda")
+        torch.testing.assert_close(ours, results(getattr(fla, op), inputs, "cuda"), rtol=0, atol=0)
+
+    @pytest.mark.usefixtures("unchecked")
+    def test_the_dispatcher_falls_back(self, op, monkeypatch):
+        monkeypatch.setattr(fla, "fla_ops", None)
+        with pytest.warns(UserWarning, match="Falling back"):
+            assert_within(errors(getattr(dispatch, op), op, make_inputs(op, 100), "cuda"), 1e-5)
