@@ -27,7 +27,7 @@ def generate(
 ) -> Iterator[int]:
     """Yield the tokens that follow a prompt, each as soon as it is drawn.
 
-    A transformer looks back no further than it was trained to. When that window is full, it goes on from the newer half.
+    A transformer looks back no further than it was trained to: from a full window it keeps the newer half.
 
     Args:
         model: The model, in any mode. Dropout is off while it generates.

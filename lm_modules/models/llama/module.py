@@ -1,6 +1,7 @@
 """LLaMA as a LightningModule."""
 
 import math
+from collections.abc import Mapping
 from typing import Any, Literal
 
 from ...errors import UserError, require_positive
@@ -89,6 +90,12 @@ class LLaMA(LanguageModel):
             tie_head=tie_head,
             dropout=dropout,
         )
+
+
+def size_of(settings: Mapping[str, Any]) -> str | None:
+    """The name of the published size that has this depth, these heads and this width."""
+    shape = tuple(settings.get(name) for name in ("n_layer", "n_head", "n_embd"))
+    return next((name for name in SIZES if SIZES[name] == shape), None)
 
 
 def _check_scaling(scaling: dict[str, float]) -> None:

@@ -1,0 +1,127 @@
+"""A transformers causal model behind the interface of our own networks."""
+
+import inspect
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...errors import UserError
+from ...ops.loss import IGNORE, cross_entropy
+from ..network import Network, Scores, State
+from .config import causal_model, config_object
+from .initial import InitialValues
+
+# The argument, and the output, in which a model keeps what it has read. The name varies by model and version.
+_CACHES = ("cache", "past_key_values", "cache_params", "state")
+
+
+class HuggingFaceNetwork(Network):
+    """The wrapped model computes its own logits, since some scale or cap them after the head."""
+
+    def __init__(self, vocab_size: int, config: dict[str, Any], trust_remote_code: bool) -> None:
+        super().__init__()
+        self.config, self.trust_remote_code = config_object(config, trust_remote_code, vocab_size), trust_remote_code
+        if hasattr(self.config, "rescale_every"):
+            self.config.rescale_every = 0  # Otherwise validation halves weights in place, and a checkpoint keeps that.
+        self.model = causal_model(self.config, trust_remote_code)
+        self.max_positions = max_positions(self.config)
+
+        sizes = {
+            name: sum(weight.numel() for weight in module.parameters())
+            for name, module in self.model.named_modules()
+            if isinstance(module, nn.ModuleList)
+        }
+        if not sizes:
+            raise UserError(f"{type(self.model).__name__} has no list of blocks to shard, compile or adapt.")
+        self._blocks_name = max(sizes, key=sizes.__getitem__)
+        arguments = inspect.signature(self.model.forward).parameters
+        self._cache_name = next((name for name in _CACHES if name in arguments), None)
+        self._slices_logits = "logits_to_keep" in arguments
+        # transformers' Mamba and its kin forget their state unless they are continued one token at a time.
+        self._is_recurrent = getattr(self.model, "_is_stateful", False)
+        self._grad_cp = False
+
+    @property
+    def blocks(self) -> nn.ModuleList:  # type: ignore[override]
+        return self.model.get_submodule(self._blocks_name)
+
+    @property
+    def head(self) -> nn.Module:  # type: ignore[override]
+        return self.model.get_output_embeddings()
+
+    @property
+    def grad_cp(self) -> bool:
+        return self._grad_cp
+
+    @grad_cp.setter
+    def grad_cp(self, wanted: bool) -> None:
+        if wanted == self._grad_cp:
+            return
+        if not self.model.supports_gradient_checkpointing:
+            raise UserError(f"{type(self.model).__name__} cannot recompute its activations. Turn grad_cp off.")
+        kind = "activation" if hasattr(self.model, "activation_checkpointing_enable") else "gradient"
+        if wanted:
+            getattr(self.model, f"{kind}_checkpointing_enable")({"use_reentrant": False, "determinism_check": "none"})
+        else:
+            getattr(self.model, f"{kind}_checkpointing_disable")()
+        self._grad_cp = wanted
+
+    def forward(
+        self, tokens: Tensor, targets: Tensor | None = None, state: State | None = None, last_only: bool = False
+    ) -> Any:
+        length = tokens.shape[1]
+        if state is not None and state.position and length > 1 and targets is None and self._is_recurrent:
+            logits = torch.cat([self.forward(token, state=state) for token in tokens.split(1, 1)], 1)
+            return logits[:, -1:] if last_only else logits
+        end = length + (0 if state is None else state.position)
+        if self.max_positions and end > self.max_positions:
+            raise UserError(f"This model has {self.max_positions} positions, so it cannot read {end} tokens.")
+        options: dict[str, Any] = {"logits_to_keep": 1} if last_only and self._slices_logits else {}
+        if state is not None:
+            state.position, memory = end, state.memory["model"]
+            if self._cache_name:
+                options |= memory
+            else:  # A model without a cache reads everything again.
+                tokens = memory["tokens"] = torch.cat((memory.get("tokens", tokens[:, :0]), tokens), 1)
+        if self._cache_name:
+            options["use_cache"] = state is not None
+
+        output = self.model(input_ids=tokens, return_dict=True, **options)
+        if state is not None and self._cache_name:
+            memory[self._cache_name] = output[self._cache_name]
+        logits = output.logits[:, -1 if last_only else -length :]
+        return logits if targets is None else self._scores(logits, targets, output)
+
+    def _scores(self, logits: Tensor, targets: Tensor, output: Any) -> Scores:
+        loss = cross_entropy(logits, targets)
+        metrics = {name: x for name, x in output.items() if isinstance(x, Tensor) and x.ndim == 0 and name != "loss"}
+        if "aux_loss" in metrics:
+            # A mixture of experts balances its router with this. Like RWKV's penalty, it enters only the gradient.
+            weight = getattr(self.config.get_text_config(), "router_aux_loss_coef", 0.0) * (targets != IGNORE).sum()
+            loss = loss + weight * (metrics["aux_loss"] - metrics["aux_loss"].detach())
+        return Scores(loss, None if torch.is_grad_enabled() else logits.argmax(-1), metrics)
+
+    @cached_property
+    def _initial(self) -> InitialValues:
+        return InitialValues(self.config, self.trust_remote_code)
+
+    def initial_value(self, name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
+        return self._initial.value(name.removeprefix("model."), generator)
+
+    def decays(self, name: str, shape: torch.Size) -> bool:
+        return sum(size > 1 for size in shape) > 1 and not name.endswith("A_log")  # Mamba's decay rates.
+
+    def attention_flops(self, ctx_len: int) -> int:
+        text = self.config.get_text_config()
+        attends = hasattr(text, "num_attention_heads") and hasattr(text, "hidden_size")
+        return 6 * len(self.blocks) * text.hidden_size * ctx_len if attends else 0
+
+    def kernel(self, device: torch.device) -> str:
+        return f"transformers' {type(self.model).__name__}"
+
+
+def max_positions(config: Any) -> int | None:
+    """The longest sequence that a config object allows, if it sets a limit."""
+    return getattr(config.get_text_config(), "max_position_embeddings", None)

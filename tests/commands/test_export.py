@@ -1,0 +1,120 @@
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from lm_modules import load
+from tests.harness import cli
+from tests.weights import tiny
+
+TEXT = "é 1 cat.\n\n😀  x"
+
+
+def export(source, format, out, *flags, status=0):
+    return cli("export", "--weights", source, "--format", format, "--out", out, *flags, status=status)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("rwkv", {}),
+        ("rwkv", {"lora_rank": 2, "n_layer": 7}),
+        ("llama", {}),
+        ("llama", {"tie_head": True, "rope_scaling": tiny.LLAMA3, "rope_base": 30.0, "lora_rank": 2}),
+        ("nanogpt", {}),
+        ("nanogpt", {"bias": True, "gelu": "tanh", "dropout": 0.1, "lora_rank": 2}),
+        ("hf-gptj", {}),
+        ("hf-gpt2", {"lora_rank": 2}),
+        ("hf-mixtral", {}),
+    ],
+)
+def test_from_pretrained_loads_the_export_with_its_tokenizer(tmp_path, kind, settings):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    model, out = tiny.ours(kind, **settings), tmp_path / "new/model"
+    export(tiny.save_checkpoint(model, tmp_path / "a.ckpt"), "hf", out)
+    exported, report = AutoModelForCausalLM.from_pretrained(out, output_loading_info=True)
+    assert not any(report.values())
+    tiny.assert_same_logits(exported, model)
+    tokenizer = AutoTokenizer.from_pretrained(out)
+    ids = tokenizer(TEXT).input_ids
+    assert ids == [tiny.CHARS.index(char) for char in TEXT]
+    assert tokenizer.decode(ids) == TEXT
+
+    again = load(out)
+    assert type(again) is type(model)
+    tiny.assert_same_logits(again, model)
+
+
+def test_llama_is_written_for_older_transformers_too(tmp_path):
+    model = tiny.ours("llama", rope_base=30.0, rope_scaling=tiny.LLAMA3)
+    export(tiny.save_checkpoint(model, tmp_path / "a.ckpt"), "hf", tmp_path / "out")
+    config = json.loads((tmp_path / "out/config.json").read_text())
+    assert (config["rope_theta"], config["rope_scaling"]) == (30, {"rope_type": "llama3", **tiny.LLAMA3})
+
+
+def test_weights_without_a_tokenizer_take_one_and_a_dtype(tmp_path):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    model = tiny.ours("rwkv", vocab_size=256)
+    torch.save(model.plain_weights(model.state_dict()), tmp_path / "a.pth")
+    assert "--tokenizer" in export(tmp_path / "a.pth", "hf", tmp_path / "bare").err
+    export(tmp_path / "a.pth", "hf", tmp_path / "out", "--tokenizer", "byte", "--dtype", "bfloat16")
+    assert {x.dtype for x in load_file(tmp_path / "out/model.safetensors").values()} == {torch.bfloat16}
+    assert AutoModelForCausalLM.from_pretrained(tmp_path / "out").dtype == torch.bfloat16
+    assert AutoTokenizer.from_pretrained(tmp_path / "out")(TEXT).input_ids == list(TEXT.encode())
+    tiny.assert_same_logits(load(tmp_path / "out"), model.bfloat16().float(), atol=0)
+
+
+@pytest.mark.parametrize("settings", [{"head_qk": 4, "pre_ffn": True}, {"version": 6}, {"version": 7, "lora_rank": 2}])
+def test_rwkv_format_round_trip(tmp_path, settings):
+    model = tiny.ours("rwkv", **settings)
+    export(tiny.save_checkpoint(model, tmp_path / "a.ckpt"), "rwkv", tmp_path / "out.pth")
+    assert load(tmp_path / "out.pth").tokenizer_record == model.tokenizer_record
+    (tmp_path / "out.json").unlink()
+    tiny.assert_same_logits(load(tmp_path / "out.pth"), model)
+
+
+@pytest.mark.parametrize("name", ["rwkv4", "rwkv4-preffn-headqk", "rwkv5", "rwkv6", "rwkv7"])
+def test_rwkv_lms_files_come_back_as_they_were(shared, tmp_path, name):
+    source = original = shared / "reference" / name / "weights.pth"
+    if name == "rwkv4":
+        export(original, "hf", source := tmp_path / "hf")
+    export(source, "rwkv", tmp_path / "out.pth")
+    expected = {name.removeprefix("_forward_module."): x for name, x in torch.load(original).items()}
+    torch.testing.assert_close(torch.load(tmp_path / "out.pth"), expected, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "format", "message"),
+    [
+        ("llama", {}, "rwkv", "holds only RWKV, and this is a LLaMA"),
+        ("rwkv", {"version": 7}, "hf", "no class for RWKV-7. Use --format rwkv"),
+        ("rwkv", {"head_qk": 4}, "hf", "RWKV-4 with head_qk"),
+        ("rwkv", {"pre_ffn": True}, "hf", "RWKV-4 with pre_ffn"),
+    ],
+)
+def test_what_the_target_cannot_express_is_refused(tmp_path, kind, settings, format, message):
+    source = tiny.save_checkpoint(tiny.ours(kind, **settings), tmp_path / "a.ckpt")
+    assert message in export(source, format, tmp_path / "new/out.pth", status=2).err
+    assert list(tmp_path.iterdir()) == [source]
+
+
+def test_nothing_is_overwritten_or_rounded_to_infinity(tmp_path):
+    model = tiny.ours("rwkv")
+    model.network.head.weight.data[0, 0] = 1e6
+    source = tiny.save_checkpoint(model, tmp_path / "a.ckpt")
+    (tmp_path / "notes.json").write_text("mine")
+    for format, out, flags, message in [
+        ("hf", tmp_path, [], "exists already"),
+        ("rwkv", tmp_path / "notes.pth", [], "notes.json exists already"),
+        ("rwkv", tmp_path / "out", [], "ends in .pth"),
+        ("hf", source / "out", [], "cannot be written"),
+        ("rwkv", tmp_path / "out.pth", ["--dtype", "float16"], "head.weight has values too large"),
+    ]:
+        assert message in export(source, format, out, *flags, status=2).err
+    assert {path.name for path in tmp_path.iterdir()} == {"a.ckpt", "notes.json"}
+    (tmp_path / "empty").mkdir()
+    export(source, "hf", tmp_path / "empty")
+    assert (tmp_path / "empty/model.safetensors").is_file()

@@ -1,0 +1,213 @@
+"""transformers folders and hub names."""
+
+import dataclasses
+import json
+import socket
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from lm_modules import RWKV, HuggingFaceLM, LLaMA, NanoGPT, load
+from lm_modules.data.tokenizers import from_record
+from lm_modules.errors import UserError
+from lm_modules.models.generation import generate
+from lm_modules.weights.pretrained import OWN
+from tests.weights import tiny
+
+
+def edit_config(folder, without=(), **changes):
+    config = json.loads((folder / "config.json").read_text()) | changes
+    (folder / "config.json").write_text(json.dumps({key: x for key, x in config.items() if key not in without}))
+
+
+@pytest.mark.parametrize(("kind", "model_class"), [("llama", LLaMA), ("gpt2", NanoGPT), ("rwkv", RWKV)])
+def test_shards_load_into_our_own_modules(tmp_path, kind, model_class):
+    reference = tiny.theirs(kind)
+    reference.save_pretrained(tmp_path, max_shard_size="20kB")
+    model = load(tmp_path)
+    assert type(model) is model_class
+    tiny.assert_same_logits(model, reference)
+
+    sorted(tmp_path.glob("model-*.safetensors"))[1].unlink()
+    with pytest.raises(UserError, match="model-00002-of.*cannot be read"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize("model_class", [None, HuggingFaceLM])
+def test_an_older_folder(tmp_path, model_class):
+    """A pickled state dict of the model without its head, with its constants, and the rotary settings' older names."""
+    rotary = {"rope_type": "llama3", **tiny.LLAMA3}
+    reference = tiny.theirs("llama", tie_word_embeddings=True, rope_parameters=rotary | {"rope_theta": 30.0})
+    reference.config.save_pretrained(tmp_path)
+    edit_config(tmp_path, without=["rope_parameters", "head_dim"], rope_scaling=rotary, rope_theta=30)
+    constants = {"layers.0.self_attn.rotary_emb.inv_freq": torch.ones(4)}
+    torch.save(reference.model.state_dict() | constants, tmp_path / "pytorch_model.bin")
+    model = load(tmp_path / "pytorch_model.bin", model_class)
+    assert type(model) is (model_class or LLaMA)
+    tiny.assert_same_logits(model, reference)
+
+
+def test_a_head_that_differs_is_not_tied(tmp_path):
+    reference = tiny.theirs("llama")
+    reference.save_pretrained(tmp_path)
+    edit_config(tmp_path, tie_word_embeddings=True)
+    tiny.assert_same_logits(load(tmp_path), reference)
+    with pytest.raises(UserError, match="but they differ"):
+        load(tmp_path, HuggingFaceLM)
+
+
+UNIMPLEMENTED = [
+    ("llama", "hidden_act", "gelu"),
+    ("llama", "attention_bias", True),
+    ("llama", "mlp_bias", True),
+    ("llama", "head_dim", 4),
+    ("llama", "rope_parameters", {"rope_type": "linear", "factor": 2.0, "rope_theta": 100.0}),
+    ("gpt2", "activation_function", "relu"),
+    ("gpt2", "n_inner", 24),
+    ("gpt2", "layer_norm_epsilon", 0.1),
+    ("gpt2", "scale_attn_weights", False),
+    ("gpt2", "scale_attn_by_inverse_layer_idx", True),
+    ("gpt2", "reorder_and_upcast_attn", True),
+    ("gpt2", "add_cross_attention", True),
+    ("gpt2", "tie_word_embeddings", False),
+    ("gpt2", "attn_pdrop", 0.3),
+    ("gpt2", "resid_pdrop", 0.3),
+    ("rwkv", "layer_norm_epsilon", 0.1),
+    ("rwkv", "tie_word_embeddings", True),
+]
+
+
+@pytest.mark.parametrize(("kind", "key", "value"), UNIMPLEMENTED)
+def test_a_setting_that_we_lack_goes_to_transformers_and_says_so(tmp_path, kind, key, value):
+    reference = tiny.theirs(kind, **{key: value})
+    reference.save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match=f"has {key[:5]}.* loads as HuggingFaceLM"):
+        tiny.assert_same_logits(load(tmp_path), reference)
+    with pytest.raises(UserError, match="does not implement"):
+        load(tmp_path, OWN[kind][0])
+
+
+@pytest.mark.parametrize("kind", OWN)
+def test_every_setting_of_transformers_is_read(kind):
+    """Fails when a new version of transformers adds one."""
+    from transformers import CONFIG_MAPPING, PreTrainedConfig
+
+    # These concern initial values, special tokens, other heads, and the way in which the same result is computed.
+    harmless = ("initializer_range", "bos_", "eos_", "pad_", "summary_", "use_cache", "pretraining_tp", "rescale_every")
+    fields = {field.name for field in dataclasses.fields(CONFIG_MAPPING[kind])}
+    fields -= {field.name for field in dataclasses.fields(PreTrainedConfig)}
+    source = Path(OWN[kind][1].__file__).read_text()
+    assert len(fields) > 8
+    assert [name for name in fields if f'"{name}"' not in source and not name.startswith(harmless)] == []
+
+
+@pytest.mark.parametrize("kind", ["llama", "gptj"])
+def test_a_missing_tensor_is_never_left_random(tmp_path, kind):
+    tiny.theirs(kind).save_pretrained(tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    (tmp_path / "model.safetensors").unlink()
+    with pytest.raises(UserError, match="neither model.safetensors"):
+        load(tmp_path)
+    del tensors["lm_head.weight"]
+    save_file(tensors, tmp_path / "model.safetensors")
+    with pytest.raises(UserError, match="has no .*head.weight"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("{", "cannot be read"),
+        ("[]", "no model_type"),
+        ('{"model_type": "llama", "num_attention_heads": 0}', "impossible"),
+    ],
+)
+def test_a_broken_config(tmp_path, text, message):
+    tiny.theirs("llama").save_pretrained(tmp_path)
+    (tmp_path / "config.json").write_text(text)
+    with pytest.raises(UserError, match=message):
+        load(tmp_path)
+
+
+CODE = """
+import pathlib
+from transformers import GPTJConfig, GPTJForCausalLM
+pathlib.Path({marker!r}).touch()
+class OwnConfig(GPTJConfig):
+    model_type = "own"
+class OwnModel(GPTJForCausalLM):
+    config_class = OwnConfig
+"""
+
+
+def test_a_models_own_code_runs_only_on_request(tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    folder, marker = tmp_path / "model", tmp_path / "ran"
+    reference = tiny.theirs("gptj")
+    reference.save_pretrained(folder)
+    (folder / "own.py").write_text(CODE.format(marker=str(marker)))
+    edit_config(
+        folder, model_type="own", auto_map={"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
+    )
+    with pytest.raises(UserError, match="trust_remote_code"):
+        load(folder)
+    assert not marker.exists()
+
+    model = load(folder, trust_remote_code=True)
+    assert marker.exists()
+    tiny.assert_same_logits(model, reference)
+    checkpoint = tiny.save_checkpoint(model, tmp_path / "a.ckpt")
+    with pytest.raises(UserError, match="trust_remote_code"):
+        load(checkpoint)
+    tiny.assert_same_logits(load(checkpoint, trust_remote_code=True), reference)
+
+
+@pytest.mark.parametrize("name", ["rwkv-5.pth", "out/rwkv-5.pth", "runs/typo", "./a/b", "a/b/c", "gpt2", Path("a/b")])
+def test_a_mistyped_path_never_reaches_the_network(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "runs").mkdir()
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: pytest.fail("a request was made"))
+    with pytest.raises(UserError, match="no file or folder .* to take weights from"):
+        load(name)
+
+
+@pytest.mark.parametrize(("status", "message"), [(404, "has no such model"), (None, "cannot be reached")])
+def test_a_hub_that_fails(tmp_path, monkeypatch, status, message):
+    def fail(*_, **__):
+        error = OSError()
+        error.response = SimpleNamespace(status_code=status)
+        raise error
+
+    monkeypatch.setattr("huggingface_hub.HfApi.model_info", fail)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    with pytest.raises(UserError, match=f"no file or folder owner/name, and the Hugging Face hub {message}"):
+        load("owner/name")
+
+    cached = tmp_path / "models--owner--name"
+    tiny.theirs("llama").save_pretrained(cached / "snapshots" / ("0" * 40))
+    (cached / "refs").mkdir()
+    (cached / "refs/main").write_text("0" * 40)
+    assert type(load("owner/name")) is LLaMA
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "model_class"), [("openai-community/gpt2", NanoGPT), ("HuggingFaceTB/SmolLM2-135M", LLaMA)]
+)
+def test_published_models_give_the_logits_and_greedy_text_of_transformers(hub, name, model_class):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    folder = hub(name)
+    model, reference = load(name), AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    assert type(model) is model_class
+    text = "Shall I compare thee to a summer's day? Thou art more lovely and"
+    prompt = AutoTokenizer.from_pretrained(folder)(text, return_tensors="pt")
+    ids = from_record(model.tokenizer_record).encode(text)
+    assert ids == prompt.input_ids[0].tolist()
+
+    expected = reference.generate(**prompt, max_new_tokens=50, do_sample=False, eos_token_id=None, pad_token_id=0)
+    assert list(generate(model, ids, 50, temperature=0)) == expected[0, len(ids) :].tolist()
+    tiny.assert_same_logits(model, reference, expected, atol=1e-3)

@@ -1,0 +1,99 @@
+"""Tiny models with noisy weights, ours and transformers'."""
+
+import torch
+
+from lm_modules import RWKV, HuggingFaceLM, LLaMA, NanoGPT
+
+VOCAB = 41
+CHARS = "\n abcdefghijklmnopqrstuvwxyz0123456789é.😀"
+TOKENS = torch.randint(VOCAB, (2, 19), generator=torch.Generator().manual_seed(0))
+LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 16}
+
+_SHAPE = {"num_hidden_layers": 2, "hidden_size": 32}
+_ATTENTION = {**_SHAPE, "num_attention_heads": 4, "max_position_embeddings": 32}
+CONFIGS = {
+    "llama": {**_ATTENTION, "num_key_value_heads": 2, "intermediate_size": 48},
+    "gpt2": {"n_layer": 2, "n_embd": 32, "n_head": 4, "n_positions": 32},
+    "gptj": {"n_layer": 2, "n_embd": 32, "n_head": 4, "n_positions": 32, "rotary_dim": 4},
+    "rwkv": _SHAPE,
+    "mixtral": {**_ATTENTION, "num_key_value_heads": 2, "intermediate_size": 16, "num_local_experts": 3},
+    "gemma2": {**_ATTENTION, "num_key_value_heads": 2, "head_dim": 8, "intermediate_size": 16, "sliding_window": 4},
+    "gpt_neox": {**_ATTENTION, "intermediate_size": 16},
+    "mamba": {**_SHAPE, "state_size": 4},
+    "openai-gpt": {"n_layer": 2, "n_embd": 32, "n_head": 4, "n_positions": 32},
+}
+
+
+def config_of(kind, **changes):
+    no_tokens = {"bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
+    return {"model_type": kind, "vocab_size": VOCAB, **no_tokens, **CONFIGS[kind], **changes}
+
+
+def noisy(model):
+    """Fresh weights hide mistakes: biases are 0, norms are 1, and attention is nearly uniform."""
+    generator = torch.Generator().manual_seed(1)
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight += 0.15 * torch.randn(weight.shape, generator=generator)
+    return model.eval()
+
+
+def theirs(kind, **changes):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    return noisy(AutoModelForCausalLM.from_config(AutoConfig.for_model(**config_of(kind, **changes))))
+
+
+def ours(kind, **changes):
+    """`kind` is rwkv, llama, nanogpt, or hf- and one of CONFIGS."""
+    torch.manual_seed(0)
+    shared = {"vocab_size": VOCAB, "ctx_len": 32}
+    if kind.startswith("hf-"):
+        model = HuggingFaceLM(config_of(kind.removeprefix("hf-")), **shared | changes)
+    else:
+        own = {"llama": {"n_kv_head": 2, "n_ffn": 48}}.get(kind, {})
+        model_class = {"rwkv": RWKV, "llama": LLaMA, "nanogpt": NanoGPT}[kind]
+        model = model_class(**{"n_layer": 2, "n_embd": 32} | shared | own | changes)
+    model.tokenizer_record = {"kind": "char", "chars": CHARS}
+    return noisy(model)
+
+
+def save_checkpoint(model, path):
+    """What a Trainer saves, without the optimiser."""
+    checkpoint = {"state_dict": model.state_dict()}
+    model.on_save_checkpoint(checkpoint)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    torch.save(checkpoint, path)
+    return path
+
+
+@torch.no_grad()
+def logits(model, tokens=TOKENS):
+    output = model(tokens)
+    return getattr(output, "logits", output)
+
+
+def assert_same_logits(first, second, tokens=TOKENS, atol=1e-4):
+    torch.testing.assert_close(logits(first, tokens), logits(second, tokens), atol=atol, rtol=0)
+
+
+def assert_same_gradients(model, reference, to_theirs):
+    """`to_theirs` maps the network's tensors to the names and layout of transformers' `reference`."""
+    inputs, targets = TOKENS[:, :-1], TOKENS[:, 1:]
+    model.training_step((inputs, targets), 0).backward()
+    torch.nn.functional.cross_entropy(reference(inputs).logits.transpose(1, 2), targets).backward()
+    gradients = to_theirs({name: weight.grad for name, weight in model.network.named_parameters()})
+    for name, weight in reference.named_parameters():
+        assert (gradients[name] - weight.grad).norm() <= 1e-4 * weight.grad.norm(), name
+
+
+@torch.no_grad()
+def assert_continues(model):
+    """One pass, chunks and single tokens agree."""
+    whole = model(TOKENS)
+    for sizes in ([7, 1, 2, 9], 1):
+        state = model.new_state()
+        pieces = [model(chunk, state) for chunk in TOKENS.split(sizes, 1)]
+        torch.testing.assert_close(torch.cat(pieces, 1), whole, atol=1e-4, rtol=0)
+        assert state.position == TOKENS.shape[1]
