@@ -1,0 +1,111 @@
+"""Training speed, memory and utilisation on one CUDA device: `python -m benchmarks.gpu`.
+
+Each model is 12 x 768 with 50,304 ids, and trains on random tokens through a real Trainer, with AdamW and clipping.
+"""
+
+import argparse
+import gc
+import logging
+import statistics
+import time
+import warnings
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import torch
+from pytorch_lightning import Callback, Trainer
+from torch.utils.data import DataLoader
+
+from lm_modules import RWKV, LLaMA, NanoGPT
+from lm_modules.callbacks.throughput import known_peak
+
+VOCAB, WIDTH = 50_304, 768
+WARM_UP, ROUNDS, ROUND = 5, 5, 4  # Updates that are not timed; timed rounds; updates in each.
+MODELS: dict[str, Any] = {f"rwkv{version}": partial(RWKV, version=version) for version in (4, 5, 6, 7)} | {
+    "llama": partial(LLaMA, n_head=12),
+    "nanogpt": partial(NanoGPT, n_head=12),
+}
+
+
+class Clock(Callback):
+    """Reads the time after the warm-up and after each round, once the device has caught up."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        timed = trainer.global_step - WARM_UP
+        if timed == 0:
+            torch.cuda.reset_peak_memory_stats()
+        if timed >= 0 and timed % ROUND == 0:
+            torch.cuda.synchronize()
+            self.times.append(time.perf_counter())
+
+
+def measure(name: str, compiled: bool, options: argparse.Namespace) -> str:
+    """One row of the table."""
+    torch.manual_seed(0)
+    size = {"vocab_size": VOCAB, "ctx_len": options.ctx_len, "n_layer": options.layers, "n_embd": WIDTH}
+    model = MODELS[name](**size, compile=compiled)
+    tokens = torch.randint(VOCAB, (WARM_UP + ROUNDS * ROUND, options.batch, options.ctx_len + 1))
+    batches: Any = [(batch[:, :-1].contiguous(), batch[:, 1:].contiguous()) for batch in tokens]
+    clock = Clock()
+    trainer = Trainer(
+        accelerator="cuda",
+        devices=1,
+        precision=options.precision,
+        max_epochs=1,
+        limit_val_batches=0,
+        gradient_clip_val=1.0,
+        callbacks=[clock],
+        logger=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    )
+    trainer.fit(model, DataLoader(batches, batch_size=None, pin_memory=True))
+    if not trainer.callback_metrics["train/loss"].isfinite():
+        raise SystemExit(f"{name} diverged, so its speed means nothing.")
+
+    rates = [ROUND * options.batch * options.ctx_len / (end - start) for start, end in pairwise(clock.times)]
+    rate = statistics.median(rates)
+    peak = known_peak(torch.cuda.get_device_name(), options.precision)
+    cells = [
+        name,
+        f"{sum(parameter.numel() for parameter in model.parameters()) / 1e6:.0f}M",
+        "compiled" if compiled else "eager",
+        f"{rate:,.0f}",
+        f"{(max(rates) - min(rates)) / rate:.1%}",
+        f"{torch.cuda.max_memory_allocated() / 1e9:.1f}",
+        f"{rate * model.flops_per_token(options.ctx_len) / (peak * 1e12):.1%}" if peak else "unknown",
+    ]
+    return f"| {' | '.join(cells)} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--modes", nargs="+", choices=["eager", "compiled"], default=["eager", "compiled"])
+    parser.add_argument("--precision", default="bf16-mixed")
+    parser.add_argument("--layers", type=int, default=12)
+    parser.add_argument("--batch", type=int, default=32)
+    parser.add_argument("--ctx_len", type=int, default=1024)
+    options = parser.parse_args()
+    if not torch.cuda.is_available():
+        raise SystemExit("This benchmark needs a CUDA device.")
+    logging.getLogger("pytorch_lightning").setLevel(logging.WARNING)
+    warnings.filterwarnings("ignore", ".*does not have many workers")  # The batches are ready in memory.
+
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {vars(options)}\n")
+    print("| Model | Parameters | Mode | Tokens/s | Range | Peak GB | Utilisation |\n" + "|---" * 7 + "|")
+    for name in options.models:
+        for mode in options.modes:
+            print(measure(name, mode == "compiled", options), flush=True)
+            torch.compiler.reset()
+            gc.collect()
+            torch.cuda.empty_cache()
+
+
+if __name__ == "__main__":
+    main()
