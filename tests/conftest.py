@@ -9,6 +9,8 @@ SHARED = ROOT.parent / "shared"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 os.environ["WANDB_MODE"] = "offline"
 os.environ["MASTER_ADDR"] = "127.0.0.1"
+if "PYTEST_XDIST_WORKER" in os.environ:  # The workers already fill the cores.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 def missing(reason):

@@ -1,6 +1,7 @@
 """The entry point: choose the subcommand, and turn mistakes into short messages. It imports no torch."""
 
 import sys
+import warnings
 from collections.abc import Sequence
 from importlib import import_module
 
@@ -50,12 +51,16 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(command: str, arguments: list[str]) -> int:
     from ..callbacks.errors import RunError, SettingError
 
+    formatter = warnings.formatwarning
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"  # Without a line of our source.
     try:
         import_module(f".{command}", __package__).main(arguments)
     except (UserError, SettingError) as error:
         return _fail(error, 2)
     except RunError as error:
         return _fail(error, 1)
+    finally:
+        warnings.formatwarning = formatter
     return 0
 
 

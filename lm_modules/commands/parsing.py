@@ -17,10 +17,24 @@ def short_errors(where: str = "") -> Iterator[None]:
     try:
         yield
     except ArgumentError as error:
-        lines = [line.strip(" -") for line in str(error).splitlines()]
-        causes = [line for line in lines if line and not re.match(r"Errors:|Given value type|Subtypes|Does not", line)]
-        causes = [line for line in causes if "NoneType" not in line]
-        raise UserError(where + " ".join(dict.fromkeys(causes))) from None
+        raise UserError(where + _cause(str(error))) from None
+
+
+def _cause(message: str) -> str:
+    keys = ".".join(re.findall(r'Parser key "(.+?)"', message)).replace(".init_args", "")
+    if unknown := re.search(r"(?:Option|does not accept option) '(.+?)'(?: is not accepted)?", message):
+        group = re.search(r"Group '(.+?)'", message)
+        name = ".".join(filter(None, [keys, group and group[1], unknown[1]]))
+        return f"There is no setting {name}. --help lists the settings."
+    if unknown := re.search(r"unrecognized arguments: (\S+)", message, re.IGNORECASE):
+        return f"There is no option {unknown[1]}. --help lists the options."
+    kinds = [kind for kind in re.findall(r"Expected an? <class '(\w+)'>", message) if kind != "NoneType"]
+    given = re.search(r"(?:Given|Got) value: (.*)", message)
+    if keys and kinds and given:
+        return f"{keys} must be of type {' or '.join(dict.fromkeys(kinds))}, not {given[1]}."
+    lines = (line.strip(" -") for line in message.splitlines())
+    noise = r"Errors:|Given value|Subtypes|Does not validate|Parser key|Problem with given|.*NoneType"
+    return (f"{keys}: " if keys else "") + " ".join(dict.fromkeys(x for x in lines if not re.match(noise, x)))
 
 
 def run_function(function: Callable[..., Any], argv: list[str], positional: str | None = None) -> None:

@@ -1,9 +1,11 @@
 """The LightningModule that every architecture shares: its settings, weights, optimiser and checkpoint record."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Literal
 
 import torch
+from pytorch_lightning.strategies import FSDPStrategy, ModelParallelStrategy
 from torch import Tensor, nn
 
 from ..errors import UserError, require_positive
@@ -80,6 +82,13 @@ class LanguageModel(Steps):
         self.seed = int(torch.randint(2**62, (), device="cpu"))
         self._compiled = False
 
+    @classmethod
+    def defaults(cls) -> dict[str, Any]:
+        """Every setting that the class takes, with those that it hands to its bases, and each one's default."""
+        bases = [base for base in reversed(cls.__mro__) if issubclass(base, LanguageModel)]
+        parameters = (item for base in bases for item in inspect.signature(base).parameters.values())
+        return {item.name: item.default for item in parameters if item.kind is not item.VAR_KEYWORD}
+
     def build(self, network_class: Callable[..., Network], **settings: Any) -> None:
         """Make the network and fill it, unless the caller builds on the meta device to have it filled later."""
         self.settings.update(settings)
@@ -107,10 +116,20 @@ class LanguageModel(Steps):
     def setup(self, stage: str) -> None:
         datamodule = getattr(self.trainer, "datamodule", None)
         self.tokenizer_record = self.tokenizer_record or getattr(datamodule, "tokenizer_record", None)
+        if stage == "fit" and (layout := self.trainer.distributed_sampler_kwargs):
+            # Every rank fills its share of the same weights, and each replica draws its own dropout.
+            self.seed = self.trainer.strategy.broadcast(self.seed)
+            torch.manual_seed(self.seed + layout["rank"])
 
     def configure_model(self) -> None:
-        if hasattr(self.trainer.strategy, "place_model"):
-            self.trainer.strategy.place_model(self)
+        strategy = self.trainer.strategy
+        if hasattr(strategy, "place_model"):
+            strategy.place_model(self)
+        elif isinstance(strategy, (FSDPStrategy, ModelParallelStrategy)):
+            raise UserError(
+                f"Lightning's {type(strategy).__name__} would train this model with wrong gradients. "
+                "Use lm_modules.strategies.fsdp.FSDP, which `--trainer.strategy fsdp` selects."
+            )
         self.materialize()
         if self.settings["compile"] and not self._compiled:
             # Block by block: the compiler's work is shared between blocks, and sharding hooks stay outside it.

@@ -63,8 +63,10 @@ class Gradients:
     def norm(self) -> Tensor:
         norms: list[Tensor] = []
         for mesh, gradients in self._by_mesh.items():
-            norm: Any = nn.utils.get_total_norm(gradients)
-            norms.append((norm if mesh is None else norm.full_tensor()).float())
+            # In float32, since a sum of squares in 16 bits overflows or loses its small terms.
+            wide = torch.promote_types(gradients[0].dtype, torch.float32)
+            norm: Any = torch.stack(torch._foreach_norm(gradients, 2, dtype=wide)).norm()
+            norms.append(norm if mesh is None else norm.full_tensor())
         return torch.stack(norms).norm()
 
     def scale(self, factor: Tensor) -> None:

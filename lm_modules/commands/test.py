@@ -1,0 +1,7 @@
+"""`test`: score weights on a corpus, or on their run's test split."""
+
+from .scoring import score
+
+
+def main(argv: list[str]) -> None:
+    score("test", argv)
