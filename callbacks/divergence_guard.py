@@ -29,9 +29,11 @@ class DivergenceGuard(Callback):
         self._losses: list[tuple[int, Tensor]] = []
         self._active = False
         self._weights_checked_at: int | None = None
+        self._stock_path: str | None = None
 
     def on_train_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         self._losses, self._active, self._weights_checked_at = [], True, None
+        self._stock_path = None
 
     def on_train_batch_end(
         self, trainer: "Trainer", pl_module: "LightningModule", outputs: Any, batch: Any, batch_idx: int
@@ -59,6 +61,9 @@ class DivergenceGuard(Callback):
         if self._weights_checked_at != self.clock.step and not weights_are_finite(trainer):
             self._fail(trainer, f"The weights are not finite after step {self.clock.step}")
         self._weights_checked_at = self.clock.step
+        # ModelCheckpoint names its file before the save, so the name is good only once a check has passed.
+        stock = trainer.checkpoint_callback
+        self._stock_path = getattr(stock, "last_model_path", None) or getattr(stock, "best_model_path", None)
 
     def _check_losses(self, trainer: "Trainer") -> None:
         pending, self._losses = self._losses, []
@@ -70,7 +75,7 @@ class DivergenceGuard(Callback):
 
     def _fail(self, trainer: "Trainer", what: str) -> None:
         self._active = False
-        good = _last_checkpoint(trainer)
+        good = _run_checkpoint(trainer) or self._stock_path or trainer.ckpt_path
         where = f"The last good checkpoint is {good}." if good else "No checkpoint was saved before that."
         release_ranks(trainer)
         raise RunError(f"{what}. {where} Try a lower learning rate or a longer warm-up.")
@@ -95,10 +100,7 @@ def _own_part(weight: Any) -> Tensor:
     return part.to_local() if hasattr(part, "to_local") else part
 
 
-def _last_checkpoint(trainer: "Trainer") -> str | Path | None:
+def _run_checkpoint(trainer: "Trainer") -> Path | None:
     from .run_checkpoint import RunCheckpoint  # It imports this module.
 
-    stock = trainer.checkpoint_callback
-    candidates = [saver.latest() for saver in find(trainer, RunCheckpoint)]
-    candidates += [getattr(stock, "last_model_path", None), getattr(stock, "best_model_path", None), trainer.ckpt_path]
-    return next(filter(None, candidates), None)
+    return next((saver.latest() for saver in find(trainer, RunCheckpoint)), None)

@@ -91,11 +91,11 @@ class LossPlot(RowLog):
 
 
 def _thinned(points: list[tuple[float, float]]) -> list[tuple[float, float]]:
-    """When there are too many points, average those that share one of half as many equal spans."""
+    """When there are too many points, average those that share a span. Powers of two keep the spans nested."""
     if len(points) <= MAX_POINTS:
         return points
-    width = (points[-1][0] - points[0][0] + 1) / (MAX_POINTS // 2)
+    width = 2 ** math.ceil(math.log2((points[-1][0] - points[0][0] + 1) / (MAX_POINTS // 2)))
     spans: dict[float, list[tuple[float, float]]] = {}
     for point in points:
-        spans.setdefault((point[0] - points[0][0]) // width, []).append(point)
+        spans.setdefault((point[0] - 1) // width, []).append(point)
     return [(span[-1][0], sum(value for _, value in span) / len(span)) for span in spans.values()]

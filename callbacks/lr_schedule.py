@@ -99,11 +99,11 @@ class LRSchedule(Callback):
     def on_train_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         self._total = self._length(self.total_steps or _run_length(trainer))
         if self._saved and self._saved["schedule"] != self.describe(self._total):
-            rate = self.rate(self.clock.step, self._total)
+            step, rate = self.clock.step, self.rate(self.clock.step, self._total)
             report(
                 trainer,
-                f"The learning rate is now {rate:.4g} at step {self.clock.step}, where it was {self._saved['rate']:.4g}."
-                f" The schedule was {self._saved['schedule']}, and is now {self.describe(self._total)}.",
+                f"The learning rate goes from {self._saved['rate']:.4g} to {rate:.4g} after step {step}. "
+                f"The schedule was {self._saved['schedule']}, and is now {self.describe(self._total)}.",
             )
 
     def on_train_batch_start(self, trainer: "Trainer", *_: Any, **__: Any) -> None:
