@@ -12,7 +12,7 @@ from torch import Tensor
 from ..errors import UserError
 from ..models.module import FORMAT_VERSION, LanguageModel
 from ..models.rwkv import mapping as rwkv
-from .weights import Weights, setting_names
+from .weights import Weights
 
 # What a file may not pass on: adapters are merged, compiling suits one machine, and only the user can trust code.
 _NOT_INHERITED = ("lora_rank", "lora_alpha", "compile", "trust_remote_code")
@@ -47,7 +47,7 @@ def open_recorded(
         raise UserError(f"The record of the model in {path} is damaged.")
 
     found = _find_class(path, record["architecture"], model_class)
-    if unknown := record["settings"].keys() - setting_names(found):
+    if unknown := record["settings"].keys() - found.defaults().keys():
         raise UserError(
             f"{path} has the setting {min(unknown)}, which this {found.__name__} lacks. Upgrade lm-modules."
         )

@@ -1,7 +1,6 @@
 """Opened weights: what a file tells, and the model that it gives."""
 
 import hashlib
-import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -56,7 +55,7 @@ class Weights:
 
     def build(self, **overrides: Any) -> LanguageModel:
         """The model with these weights. Under the meta device it stays empty, and fills itself when it is placed."""
-        if unknown := overrides.keys() - setting_names(self.model_class):
+        if unknown := overrides.keys() - self.model_class.defaults().keys():
             raise UserError(f"{self.origin} is a {self.model_class.__name__}, which has no setting {min(unknown)}.")
         if conflicts := sorted(
             name for name in self.fixed & overrides.keys() if overrides[name] != self.settings[name]
@@ -93,13 +92,6 @@ class Weights:
             raise UserError(
                 f"{self.origin} does not fit the {self.model_class.__name__} that it describes: {faults[0]}{more}."
             )
-
-
-def setting_names(model_class: type[LanguageModel]) -> set[str]:
-    """The keywords that a class takes, with those that it hands to its bases."""
-    bases = [base for base in model_class.__mro__ if issubclass(base, LanguageModel)]
-    parameters = [item for base in bases for item in inspect.signature(base).parameters.values()]
-    return {item.name for item in parameters if item.kind is not item.VAR_KEYWORD}
 
 
 def _is_plain_float(tensor: Tensor) -> bool:

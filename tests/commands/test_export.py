@@ -42,9 +42,7 @@ def test_from_pretrained_loads_the_export_with_its_tokenizer(tmp_path, kind, set
     assert ids == [tiny.CHARS.index(char) for char in TEXT]
     assert tokenizer.decode(ids) == TEXT
 
-    again = load(out)
-    assert type(again) is type(model)
-    tiny.assert_same_logits(again, model)
+    tiny.assert_same_logits(load(out, type(model)), model)
 
 
 def test_llama_is_written_for_older_transformers_too(tmp_path):

@@ -39,8 +39,6 @@ class HuggingFaceNetwork(Network):
         arguments = inspect.signature(self.model.forward).parameters
         self._cache_name = next((name for name in _CACHES if name in arguments), None)
         self._slices_logits = "logits_to_keep" in arguments
-        # transformers' Mamba and its kin forget their state unless they are continued one token at a time.
-        self._is_recurrent = getattr(self.model, "_is_stateful", False)
         self._grad_cp = False
 
     @property
@@ -72,25 +70,23 @@ class HuggingFaceNetwork(Network):
         self, tokens: Tensor, targets: Tensor | None = None, state: State | None = None, last_only: bool = False
     ) -> Any:
         length = tokens.shape[1]
-        if state is not None and state.position and length > 1 and targets is None and self._is_recurrent:
-            logits = torch.cat([self.forward(token, state=state) for token in tokens.split(1, 1)], 1)
-            return logits[:, -1:] if last_only else logits
         end = length + (0 if state is None else state.position)
         if self.max_positions and end > self.max_positions:
             raise UserError(f"This model has {self.max_positions} positions, so it cannot read {end} tokens.")
         options: dict[str, Any] = {"logits_to_keep": 1} if last_only and self._slices_logits else {}
         if state is not None:
             state.position, memory = end, state.memory["model"]
-            if self._cache_name:
-                options |= memory
-            else:  # A model without a cache reads everything again.
-                tokens = memory["tokens"] = torch.cat((memory.get("tokens", tokens[:, :0]), tokens), 1)
+            memory["tokens"] = torch.cat((memory.get("tokens", tokens[:, :0]), tokens), 1)
+            if length == 1 and self._cache_name and "cache" in memory:
+                options[self._cache_name] = memory["cache"]
+            else:  # Some models have no cache, and Mamba's serves only single tokens. So read everything again.
+                tokens = memory["tokens"]
         if self._cache_name:
             options["use_cache"] = state is not None
 
         output = self.model(input_ids=tokens, return_dict=True, **options)
         if state is not None and self._cache_name:
-            memory[self._cache_name] = output[self._cache_name]
+            memory["cache"] = output[self._cache_name]
         logits = output.logits[:, -1 if last_only else -length :]
         return logits if targets is None else self._scores(logits, targets, output)
 

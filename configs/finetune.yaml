@@ -1,0 +1,16 @@
+# Fine-tune any weights on your own data, with their tokenizer. It needs --weights and --data.path.
+# The data is text, or JSON Lines of prompt and completion or of chat messages.
+# The model and its sizes come from the weights. Add --config lora.yaml to train adapters only.
+data:
+  ctx_len: 256
+  micro_bsz: 4
+  epoch_steps: 100
+  val_tokens: 50_000
+lr:
+  init: 5e-5
+  final: 5e-6
+  warmup_steps: 0.05
+  decay: cosine
+epoch_checkpoint: null  # The run's checkpoints hold the weights, and best.ckpt those with the lowest validation loss.
+trainer:
+  max_steps: 500
