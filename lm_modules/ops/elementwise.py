@@ -1,65 +1,106 @@
-"""The element-wise work between RWKV's matrix products."""
+"""The element-wise work between RWKV's matrix products.
 
+Each function here is the definition. In float32 on a CPU, a kernel of the same name does its work in one pass over
+memory, and keeps no intermediate result for the backward pass.
+"""
+
+import functools
 import math
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .cpu import LANES
 from .reference import precise
 
 HEAD_NORM_EPS = 64e-5
 FASTEST_DECAY = -math.exp(-0.5)  # RWKV-7's bound on the logarithm of the decay.
+SHORTEST = 1e-12  # RWKV-7 scales no key up by more than the reciprocal of this.
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def blend(x: Tensor, last: Tensor, shares: Tensor, offsets: Tensor | None = None) -> tuple[Tensor, ...]:
+def kernels_apply(tensors: tuple[Tensor | None, ...]) -> bool:
+    if torch.compiler.is_compiling():  # The compiler does its own fusing.
+        return False
+    given = [x for x in tensors if x is not None]
+    return given[0].shape[-1] % LANES == 0 and all(x.is_cpu and x.dtype is torch.float32 for x in given)
+
+
+def fused(home: str) -> Callable[[Function], Function]:
+    """Send calls to the function of the same name in `cpu/<home>.py`, where that can take them."""
+
+    def decorate(plain: Function) -> Function:
+        kernel = functools.cache(lambda: getattr(import_module(f".cpu.{home}", __package__), plain.__name__))
+
+        @functools.wraps(plain)
+        def choose(*tensors: Tensor | None) -> Any:
+            return kernel()(*tensors) if kernels_apply(tensors) else plain(*tensors)
+
+        return cast(Function, choose)
+
+    return decorate
+
+
+@fused("blend")
+def blend(x: Tensor, last: Tensor, shares: Tensor, offsets: Tensor | None) -> tuple[Tensor, ...]:
     """Move each position of x [B, T, C] towards the one before it, once for each row of `shares` [J, C].
 
     `last` [B, C] comes before the first position. `offsets` [J, B, T, C] are added to the shares.
     """
     step = torch.cat([last[:, None], x[:, :-1]], 1) - x
-    return tuple(
-        torch.addcmul(x, share, step) for share in (shares if offsets is None else shares[:, None, None] + offsets)
-    )
+    shares = shares if offsets is None else shares[:, None, None] + offsets
+    return tuple(torch.addcmul(x, share, step) for share in shares.unbind())
 
 
+@fused("gates")
 def squared_relu(x: Tensor) -> Tensor:
     x = F.relu(x)
     return x * x  # CUDA's autocast would run a power in float32.
 
 
+@fused("gates")
 def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
     return x * torch.sigmoid(gate)
 
 
-def head_norm(y: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """Normalise each head of y [B, T, H, N], and join the heads."""
-    return torch.addcmul(bias, F.layer_norm(y, y.shape[-1:], eps=HEAD_NORM_EPS).flatten(2), weight)
-
-
-def output6(y: Tensor, gate: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """What versions 5 and 6 make of the recurrence's result y [B, T, H, N] and the gate [B, T, C]."""
-    return head_norm(y, weight, bias) * F.silu(gate)
-
-
+@fused("gates")
 def mix_values7(v: Tensor, v_first: Tensor, gate: Tensor, v0: Tensor) -> Tensor:
     """Move RWKV-7's values towards those of block 0."""
     return v + (v_first - v) * torch.sigmoid(v0 + gate).to(v.dtype)
 
 
+@fused("heads")
 def inputs7(
     w: Tensor, k: Tensor, a: Tensor, w0: Tensor, a0: Tensor, k_k: Tensor, k_a: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The arguments w, k, a and b of `wkv7`, from three projections [B, T, H, N] and four parameters [H, N]."""
+    """The arguments w, k, a and b of `wkv7`, from three projections [B, T, H, N] and four parameters of H × N."""
+    w0, a0, k_k, k_a = (parameter.view(k.shape[2:]) for parameter in (w0, a0, k_k, k_a))
     log_decay = FASTEST_DECAY * torch.sigmoid(precise(w) + w0)
     rate = torch.sigmoid(a0 + a)
-    kappa = F.normalize(precise(k * k_k), dim=-1, eps=1e-12)
+    kappa = F.normalize(precise(k * k_k), dim=-1, eps=SHORTEST)
     return log_decay, (k * (1 + (rate - 1) * k_a)).to(k.dtype), -kappa.to(k.dtype), (kappa * rate).to(k.dtype)
 
 
+def _head_norm(y: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    normal = F.layer_norm(y, y.shape[-1:], eps=HEAD_NORM_EPS)
+    return torch.addcmul(bias.view(y.shape[2:]), normal, weight.view(y.shape[2:]))
+
+
+@fused("heads")
+def output6(y: Tensor, gate: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """Versions 5 and 6: normalise each head of the recurrence's y [B, T, H, N], and apply a gate [B, T, C]."""
+    return _head_norm(y, weight, bias) * F.silu(gate).view(y.shape)
+
+
+@fused("heads")
 def output7(
-    y: Tensor, gate: Tensor, weight: Tensor, bias: Tensor, r: Tensor, k: Tensor, v: Tensor, r_k: Tensor
+    y: Tensor, gate: Tensor, r: Tensor, k: Tensor, v: Tensor, r_k: Tensor, weight: Tensor, bias: Tensor
 ) -> Tensor:
     """Version 7's counterpart of `output6`, with a bonus for the newest token from r, k, v [B, T, H, N]."""
     bonus = (r * k * r_k).sum(-1, keepdim=True) * v
-    return (head_norm(y, weight, bias) + bonus.flatten(2)) * gate
+    return (_head_norm(y, weight, bias) + bonus) * gate.view(y.shape)

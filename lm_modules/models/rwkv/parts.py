@@ -44,4 +44,4 @@ class HeadNorm(nn.GroupNorm):
         self.output = output
 
     def forward(self, y: Tensor, gate: Tensor, *others: Tensor) -> Tensor:  # type: ignore[override]
-        return self.output(y, gate, self.weight, self.bias, *others)
+        return self.output(y, gate, *others, self.weight, self.bias).flatten(2)

@@ -108,6 +108,6 @@ class TimeMix7(nn.Module):
             v = mix_values7(v, v_first, xv @ self.v1 @ self.v2, self.v0)
 
         r, w, k, v, a = (x.unflatten(2, self.heads) for x in (r, w, k, v, a))
-        w, k, a, b = inputs7(w, k, a, *(p.view(self.heads) for p in (self.w0, self.a0, self.k_k, self.k_a)))
+        w, k, a, b = inputs7(w, k, a, self.w0, self.a0, self.k_k, self.k_a)
         y, memory["wkv"] = wkv7(r, w, k, v, a, b, memory.get("wkv"))
         return self.output(self.ln_x(y, gate, r, k, v, self.r_k)), v_first

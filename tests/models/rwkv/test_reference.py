@@ -41,7 +41,7 @@ def test_initial_values(shared, name):
         if key == "emb.weight" or key.endswith("_w2"):
             quantiles = torch.tensor([0.02, 0.25, 0.75, 0.98])
             torch.testing.assert_close(ours[key].quantile(quantiles), value.quantile(quantiles), rtol=0.2, atol=0)
-            assert ours[key].std() == pytest.approx(value.std(), rel=0.05), key
+            assert ours[key].std().item() == pytest.approx(value.std().item(), rel=0.05), key
         elif value.dim() == 2 and key.endswith((".weight", "2")):
             torch.testing.assert_close(torch.linalg.svdvals(ours[key]), torch.linalg.svdvals(value), msg=key)
         else:
@@ -69,4 +69,4 @@ def test_trained_models_give_their_published_logits(shared, name):
     torch.testing.assert_close(model(expected["prompt"][None])[0, -1], expected["prompt_logits"], atol=1e-4, rtol=0)
     logits = model(expected["tokens"][:, :-1])[0]
     torch.testing.assert_close(logits[-1], expected["last_logits"], atol=1e-4, rtol=0)
-    assert F.cross_entropy(logits, expected["tokens"][0, 1:]) == pytest.approx(expected["loss"].item(), abs=1e-5)
+    assert F.cross_entropy(logits, expected["tokens"][0, 1:]).item() == pytest.approx(expected["loss"].item(), abs=1e-5)

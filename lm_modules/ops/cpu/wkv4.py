@@ -1,0 +1,119 @@
+"""RWKV-4's recurrence. Channels are independent, so a task is one vector of them in one sequence.
+
+A thread takes all its channels through a token before the next, to read memory in order.
+"""
+
+import torch
+from torch import Tensor
+
+from . import LANES
+from .launch import Arguments, Kernel, per_thread
+from .simd import Vector, exp, helper, if_less, zero
+
+
+@helper
+def _channels(begin: int, end: int, sequence: int, C: int) -> tuple[int, int]:
+    """The first and last channel of this sequence that belong to these tasks."""
+    return max(begin * LANES - sequence * C, 0), min(end * LANES - sequence * C, C)
+
+
+@helper
+def _reading(top: Vector, u: Vector, k: Vector) -> tuple[Vector, Vector]:
+    """The weights of the past and of the newest token in y. The larger is 1."""
+    lead = top - k - u
+    smaller = exp(if_less(lead, 0.0, lead, 0.0 - lead))
+    return if_less(lead, 0.0, smaller, 1.0), if_less(lead, 0.0, 1.0, smaller)
+
+
+@helper
+def _writing(top: Vector, w: Vector, k: Vector) -> tuple[Vector, Vector, Vector]:
+    """Their weights in the next state, and its top exponent."""
+    peak = if_less(top - w, k, k, top - w)
+    # Subtracting w last makes up for the rounding of `peak`, which with large keys can be more than w itself.
+    return exp(top - peak - w), exp(k - peak), peak
+
+
+@Kernel
+def _forward(part: int, begin: int, end: int, arguments: Arguments) -> None:
+    w, u, k, v, states, y, T, C = arguments[0]
+    for sequence in range(begin * LANES // C, (end * LANES - 1) // C + 1):
+        first, last = _channels(begin, end, sequence, C)
+        state = states + sequence * 3 * C
+        for row in range(sequence * T * C, (sequence + 1) * T * C, C):
+            for c in range(first, last, LANES):
+                k_t, v_t, num, den, top = k[row + c], v[row + c], state[c], state[C + c], state[2 * C + c]
+                old, new = _reading(top, u[c], k_t)
+                y[row + c] = (old * num + new * v_t) / (old * den + new)
+                old, new, peak = _writing(top, w[c], k_t)
+                state[c], state[C + c], state[2 * C + c] = old * num + new * v_t, old * den + new, peak
+
+
+@Kernel
+def _backward(part: int, begin: int, end: int, arguments: Arguments) -> None:
+    w, u, k, v, states, dy, dws, dus, dk, dv, dstates, scratch, T, C = arguments[0]
+    history = scratch + part * (T + 1) * 3 * C  # The state before each token, and after the last.
+    for sequence in range(begin * LANES // C, (end * LANES - 1) // C + 1):
+        first, last = _channels(begin, end, sequence, C)
+        state, dstate, dw, du = (
+            states + sequence * 3 * C,
+            dstates + sequence * 3 * C,
+            dws + sequence * C,
+            dus + sequence * C,
+        )
+        for c in range(first, last, LANES):
+            history[c], history[C + c], history[2 * C + c] = state[c], state[C + c], state[2 * C + c]
+        for t in range(T):
+            row, state, after = (sequence * T + t) * C, history + t * 3 * C, history + (t + 1) * 3 * C
+            for c in range(first, last, LANES):
+                old, new, peak = _writing(state[2 * C + c], w[c], k[row + c])
+                after[c], after[C + c], after[2 * C + c] = (
+                    old * state[c] + new * v[row + c],
+                    old * state[C + c] + new,
+                    peak,
+                )
+
+        # No y depends on which exponent scales the sums. Only the final state does, and that part of the gradient
+        # travels back in the exponent's slot until it meets the key that set the maximum.
+        state = history + T * 3 * C
+        for c in range(first, last, LANES):
+            dstate[2 * C + c] -= dstate[c] * state[c] + dstate[C + c] * state[C + c]
+            dw[c] = du[c] = zero()
+        for t in range(T - 1, -1, -1):
+            row, state = (sequence * T + t) * C, history + t * 3 * C
+            for c in range(first, last, LANES):
+                k_t, v_t, num, den, top = k[row + c], v[row + c], state[c], state[C + c], state[2 * C + c]
+                dnum, dden, dpeak = dstate[c], dstate[C + c], dstate[2 * C + c]
+                kept, added, _ = _writing(top, w[c], k_t)
+                dtop = if_less(top - w[c], k_t, 0.0, dpeak)
+                old, new = _reading(top, u[c], k_t)
+                inverse = 1.0 / (old * den + new)
+                y_t, g = (old * num + new * v_t) * inverse, dy[row + c] * inverse
+                dbonus = g * new * (v_t - y_t)
+                dk[row + c] = dbonus + added * (dnum * v_t + dden) + (dpeak - dtop)
+                dv[row + c] = g * new + added * dnum
+                du[c] += dbonus
+                dw[c] -= kept * (dnum * num + dden * den) + dtop
+                dstate[c], dstate[C + c], dstate[2 * C + c] = kept * dnum + g * old, kept * dden - g * old * y_t, dtop
+        for c in range(first, last, LANES):
+            dstate[2 * C + c] += dstate[c] * history[c] + dstate[C + c] * history[C + c]
+
+
+def forward(w: Tensor, u: Tensor, k: Tensor, v: Tensor, state: Tensor) -> list[Tensor]:
+    B, T, C = k.shape
+    y, state = torch.empty_like(v), state.clone()
+    _forward(B * C // LANES, 4 * k.numel(), w, u, k, v, state, y, T, C)
+    return [y, state]
+
+
+def backward(w: Tensor, u: Tensor, k: Tensor, v: Tensor, state: Tensor, dy: Tensor, dstate: Tensor) -> list[Tensor]:
+    B, T, C = k.shape
+    dw, du, dk, dv, dstate = (
+        k.new_empty(B, C),
+        k.new_empty(B, C),
+        torch.empty_like(k),
+        torch.empty_like(v),
+        dstate.clone(),
+    )
+    scratch = per_thread(k, T + 1, 3, C)
+    _backward(B * C // LANES, 8 * k.numel(), w, u, k, v, state, dy, dw, du, dk, dv, dstate, scratch, T, C)
+    return [dw.sum(0), du.sum(0), dk, dv, dstate]
