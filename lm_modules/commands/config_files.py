@@ -12,6 +12,13 @@ import yaml
 
 from ..errors import UserError
 
+# What copying from a web page or a chat leaves behind.
+_STRAY_MARKS = {
+    "\t": "YAML is indented with spaces, not tabs.",
+    "\xa0": "The file has no-break spaces: replace them with plain ones.",
+    "```": "Remove the Markdown fence around the settings.",
+}
+
 
 @dataclass
 class ConfigFile:
@@ -45,6 +52,8 @@ def read_config(name: str) -> ConfigFile:
         text = decode_text(path.read_bytes(), str(path))
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+    if not text.strip():
+        raise UserError(f"{path} is empty.")
     settings = parse_yaml(text, str(path))
     if not isinstance(settings, dict | None):
         raise UserError(f"{path} must hold settings, as lines of `key: value`.")
@@ -57,7 +66,7 @@ def parse_yaml(text: str, source: str) -> Any:
         documents = [document for document in yaml.load_all(text, _Loader) if document is not None]
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        hint = " YAML is indented with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
+        hint = "".join(f" {advice}" for mark, advice in _STRAY_MARKS.items() if mark in text)
         raise UserError(f"{source}{line}: {error.problem}.{hint}") from None
     except (yaml.YAMLError, RecursionError) as error:
         raise UserError(f"{source} is not YAML: {str(error).splitlines()[0]}.") from None
@@ -71,6 +80,12 @@ class _Loader(yaml.SafeLoader):
 
     YAML 1.1 takes `6e-4` for a string, `010` for 8 and `1:30` for 90, and lets the later of two keys win.
     """
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        if isinstance(node, yaml.MappingNode):
+            # A section whose lines are all commented out changes nothing. Only a written `null` turns it off.
+            node.value = [(key, value) for key, value in node.value if value.value != "" or value.style]
+        return super().construct_document(node)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()

@@ -28,9 +28,10 @@ def main(argv: list[str]) -> None:
         return
 
     trainer = _trainer(run)
+    run.check_folder()  # The lock makes the folder, and a refused run writes nothing.
     speak = print if trainer.is_global_zero else lambda *args, **kwargs: None
     with FolderLock(run.folder.path) if trainer.is_global_zero else nullcontext():
-        run.check_folder()
+        run.check_folder()  # Another run may have come and gone since.
         speak(description, end="\n\n", flush=True)
         checkpoint = run.checkpoint()
         if run.is_complete(checkpoint):

@@ -12,11 +12,11 @@ from ..errors import UserError
 
 
 @contextmanager
-def short_errors(where: str = "") -> Iterator[None]:
+def short_errors(where: str = "", also: tuple[type[Exception], ...] = ()) -> Iterator[None]:
     """Turn the parser's error, which may be a tree of every type that it tried, into a `UserError`."""
     try:
         yield
-    except ArgumentError as error:
+    except (ArgumentError, *also) as error:
         raise UserError(where + _cause(str(error))) from None
 
 

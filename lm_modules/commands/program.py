@@ -141,7 +141,7 @@ class Program(LightningCLI):
 
     def settings(self) -> dict[str, Any]:
         """Every setting but the model's, as plain data in the form of a config file."""
-        settings = yaml.safe_load(self.parser.dump(self.config, skip_none=False))
+        settings = yaml.safe_load(self.parser.dump(self.config, skip_unset=False))
         for key in CALLBACKS:
             if settings[key] and self.config[key].class_path == _callback_path(key):
                 settings[key] = settings[key].get("init_args", {})
@@ -151,10 +151,8 @@ class Program(LightningCLI):
         """The Trainer's keyword arguments, and the named callbacks that are on."""
         config = self.config.clone()
         del config["data"]
-        try:
+        with short_errors(also=(TypeError, ValueError, MisconfigurationException)):
             parts = self.parser.instantiate(config)
-        except (TypeError, ValueError, MisconfigurationException) as error:
-            raise UserError(str(error)) from None
         return dict(vars(parts.trainer)), {key: parts[key] for key in CALLBACKS if parts[key] is not None}
 
 

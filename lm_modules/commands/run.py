@@ -64,7 +64,9 @@ class Run:
 
     def loop_settings(self) -> dict[str, Any]:
         """The Trainer's limits. Ours count updates from `epoch_begin`; Lightning's validation counts micro-batches."""
-        settings = {"max_steps": self.total_steps or -1, "max_epochs": -1}
+        epochs = self.config.trainer.max_epochs
+        last_epoch = -1 if epochs in (None, -1) else self.config.epoch_begin + epochs
+        settings = {"max_steps": self.total_steps or -1, "max_epochs": last_epoch}
         interval = self.config.trainer.val_check_interval
         if isinstance(interval, float) and interval != 1:
             interval = max(1, int(interval * self.data.epoch_steps if interval < 1 else interval))

@@ -122,7 +122,7 @@ class LanguageModel(Steps):
             torch.manual_seed(self.seed + layout["rank"])
 
     def configure_model(self) -> None:
-        strategy = self.trainer.strategy
+        strategy = self._strategy()
         if hasattr(strategy, "place_model"):
             strategy.place_model(self)
         elif isinstance(strategy, (FSDPStrategy, ModelParallelStrategy)):
@@ -136,6 +136,12 @@ class LanguageModel(Steps):
             for block in self.network.blocks:
                 block.compile()
             self._compiled = True
+
+    def _strategy(self) -> Any:
+        try:
+            return self.trainer.strategy
+        except RuntimeError:  # `load_from_checkpoint` configures a model that has no Trainer.
+            return None
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         # A fused optimiser unscales fp16 gradients in its own step, which is too late for clipping.

@@ -23,7 +23,8 @@ class Steps(LightningModule):
     network: Network
 
     def __init__(self) -> None:
-        super().__init__()
+        with torch.device("cpu"):  # Lightning takes `self.device` from here, and an empty model is filled on the CPU.
+            super().__init__()
         self._update: Update | None = None  # None outside a Trainer.
         self._closing = False  # Whether the micro-batch at hand is its update's last.
         self._metrics: dict[str, Tensor] = {}

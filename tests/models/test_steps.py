@@ -79,7 +79,8 @@ def test_updates_equal_a_loop_written_by_hand():
         optimizer.step()
         optimizer.zero_grad()
         assert norm > 0.1
-        assert (history.losses[update], history.grad_norms[update]) == pytest.approx((loss.item(), norm), rel=1e-5)
+        assert history.losses[update] == pytest.approx(loss.item(), rel=1e-5)
+        assert history.grad_norms[update] == pytest.approx(norm.item(), rel=1e-5)
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), atol=1e-5, rtol=0)
 
 

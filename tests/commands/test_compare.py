@@ -1,0 +1,65 @@
+"""`compare`, with real training processes."""
+
+import signal
+import statistics
+import subprocess
+import sys
+
+import pytest
+
+from lm_modules import load
+from tests.commands.tiny import QUICK, write_corpus
+from tests.conftest import ROOT
+from tests.harness import cli, read_rows
+
+RECIPE = """model: {class_path: lm_modules.NanoGPT, init_args: {n_layer: 1, n_embd: 32}}
+data: {path: %s, ctx_len: %d, micro_bsz: 4, epoch_steps: 50}
+trainer: {max_steps: %d}
+lr: {init: 1e-3}
+"""
+
+
+@pytest.fixture
+def args(tmp_path, monkeypatch):
+    """Two configs of one model, which ask for different data, batches and lengths."""
+    monkeypatch.chdir(tmp_path)
+    write_corpus(tmp_path / "words.txt")
+    (tmp_path / "a.yaml").write_text(RECIPE % ("words.txt", 16, 7))
+    (tmp_path / "b.yaml").write_text(RECIPE % ("builtin", 8, 3))
+    return ["compare", "--configs", "a.yaml", "b.yaml", "--run_dir=out", *QUICK]
+
+
+@pytest.mark.slow
+def test_runs_share_batches_and_budget_and_resume_after_a_signal(args, tmp_path):
+    args += ["--seeds", "1", "2", "--tokens=6400"]
+    with subprocess.Popen([sys.executable, ROOT / "cli.py", *args], stderr=subprocess.PIPE, text=True) as process:
+        next(line for line in process.stderr if line.startswith("Training"))
+        process.send_signal(signal.SIGTERM)
+        process.communicate()
+    assert process.returncode == 128 + signal.SIGTERM
+    assert not (tmp_path / "out" / "comparison.md").exists()
+
+    result = cli(*args)
+    folders = {name: [tmp_path / "out" / name / f"seed-{seed}" for seed in (1, 2)] for name in "ab"}
+    assert "RESUMED" in (folders["a"][0] / "train_log.txt").read_text()
+    curves = {name: [[row["train/loss"] for row in read_rows(f, "train/loss")] for f in folders[name]] for name in "ab"}
+    assert curves["a"] == curves["b"]
+    assert curves["a"][0] != curves["a"][1]
+    assert len(curves["a"][0]) == 100
+
+    table = (tmp_path / "out" / "comparison.md").read_text()
+    assert table in result.out
+    cells = [cell.strip() for cell in table.splitlines()[2].strip("|").split("|")]
+    best = [min(row["val/loss"] for row in read_rows(folder, "val/loss")) for folder in folders["a"]]
+    parameters = sum(weight.numel() for weight in load(folders["a"][0]).parameters())
+    assert cells[:4] == ["a", f"{parameters:,}", f"{statistics.mean(best):.4f}", f"± {statistics.stdev(best):.4f}"]
+    assert all(cells)
+    assert (tmp_path / "out" / "comparison.png").read_bytes().startswith(b"\x89PNG")
+    assert "Run 1 of" not in cli(*args).out
+
+
+def test_a_mistake_in_any_config_stops_it_before_the_first_run(args, tmp_path):
+    (tmp_path / "b.yaml").write_text("model: {class_path: lm_modules.LLaMA, init_args: {n_embd: 30}}")
+    assert "n_embd (30)" in cli(*args, status=2).err
+    assert not (tmp_path / "out").exists()
+    assert "same file name" in cli("compare", "--configs", "a.yaml", "a.yaml", "--run_dir=out", status=2).err

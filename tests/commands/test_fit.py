@@ -1,0 +1,195 @@
+"""`fit` as a user meets it: files, reruns, refusals and weights."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+import yaml
+
+from lm_modules import load
+from tests.commands.tiny import fit_args, write_corpus
+from tests.conftest import ROOT
+from tests.harness import cli, read_rows
+
+
+@pytest.fixture(autouse=True)
+def empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def corpus(tmp_path_factory):
+    return write_corpus(tmp_path_factory.mktemp("corpus") / "words.txt")
+
+
+@pytest.fixture(scope="module")
+def finished(corpus, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("finished") / "run"
+    return folder, cli(*fit_args(corpus, "--run_dir", folder))
+
+
+@pytest.fixture
+def old(finished, tmp_path):
+    return shutil.copytree(finished[0], tmp_path / "old")
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def losses(folder):
+    return [row["train/loss"] for row in read_rows(folder, "train/loss")]
+
+
+def test_a_run_tells_what_it_does_and_where_its_files_are(finished):
+    folder, result = finished
+    count = sum(weight.numel() for weight in load(folder).parameters())
+    for text in (f"{count:,} trainable, 0 frozen", "64 a step", "192 an epoch", "cosine", "32-true", torch.__version__):
+        assert text in result.out
+    assert f"Validation loss {read_rows(folder, 'val/loss')[-1]['val/loss']:.4f}" in result.out
+    assert "Sample:" in result.out
+    assert result.out.endswith(f"{folder}\n")
+    assert "6/6" in result.err
+    names = {path.name for path in folder.rglob("*")}
+    assert names >= {"config.yaml", "train_log.txt", "llama-0.pth", "llama-1.pth", "best.ckpt", "step-6.ckpt"}
+    assert {"train/bpc", "passes", "lr", "tokens_per_s"} <= set(read_rows(folder, "train/loss")[-1])
+
+
+def test_the_same_command_finds_its_run_and_a_changed_one_starts_afresh(corpus, tmp_path):
+    cli(*fit_args(corpus, steps=2))
+    [folder] = (tmp_path / "runs").iterdir()
+    assert folder.name.startswith("llama-")
+    before = contents(folder)
+    assert "is complete" in cli(*fit_args(corpus, steps=2)).out
+    assert contents(folder) == before
+    assert "Resuming" in cli(*fit_args(corpus, "--model.grad_cp=true", steps=4)).out
+    assert [row["step"] for row in read_rows(folder, "train/loss")] == [1, 2, 3, 4]
+
+    other = write_corpus(tmp_path / "other.txt", seed=1)
+    changes = ([], ["--model.n_embd=64"], ["--seed_everything=1"], ["--data.path", other], ["--weights", folder])
+    folders = [cli(*fit_args(corpus, *change, "--dry_run")).out.split()[-1] for change in changes]
+    assert tmp_path / folders[0] == folder
+    assert len(set(folders)) == len(changes)
+
+
+def test_the_saved_config_runs_again_as_it_is(corpus, tmp_path, monkeypatch):
+    shutil.copy(corpus, "here.txt")
+    cli(*fit_args("here.txt", "--run_dir=first"))
+    (tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir(tmp_path / "elsewhere")
+    assert "is complete" in cli("fit", "--config", "../first/config.yaml").out
+    cli("fit", "--config", "../first/config.yaml", "--run_dir=../second")
+    assert losses(tmp_path / "second") == losses(tmp_path / "first")
+
+
+@pytest.mark.parametrize("change", ["n_embd 32, not 64", "other data", "model llama, not nanogpt"])
+def test_a_folder_of_another_run_is_refused(corpus, old, tmp_path, change):
+    flags = {
+        "n_embd 32, not 64": ["--model.n_embd=64"],
+        "other data": ["--data.path", write_corpus(tmp_path / "other.txt", seed=1)],
+        "model llama, not nanogpt": ["--model=NanoGPT"],
+    }[change]
+    before = contents(old)
+    error = cli(*fit_args(corpus, "--run_dir", old, *flags), status=2).err
+    assert change in error
+    assert f"--run_dir NEW --weights {old}" in error
+    checkpoint = old / "checkpoints" / "step-3.ckpt"
+    error = cli(*fit_args(corpus, "--ckpt_path", checkpoint, *flags), status=2).err
+    assert change in error
+    assert contents(old) == before
+    assert not (tmp_path / "runs").exists()
+
+
+def test_ckpt_path_resumes_in_a_new_folder(corpus, old, tmp_path):
+    cli(*fit_args(corpus, "--run_dir=new", "--ckpt_path", old / "checkpoints" / "step-3.ckpt"))
+    assert losses(tmp_path / "new") == losses(old)[3:]
+
+
+def test_a_config_that_the_user_keeps_in_the_run_folder_is_not_lost(corpus, tmp_path):
+    (tmp_path / "config.yaml").write_text("# Mine.\nlr: {init: 1e-3}\n")
+    cli(*fit_args(corpus, "--config=config.yaml", "--run_dir=.", steps=1))
+    assert (tmp_path / "earlier-1" / "config.yaml").read_text().startswith("# Mine.")
+
+
+@pytest.mark.parametrize(
+    "flags, words",
+    [
+        (["--data.path=missing.txt"], "missing.txt"),
+        (["--config=missing.yaml"], "no config missing.yaml"),
+        (["--weights=missing.pth"], "missing.pth"),
+        (["--ckpt_path=missing.ckpt"], "missing.ckpt"),
+        (["--model.n_layers=2"], "no setting model.n_layers"),
+        (["--lr.peak=2"], "no setting lr.peak"),
+        (["--trainer.max_step=2"], "--trainer.max_step"),
+        (["--model=Mamba"], "no model class Mamba"),
+        (["--model.n_embd=30"], "n_embd (30)"),
+        (["--model.n_layer=0"], "n_layer must be at least 1"),
+        (["--model.n_layer=two"], "model.n_layer must be of type int, not two"),
+        (["--model.vocab_size=5"], "5"),
+        (["--data.ctx_len=0"], "ctx_len"),
+        (["--data.epoch_steps=0"], "epoch_steps"),
+        (["--lr.init=-1"], "init"),
+        (["--lr.decay=sine"], "sine"),
+        (["--trainer.max_steps=-1"], "no length"),
+        (["--trainer.accumulate_grad_batches=0"], "accumulate_grad_batches"),
+        (["--trainer.gradient_clip_algorithm=soft"], "soft"),
+        (["--seed_everything=-1"], "seed_everything"),
+        (["--run_dir"], "--run_dir needs a value"),
+        (["--lr.init", "1", "2"], "2 belongs to no option"),
+    ],
+)
+def test_a_mistake_gets_one_line_before_anything_is_written(corpus, tmp_path, flags, words):
+    error = cli(*fit_args(corpus, *flags), status=2).err
+    assert words in error
+    assert error.count("\n") == 1
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_recipe_without_data_says_where_to_get_it():
+    error = cli("fit", "--config", "nanogpt-shakespeare.yaml", status=2).err
+    assert "--data.path" in error
+    assert "tinyshakespeare/input.txt" in error
+
+
+def test_validation_counts_updates_and_follows_the_last_one(corpus, tmp_path):
+    flags = ["--run_dir=run", "--trainer.accumulate_grad_batches=2", "--trainer.val_check_interval=4"]
+    cli(*fit_args(corpus, *flags, steps=10))
+    assert [row["step"] for row in read_rows(tmp_path / "run", "val/loss")] == [4, 8, 10]
+
+
+def test_weights_outrank_a_recipe_but_not_a_flag(corpus, old, tmp_path):
+    start = ["fit", "--config=nanogpt.yaml", "--data.path", corpus, "--weights", old / "llama-1.pth", "--lr.init=0"]
+    result = cli(*start, "--lr.final=0", "--trainer.max_steps=1", "--run_dir=new", "--trainer.accelerator=cpu")
+    assert "they set LLaMA, n_layer 1, n_embd 32" in result.out
+    torch.testing.assert_close(load("new").state_dict(), load(old).state_dict(), atol=0, rtol=0)
+    assert yaml.safe_load((tmp_path / "new" / "config.yaml").read_text())["model"]["class_path"] == "lm_modules.LLaMA"
+    assert "is complete" in cli("fit", "--config=new/config.yaml").out
+    assert "n_embd 32, not 64" in cli(*start, "--model.n_embd=64", status=2).err
+    assert "holds a LLaMA, not a NanoGPT" in cli(*start, "--model=NanoGPT", status=2).err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("config", ["rwkv.yaml", "llama.yaml", "nanogpt.yaml"])
+def test_a_quick_start_recipe_learns_and_prints_no_warning(config, tmp_path):
+    command = [sys.executable, ROOT / "cli.py", "fit", "--config", config, "--trainer.max_steps=60"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert "Python reference manual" in result.stdout
+    assert [line for line in result.stderr.splitlines() if line.strip() and not line.startswith(_BAR)] == []
+    [folder] = (tmp_path / "runs").iterdir()
+    assert read_rows(folder, "val/loss")[-1]["val/loss"] < 3.0  # Character frequencies alone give about 3.2.
+    assert (folder / "loss.png").is_file()
+
+
+_BAR = ("Training:", "Scoring:", "Step ", "\x1b[A")
+
+
+@pytest.mark.slow
+def test_nanogpts_recipe_reaches_its_loss(shared, tmp_path):
+    corpus = shared / "data" / "tinyshakespeare.txt"
+    cli("fit", "--config=nanogpt-shakespeare.yaml", "--data.path", corpus, "--run_dir=run", "--trainer.accelerator=cpu")
+    last = read_rows(tmp_path / "run", "val/loss")[-1]
+    assert last["step"] == 2000
+    assert last["val/loss"] <= 1.93
