@@ -1,0 +1,119 @@
+"""Settle a run's tokenizer and vocabulary size from the settings, the weights and the files."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from ..errors import UserError
+from .locate import beside
+from .stream import TokenFile
+from .tokenizers import Tokenizer, from_record, open_tokenizer, read_json
+from .vocabularies.tables import character_table, read_meta
+
+META_SUFFIX = ".meta.json"  # What `prepare` writes beside binidx.
+META_VERSION = 1
+_SCAN_LIMIT = 10**9
+_LARGEST = 1 << 24  # A scan that finds a higher id has met something other than tokens.
+_USUAL = {256: "byte", 50257: "gpt2", 50304: "gpt2", 50277: "EleutherAI/gpt-neox-20b", 65536: "world"}
+
+
+@dataclass
+class Pretrained:
+    """What the weights that a run starts from say about their tokens."""
+
+    record: dict | None
+    vocab_size: int
+
+
+class Vocabulary:
+    """Collects what each party says, and refuses a contradiction.
+
+    `char` asks for nothing in particular: a new table is made only if nobody else names a tokenizer.
+    """
+
+    def __init__(self, spec: str | None, vocab_size: int, pretrained: Pretrained | None) -> None:
+        self.tokenizer: Tokenizer | None = None
+        self._origin, self._stated, self._listed, self._pretrained = "", vocab_size, 0, pretrained
+        if pretrained and vocab_size and vocab_size != pretrained.vocab_size:
+            raise UserError(
+                f"data.vocab_size is {vocab_size}, and the weights have {pretrained.vocab_size}. Leave the setting out."
+            )
+        if spec and spec.lower() != "char":
+            self.offer(open_tokenizer(spec), f"data.tokenizer ({spec})")
+        if pretrained and pretrained.record:
+            self.offer(from_record(pretrained.record), "the weights' tokenizer")
+
+    def offer(self, tokenizer: Tokenizer, origin: str) -> None:
+        """The first offer is taken, and the later ones must agree with it."""
+        if self.tokenizer is None:
+            self.tokenizer, self._origin = tokenizer, origin
+        elif tokenizer.record() != self.tokenizer.record() and not tokenizer.agrees_with(self.tokenizer):
+            remedy = "Leave data.tokenizer out." if self._origin.startswith("data.") else "Tokenize the text again."
+            raise UserError(f"The same ids mean other text in {self._origin} than in {origin}. {remedy}")
+
+    def look_beside(self, files: Sequence[TokenFile]) -> None:
+        """Read the tokenizers that `prepare` and nanoGPT leave beside token files."""
+        pickles: dict[Path, None] = {}
+        for file in files:
+            if (path := file.path.with_suffix(META_SUFFIX)).is_file():
+                meta = read_json(path)
+                if meta.get("format_version") != META_VERSION or meta.get("tokens") != file.count:
+                    raise UserError(
+                        f"{path} describes other tokens than {file.path.name}. Prepare it again, or delete it."
+                    )
+                self.offer(from_record(meta.get("tokenizer", {})), f"the tokenizer of {file.path}")
+            elif not beside(file.path, file.path.stem + ".idx") and (found := beside(file.path, "meta.pkl")):
+                pickles[found] = None
+        for path in pickles:
+            meta = read_meta(path)
+            self._listed = max(self._listed, meta.get("vocab_size", 0))
+            if table := character_table(meta.get("itos")):
+                self.offer(table, str(path))
+
+    def refuse_new_table(self, has_token_files: bool) -> None:
+        """Text has no tokenizer yet. A new character table is right only if no ids exist that it would contradict."""
+        if self._pretrained:
+            size = self._pretrained.vocab_size
+            guess = f" A vocabulary of {size} usually means {_USUAL[size]}." if size in _USUAL else ""
+            raise UserError(
+                "The weights do not say which tokenizer they were trained with. Set data.tokenizer to it: world, byte, "
+                f"a hub name, or a tokenizer.json, tokenizer.model, vocab.json or meta.pkl.{guess}"
+            )
+        if has_token_files:
+            raise UserError(
+                "The data has both text and token files. Set data.tokenizer to the one that made the tokens."
+            )
+
+    def size(self, files: Sequence[TokenFile]) -> int:
+        given = self._pretrained.vocab_size if self._pretrained else self._stated
+        if self.tokenizer is None:
+            return given or self._listed or _scan(files)
+        needed = self.tokenizer.vocab_size
+        if given and given < needed:
+            if self._pretrained:
+                raise UserError(
+                    f"There are {needed} ids in {self._origin}, and {given} in the weights. Use their own tokenizer."
+                )
+            raise UserError(
+                f"There are {needed} ids in {self._origin}, more than vocab_size, {given}. Leave vocab_size out."
+            )
+        return given or max(self._listed, -(-needed // self.tokenizer.pad_to) * self.tokenizer.pad_to)
+
+
+def _scan(files: Sequence[TokenFile]) -> int:
+    size = sum(file.count * file.dtype.itemsize for file in files)
+    if size >= _SCAN_LIMIT:
+        raise UserError(
+            f"{files[0].path} names no tokenizer, and {size / 1e9:.1f} GB is too much to scan for the largest id. "
+            "Set data.tokenizer, or data.vocab_size (50304 for GPT-2, 65536 for World)."
+        )
+    largest, step = 0, 1 << 21
+    for file in files:
+        for start in range(0, file.count, step):
+            count, offset = min(step, file.count - start), file.offset + start * file.dtype.itemsize
+            tokens = np.fromfile(file.path, file.dtype, count, offset=offset)
+            file.check(tokens, start, _LARGEST)
+            largest = max(largest, int(tokens.max()))
+    return largest + 1
