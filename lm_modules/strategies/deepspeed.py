@@ -1,5 +1,6 @@
 """DeepSpeed ZeRO: the ranks divide the optimiser state (stage 1), the gradients too (2), and the weights too (3)."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -67,6 +68,8 @@ class DeepSpeed(Launching, DeepSpeedStrategy):
     def setup_environment(self) -> None:
         if self.root_device.type == "cpu":
             deepspeed_cpu.use_cpu()
+        # DeepSpeed calls two collectives by names that torch 2.13 deprecates, at every step.
+        warnings.filterwarnings("ignore", r"`torch.distributed.\w+_tensor` is deprecated", FutureWarning)
         DDPStrategy.setup_environment(self)  # The stock class adds only a check for CUDA.
 
     def setup_distributed(self) -> None:

@@ -31,4 +31,4 @@ def use_cpu() -> None:
     if get_accelerator().device_name() != "cpu":
         set_accelerator(CPU_Accelerator())
     # Otherwise it compiles a shared-memory all-reduce for minutes, and a killed build blocks the next run.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}

@@ -1,5 +1,7 @@
 """FSDP2: each rank holds a part of every weight, gradient and optimiser state, and gathers a block at a time."""
 
+import logging
+import warnings
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -40,6 +42,8 @@ class FSDP(Launching, ModelParallelStrategy):
     def setup_environment(self) -> None:
         self._data_parallel_size = self.num_nodes * self.num_processes // self._split
         super().setup_environment()
+        # DTensor advises flattening the mesh, for the sake of one scalar an update.
+        logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)
 
     def place_model(self, model: LanguageModel) -> None:
         """Fill and shard one block after another, so that no rank ever holds the whole model."""
@@ -50,6 +54,9 @@ class FSDP(Launching, ModelParallelStrategy):
             return
         if self._split > 1:
             tensor_parallel.check(model, self._split)
+        if model.architecture != "huggingface":
+            # RWKV-7's blocks pass a view along, which would be unsafe only if a network then changed it in place.
+            warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
         # Under mixed precision the shards stay in float32 and are gathered in half. Autocast handles the inputs.
         half = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}.get(self.precision_plugin.precision)
         policy = MixedPrecisionPolicy(param_dtype=half, reduce_dtype=torch.float32, cast_forward_inputs=False)

@@ -65,7 +65,7 @@ def select_strategy(trainer_settings: dict[str, Any], model: LanguageModel, trai
     _check_hardware(layout, indices)
 
     settings = trainer_settings | {"devices": indices or layout.devices, "num_nodes": layout.nodes}
-    settings["strategy"] = _strategy(layout, trainer_settings.get("strategy") or "auto", model)
+    settings["strategy"] = _strategy(layout, trainer_settings.get("strategy") or "auto")
     if isinstance(settings.get("accelerator") or "auto", str):
         settings["accelerator"] = layout.device_type
 
@@ -88,7 +88,7 @@ def select_strategy(trainer_settings: dict[str, Any], model: LanguageModel, trai
     return settings | {"plugins": plugins}
 
 
-def _strategy(layout: Layout, asked: Any, model: LanguageModel) -> str | Strategy:
+def _strategy(layout: Layout, asked: Any) -> str | Strategy:
     if isinstance(asked, FSDP | DeepSpeed):
         return asked
     if layout.engine == "fsdp":
@@ -105,9 +105,7 @@ def _strategy(layout: Layout, asked: Any, model: LanguageModel) -> str | Strateg
         return "auto"
     if asked.lower() not in ("auto", "ddp", "ddp_find_unused_parameters_true", "ddp_find_unused_parameters_false"):
         return asked  # Another way to start the processes, such as ddp_spawn.
-    # Some of transformers' models leave weights out of a step, as a mixture of experts does.
-    search = asked.endswith("_true") or (model.architecture == "huggingface" and not asked.endswith("_false"))
-    return DDP(find_unused_parameters=search, gradient_as_bucket_view=True)
+    return DDP(find_unused_parameters=asked.endswith("_true"), gradient_as_bucket_view=True)
 
 
 def _check(layout: Layout, settings: dict[str, Any], model: LanguageModel, training: bool) -> None:

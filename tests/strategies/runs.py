@@ -1,0 +1,137 @@
+"""Small models and batches, and a training run that any strategy can make."""
+
+import logging
+import warnings
+from types import SimpleNamespace
+
+import torch
+from pytorch_lightning import Callback, Trainer
+
+import lm_modules
+from lm_modules.callbacks.gather import full_state_dict
+from lm_modules.strategies.deepspeed import DeepSpeed
+from lm_modules.strategies.fsdp import FSDP
+from lm_modules.strategies.select import select_strategy
+
+VOCAB, TIME = 37, 12  # An odd vocabulary cannot be divided evenly.
+ROWS = 8  # In an update, however it is divided.
+CLIP = 0.3  # Below every gradient norm here.
+
+_GPTJ = {"model_type": "gptj", "n_layer": 2, "n_embd": 32, "n_head": 2, "rotary_dim": 8, "n_positions": TIME}
+_GPT2 = {"model_type": "gpt2", "n_layer": 2, "n_embd": 32, "n_head": 2, "n_positions": TIME}
+_NO_DROPOUT = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0, "bos_token_id": 0, "eos_token_id": 0}
+_SIZE = {"n_layer": 2, "n_embd": 32}
+MODELS = {
+    "rwkv4": ("RWKV", _SIZE | {"version": 4}),
+    "rwkv4-variants": ("RWKV", _SIZE | {"version": 4, "pre_ffn": True, "head_qk": 8}),
+    "rwkv5": ("RWKV", _SIZE | {"version": 5, "head_size": 16}),
+    "rwkv6": ("RWKV", _SIZE | {"version": 6, "head_size": 16}),
+    "rwkv7": ("RWKV", _SIZE | {"version": 7, "head_size": 16}),
+    "llama": ("LLaMA", _SIZE | {"n_head": 4, "n_kv_head": 2, "n_ffn": 48}),
+    "nanogpt": ("NanoGPT", _SIZE | {"n_head": 2}),
+    "lora": ("NanoGPT", _SIZE | {"n_head": 2, "lora_rank": 2}),
+    "gptj": ("HuggingFaceLM", {"config": _GPTJ | _NO_DROPOUT}),
+    "gpt2": ("HuggingFaceLM", {"config": _GPT2 | _NO_DROPOUT}),
+}
+
+
+def build(name, seed=0, empty=True, **settings):
+    torch.manual_seed(seed)
+    kind, own = MODELS[name]
+    with torch.device("meta" if empty else "cpu"):
+        return getattr(lm_modules, kind)(**{"vocab_size": VOCAB, "ctx_len": TIME} | own | settings)
+
+
+def strategy_of(name):
+    """ZeRO-3 leaves weights as small as these whole, unless it is told not to."""
+    if name == "zero3":
+        return DeepSpeed(config={"zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0}})
+    if name == "fsdp-and-tensor":
+        return FSDP(tensor_parallel_size=2)
+    return name() if callable(name) else name
+
+
+def update_batch(step, masked):
+    """An update's rows, which can be learnt. With masks, rows count from no token to all of them."""
+    generator = torch.Generator().manual_seed(step)
+    tokens = torch.randint(3, (ROWS, TIME + 1), generator=generator).cumsum(1) % VOCAB
+    targets = tokens[:, 1:].clone()
+    if masked:
+        prompts = torch.randint(TIME + 1, (ROWS, 1), generator=generator)
+        targets[torch.arange(TIME) < prompts] = -100
+        targets[: 2 * (step % 2)] = -100  # At times a whole micro-batch has nothing to learn.
+    return tokens[:, :-1], targets
+
+
+class Batches:
+    """A rank's share of each update's rows, from the update that the Trainer has reached."""
+
+    def __init__(self, trainer, masked):
+        self.trainer, self.masked = trainer, masked
+
+    def __iter__(self):
+        place = self.trainer.distributed_sampler_kwargs or {"num_replicas": 1, "rank": 0}
+        ranks, accumulation = place["num_replicas"], self.trainer.accumulate_grad_batches
+        for step in range(self.trainer.global_step, self.trainer.max_steps):
+            inputs, targets = (part.view(accumulation, ranks, -1, TIME) for part in update_batch(step, self.masked))
+            yield from zip(inputs[:, place["rank"]], targets[:, place["rank"]], strict=True)
+
+
+class Watch(Callback):
+    """Sets a falling rate, and records the run."""
+
+    def __init__(self, save_to):
+        self.save_to, self.losses, self.norms = save_to, [], []
+
+    def on_train_start(self, trainer, model):
+        self.start, self.step = _copy(full_state_dict(trainer, model)), trainer.global_step
+        self.held = sum(local_part(weight).numel() for weight in model.parameters())
+        self.optimizer = type(getattr(trainer.optimizers[0], "optimizer", trainer.optimizers[0])).__name__
+
+    def on_train_batch_start(self, trainer, *_):
+        for group in trainer.optimizers[0].param_groups:
+            group["lr"] = 3e-3 / (1 + 0.1 * trainer.global_step)
+
+    def on_train_batch_end(self, trainer, *_):
+        if trainer.global_step > self.step:
+            self.step = trainer.global_step
+            self.losses.append(float(trainer.callback_metrics["train/loss"]))
+            self.norms.append(float(trainer.callback_metrics["train/grad_norm"]))
+
+    def on_train_end(self, trainer, model):
+        self.end = _copy(full_state_dict(trainer, model))
+        if self.save_to:
+            trainer.save_checkpoint(self.save_to, weights_only=False)
+
+
+def make_trainer(model, strategy, devices, **settings):
+    for package in ("pytorch_lightning", "lightning_fabric", "lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(package).setLevel(logging.WARNING)
+    warnings.filterwarnings("ignore", ".*(validation_step.*val_dataloader|LeafSpec)")
+    quiet = {
+        "logger": False,
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+    }
+    settings = {"accelerator": "cpu", "strategy": strategy_of(strategy), "devices": devices} | quiet | settings
+    return Trainer(**select_strategy(settings, model))
+
+
+def train(model, strategy, devices, steps=10, masked=True, save_to=None, ckpt_path=None, options=None, **settings):
+    """Train the model of this name, built with `options`. The result's weights are on rank 0 only."""
+    model = build(model, **options or {}) if isinstance(model, str) else model
+    watch = Watch(save_to)
+    settings = {"accumulate_grad_batches": 2, "gradient_clip_val": CLIP} | settings
+    settings["callbacks"] = [*settings.get("callbacks", []), watch]
+    trainer = make_trainer(model, strategy, devices, max_steps=steps, **settings)
+    trainer.fit(model, Batches(trainer, masked), ckpt_path=ckpt_path)
+    return SimpleNamespace(**{k: getattr(watch, k) for k in ("losses", "norms", "start", "end", "held", "optimizer")})
+
+
+def _copy(state):
+    return {name: tensor.clone() for name, tensor in state.items()}
+
+
+def local_part(weight):
+    return weight.to_local() if hasattr(weight, "to_local") else getattr(weight, "ds_tensor", weight)
