@@ -121,7 +121,8 @@ def _split(section: Any, where: str) -> tuple[Any, dict[str, Any]]:
 
 
 def _typed(arguments: Arguments) -> tuple[Any, dict[str, Any]]:
-    name, typed = None, {}
+    name = None
+    typed: dict[str, Any] = {}
     for flag, text in arguments.flags:
         if is_model_flag(flag):
             key, value = flag.partition(".")[2].removeprefix("init_args."), flag_value(flag, text)

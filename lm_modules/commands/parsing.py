@@ -14,9 +14,10 @@ from ..errors import UserError
 @contextmanager
 def short_errors(where: str = "", also: tuple[type[Exception], ...] = ()) -> Iterator[None]:
     """Turn the parser's error, which may be a tree of every type that it tried, into a `UserError`."""
+    caught: tuple[type[Exception], ...] = (ArgumentError, *also)
     try:
         yield
-    except (ArgumentError, *also) as error:
+    except caught as error:
         raise UserError(where + _cause(str(error))) from None
 
 

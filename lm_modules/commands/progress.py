@@ -39,7 +39,8 @@ class Progress(ProgressBar):
     def on_train_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
         if self._training is None or trainer.global_step == self._shown:
             return
-        if trainer.log_every_n_steps and trainer.global_step % trainer.log_every_n_steps == 0:
+        interval = trainer.log_every_n_steps  # type: ignore[attr-defined]
+        if interval and trainer.global_step % interval == 0:
             loss = float(trainer.callback_metrics["train/loss"])
             self._training.set_postfix_str(f"epoch {trainer.current_epoch}, loss {loss:.4f}", refresh=False)
         self._training.update(trainer.global_step - self._shown)

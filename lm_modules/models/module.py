@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Literal
 
 import torch
-from pytorch_lightning.strategies import FSDPStrategy, ModelParallelStrategy
-from torch import Tensor, nn
+from pytorch_lightning.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
+from torch import Tensor
 
 from ..errors import UserError, require_positive
 from . import lora
@@ -125,10 +125,11 @@ class LanguageModel(Steps):
         strategy = self._strategy()
         if hasattr(strategy, "place_model"):
             strategy.place_model(self)
-        elif isinstance(strategy, (FSDPStrategy, ModelParallelStrategy)):
+        elif isinstance(strategy, DeepSpeedStrategy | FSDPStrategy | ModelParallelStrategy):
+            ours = "deepspeed.DeepSpeed" if isinstance(strategy, DeepSpeedStrategy) else "fsdp.FSDP"
             raise UserError(
-                f"Lightning's {type(strategy).__name__} would train this model with wrong gradients. "
-                "Use lm_modules.strategies.fsdp.FSDP, which `--trainer.strategy fsdp` selects."
+                f"Lightning's {type(strategy).__name__} can give this model wrong gradients. "
+                f"Pass the Trainer an instance of lm_modules.strategies.{ours}."
             )
         self.materialize()
         if self.settings["compile"] and not self._compiled:
@@ -192,5 +193,5 @@ class LanguageModel(Steps):
             )
 
 
-def _is_matrix(parameter: nn.Parameter) -> bool:
+def _is_matrix(parameter: Tensor) -> bool:
     return sum(size > 1 for size in whole_shape(parameter)) > 1

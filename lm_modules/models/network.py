@@ -103,6 +103,6 @@ class Network(nn.Module):
         return block(*inputs)
 
 
-def whole_shape(parameter: nn.Parameter) -> torch.Size:
+def whole_shape(parameter: Tensor) -> torch.Size:
     """A parameter's shape, also after ZeRO-3 has replaced its data with an empty tensor."""
     return torch.Size(getattr(parameter, "ds_shape", parameter.shape))

@@ -26,7 +26,6 @@ class Steps(LightningModule):
         with torch.device("cpu"):  # Lightning takes `self.device` from here, and an empty model is filled on the CPU.
             super().__init__()
         self._update: Update | None = None  # None outside a Trainer.
-        self._closing = False  # Whether the micro-batch at hand is its update's last.
         self._metrics: dict[str, Tensor] = {}
         self._tallies: list[dict[str, Tensor]] = []
 
@@ -52,21 +51,15 @@ class Steps(LightningModule):
         return mean.detach() + (share - share.detach())
 
     def optimizer_step(self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Any = None) -> None:
-        # An engine that accumulates by itself is stepped after every micro-batch.
-        strategy = self.trainer.strategy
-        is_last = (batch_idx + 1) % self.trainer.accumulate_grad_batches == 0
-        self._closing = is_last or not strategy.handles_gradient_accumulation
         optimizer.step(closure=optimizer_closure)
-        if self._closing:
-            if hasattr(strategy, "gradient_norm"):
-                self._metrics["grad_norm"] = strategy.gradient_norm()
-            for name, value in self._metrics.items():
-                self.log(f"train/{name}", value, batch_size=1)
-            self._update = Update()
+        if hasattr(self.trainer.strategy, "gradient_norm"):
+            self._metrics["grad_norm"] = self.trainer.strategy.gradient_norm()
+        for name, value in self._metrics.items():
+            self.log(f"train/{name}", value, batch_size=1)
+        self._update = Update()
 
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
-        if not self._closing or self._update is None:
-            return
+        assert self._update is not None
         accumulation = self.trainer.accumulate_grad_batches
         self._metrics["loss"], factor = self._update.close(accumulation)
         if hasattr(self.trainer.strategy, "scale_gradients"):

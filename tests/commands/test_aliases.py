@@ -11,7 +11,8 @@ from lm_modules.commands.aliases import ALIASES
 from tests.commands.tiny import QUICK, write_corpus
 from tests.harness import cli, read_rows
 
-PASTED = """--load_model "" --wandb "" --proj_dir out --data_file words.txt --data_type utf-8 --vocab_size 0 --ctx_len 16
+PASTED = """
+--load_model "" --wandb "" --proj_dir out --data_file words.txt --data_type utf-8 --vocab_size 0 --ctx_len 16
 --epoch_steps 2 --epoch_count 3 --epoch_begin 0 --epoch_save 2 --micro_bsz 3 --n_layer 2 --n_embd 32 --pre_ffn 0
 --head_qk 0 --lr_init 8e-4 --lr_final 1e-5 --warmup_steps 0 --beta1 0.8 --beta2 0.98 --adam_eps 1e-7 --grad_cp 0
 --data_workers 0 --accelerator cpu --devices 1 --num_nodes 1 --precision fp32 --strategy auto"""
