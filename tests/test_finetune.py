@@ -57,6 +57,7 @@ def check_fine_tuning(weights, text, held_out, folder, overlay, *flags):
     return before, after
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "overlay"), [("llama", ()), ("gpt2", LORA), ("rwkv", LORA), ("gptj", LORA)])
 def test_fine_tuning_lowers_the_loss_and_exports(tmp_path, kind, overlay):
     line = "the quick brown fox jumps over the lazy dog\n"

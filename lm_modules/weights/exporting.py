@@ -1,6 +1,10 @@
 """Write weights for other programs: RWKV-LM's `.pth`, or a transformers folder."""
 
 import json
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -33,9 +37,11 @@ def transformers_model(model: LanguageModel, dtype: torch.dtype | None) -> Any:
         config, tensors = model.settings["config"], {name.removeprefix("model."): x for name, x in tensors.items()}
     else:
         config, tensors = _convert(model, tensors)
-    if model.tokenizer_record is not None and not (isinstance(model, HuggingFaceLM) and "vocab_size" in config):
+    has_own_tokens = isinstance(model, HuggingFaceLM) and config.get("vocab_size") == model.vocab_size
+    if model.tokenizer_record is not None and not has_own_tokens and "text_config" not in config:
         tokenizer = from_record(model.tokenizer_record)
-        config = config | {"eos_token_id": tokenizer.eos_id, "bos_token_id": next(iter(tokenizer.start_ids), None)}
+        special = {"bos_token_id": next(iter(tokenizer.start_ids), None), "eos_token_id": tokenizer.eos_id}
+        config = config | special | {"pad_token_id": None, "vocab_size": model.vocab_size}
 
     trusted = model.settings.get("trust_remote_code", False)
     with torch.device("meta"):
@@ -49,16 +55,31 @@ def save_transformers(result: Any, tokenizer_record: dict[str, Any] | None, fold
     """Write the result of `transformers_model`, in shards where it is large, and its tokenizer."""
     if tokenizer_record is not None:
         from_record(tokenizer_record).save_pretrained(folder)
-    result.save_pretrained(folder, max_shard_size="5GB")
+    with _without_deepspeed():
+        result.save_pretrained(folder, max_shard_size="5GB")
+    path = folder / "config.json"
+    for shard in folder.glob("*.safetensors"):
+        shutil.copymode(path, shard)  # safetensors ignores the umask, and lets only the owner read.
 
     # transformers 4, and the converters built on it, read the rotary settings only under their older names.
-    path = folder / "config.json"
     config = json.loads(path.read_text(encoding="utf-8"))
     if config["model_type"] == "llama" and "rope_parameters" in config:
         scaling = dict(config["rope_parameters"])
         config["rope_theta"] = scaling.pop("rope_theta")
         config["rope_scaling"] = None if scaling["rope_type"] == "default" else scaling
         path.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+
+
+@contextmanager
+def _without_deepspeed() -> Iterator[None]:
+    """transformers would import DeepSpeed only to see if it wraps the model, and that import prints a warning."""
+    modules: dict[str, Any] = sys.modules
+    modules.setdefault("deepspeed", None)  # Python then takes it as not installed.
+    try:
+        yield
+    finally:
+        if modules["deepspeed"] is None:
+            del modules["deepspeed"]
 
 
 def _convert(model: LanguageModel, tensors: dict[str, Tensor]) -> tuple[dict[str, Any], dict[str, Tensor]]:

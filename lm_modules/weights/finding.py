@@ -2,13 +2,14 @@
 
 import re
 import warnings
+from fnmatch import fnmatch
 from pathlib import Path
 
 from ..errors import UserError
 from .files import DamagedFile, read_file
 
 SUFFIXES = (".pth", ".pt", ".ckpt", ".safetensors", ".bin")
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_HUB_NAME = re.compile(r"(?!.*(--|\.\.))\w([\w.-]*\w)?/\w([\w.-]{0,94}\w)?", re.ASCII)
 _HUB_TIMEOUT = 15
 _BESIDE_WEIGHTS = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 
@@ -87,16 +88,16 @@ def _download(name: str) -> Path:
     """Fetch the config, the tokenizer and one form of the weights. Without the hub, use what is in its cache."""
     from huggingface_hub import HfApi, snapshot_download, try_to_load_from_cache
 
+    cached = try_to_load_from_cache(name, "config.json")
+    folder = Path(cached).parent if isinstance(cached, str) else None
     try:
         # One request, without the minutes of retries that a download makes.
         info = HfApi().model_info(name, timeout=_HUB_TIMEOUT)
     except Exception as error:  # The HTTP library beneath differs between versions, and so do its errors.
         status = getattr(getattr(error, "response", None), "status_code", None)
-        cached = try_to_load_from_cache(name, "config.json") if ".." not in name and "--" not in name else None
-        if isinstance(cached, str):
-            return Path(cached).parent
-        refused = status in (401, 403, 404) or isinstance(error, ValueError)
-        reason = "has no such model that is open to you" if refused else "cannot be reached"
+        if folder:
+            return folder
+        reason = "has no such model that is open to you" if status in (401, 403, 404) else "cannot be reached"
         raise UserError(f"There is no file or folder {name}, and the Hugging Face hub {reason}.") from error
 
     files = [file.rfilename for file in info.siblings or [] if "/" not in file.rfilename]
@@ -104,8 +105,11 @@ def _download(name: str) -> Path:
         raise UserError(f"{name} on the hub has no config.json. Download its weights file, and give that file's path.")
     has_safetensors = any(re.fullmatch(r"model.*\.safetensors", file) for file in files)
     patterns = [*_BESIDE_WEIGHTS, "model*.safetensors" if has_safetensors else "pytorch_model*.bin"]
+    wanted = [file for file in files if any(fnmatch(file, pattern) for pattern in patterns)]
+    if folder and folder.name == info.sha and all((folder / file).exists() for file in wanted):
+        return folder
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        return Path(snapshot_download(name, allow_patterns=wanted))
     except Exception as error:
         cause = (str(error).strip() or type(error).__name__).splitlines()[0]
         raise UserError(f"{name} could not be downloaded. If it is gated, run `hf auth login`. ({cause})") from error

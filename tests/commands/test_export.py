@@ -1,10 +1,14 @@
 import json
+import subprocess
+import sys
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from lm_modules import load
+from lm_modules.data.tokenizers import from_record
+from tests.conftest import ROOT
 from tests.harness import cli
 from tests.weights import tiny
 
@@ -26,7 +30,7 @@ def export(source, format, out, *flags, status=0):
         ("nanogpt", {"bias": True, "gelu": "tanh", "dropout": 0.1, "lora_rank": 2}),
         ("hf-gptj", {}),
         ("hf-gpt2", {"lora_rank": 2}),
-        ("hf-mixtral", {}),
+        ("hf-mixtral", {"lora_rank": 2}),
     ],
 )
 def test_from_pretrained_loads_the_export_with_its_tokenizer(tmp_path, kind, settings):
@@ -43,6 +47,19 @@ def test_from_pretrained_loads_the_export_with_its_tokenizer(tmp_path, kind, set
     assert tokenizer.decode(ids) == TEXT
 
     tiny.assert_same_logits(load(out, type(model)), model)
+
+
+@pytest.mark.slow
+def test_the_world_tokenizer_and_its_end_token_are_exported(tmp_path):
+    from transformers import AutoConfig, AutoTokenizer
+
+    model = tiny.ours("rwkv", vocab_size=65536, n_embd=4)
+    model.tokenizer_record = {"kind": "world"}
+    export(tiny.save_checkpoint(model, tmp_path / "a.ckpt"), "hf", tmp_path / "out")
+    assert AutoConfig.from_pretrained(tmp_path / "out").eos_token_id == 0
+    assert AutoTokenizer.from_pretrained(tmp_path / "out")(TEXT).input_ids == from_record({"kind": "world"}).encode(
+        TEXT
+    )
 
 
 def test_llama_is_written_for_older_transformers_too(tmp_path):
@@ -116,3 +133,13 @@ def test_nothing_is_overwritten_or_rounded_to_infinity(tmp_path):
     (tmp_path / "empty").mkdir()
     export(source, "hf", tmp_path / "empty")
     assert (tmp_path / "empty/model.safetensors").is_file()
+
+
+@pytest.mark.slow
+def test_a_real_process_prints_one_line_and_writes_readable_files(tmp_path):
+    source, out = tiny.save_checkpoint(tiny.ours("llama"), tmp_path / "a.ckpt"), tmp_path / "out"
+    command = [sys.executable, ROOT / "cli.py", "export", "--weights", source, "--format", "hf", "--out", out]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert result.stdout == f"Wrote {out}\n"
+    assert "warn" not in result.stderr.lower()
+    assert len({path.stat().st_mode for path in out.iterdir()}) == 1

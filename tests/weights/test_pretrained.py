@@ -165,7 +165,9 @@ def test_a_models_own_code_runs_only_on_request(tmp_path, monkeypatch):
     tiny.assert_same_logits(load(checkpoint, trust_remote_code=True), reference)
 
 
-@pytest.mark.parametrize("name", ["rwkv-5.pth", "out/rwkv-5.pth", "runs/typo", "./a/b", "a/b/c", "gpt2", Path("a/b")])
+@pytest.mark.parametrize(
+    "name", ["rwkv-5.pth", "out/rwkv-5.pth", "runs/typo", "./a/b", "a/b/c", "a/b--c", "gpt2", Path("a/b")]
+)
 def test_a_mistyped_path_never_reaches_the_network(tmp_path, monkeypatch, name):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "runs").mkdir()

@@ -22,11 +22,13 @@ class HuggingFaceNetwork(Network):
 
     def __init__(self, vocab_size: int, config: dict[str, Any], trust_remote_code: bool) -> None:
         super().__init__()
-        self.config, self.trust_remote_code = config_object(config, trust_remote_code, vocab_size), trust_remote_code
-        if hasattr(self.config, "rescale_every"):
-            self.config.rescale_every = 0  # Otherwise validation halves weights in place, and a checkpoint keeps that.
-        self.model = causal_model(self.config, trust_remote_code)
-        self.max_positions = max_positions(self.config)
+        # Not named `config`, or peft would take this network for one of transformers' own.
+        self._config = config_object(config, trust_remote_code, vocab_size)
+        self.trust_remote_code = trust_remote_code
+        if hasattr(self._config, "rescale_every"):
+            self._config.rescale_every = 0  # Otherwise validation halves weights in place, and a checkpoint keeps that.
+        self.model = causal_model(self._config, trust_remote_code)
+        self.max_positions = max_positions(self._config)
 
         sizes = {
             name: sum(weight.numel() for weight in module.parameters())
@@ -95,13 +97,13 @@ class HuggingFaceNetwork(Network):
         metrics = {name: x for name, x in output.items() if isinstance(x, Tensor) and x.ndim == 0 and name != "loss"}
         if "aux_loss" in metrics:
             # A mixture of experts balances its router with this. Like RWKV's penalty, it enters only the gradient.
-            weight = getattr(self.config.get_text_config(), "router_aux_loss_coef", 0.0) * (targets != IGNORE).sum()
+            weight = getattr(self._config.get_text_config(), "router_aux_loss_coef", 0.0) * (targets != IGNORE).sum()
             loss = loss + weight * (metrics["aux_loss"] - metrics["aux_loss"].detach())
         return Scores(loss, None if torch.is_grad_enabled() else logits.argmax(-1), metrics)
 
     @cached_property
     def _initial(self) -> InitialValues:
-        return InitialValues(self.config, self.trust_remote_code)
+        return InitialValues(self._config, self.trust_remote_code)
 
     def initial_value(self, name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
         return self._initial.value(name.removeprefix("model."), generator)
@@ -110,7 +112,7 @@ class HuggingFaceNetwork(Network):
         return sum(size > 1 for size in shape) > 1 and not name.endswith("A_log")  # Mamba's decay rates.
 
     def attention_flops(self, ctx_len: int) -> int:
-        text = self.config.get_text_config()
+        text = self._config.get_text_config()
         attends = hasattr(text, "num_attention_heads") and hasattr(text, "hidden_size")
         return 6 * len(self.blocks) * text.hidden_size * ctx_len if attends else 0
 
