@@ -1,5 +1,6 @@
 """What the fork server imports once, so that starting a rank costs a fraction of a second."""
 
+import gc
 import importlib
 import os
 
@@ -15,5 +16,9 @@ for name in (
     "torch.distributed.fsdp",
     "torch.distributed.tensor.parallel",
     "lm_modules.commands.fit",
+    "transformers.models.gpt2.modeling_gpt2",
+    "transformers.models.gptj.modeling_gptj",
 ):
     importlib.import_module(name)
+
+gc.freeze()  # DeepSpeed collects garbage often, and would visit all of these each time.

@@ -141,11 +141,11 @@ def test_pretrained_weights_frozen_under_lora_train_and_export_as_on_one_process
     torch.testing.assert_close(load(tmp_path / "hf")(tokens), load(tmp_path / "one")(tokens), atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize(("recipe", "file"), [("rwkv7.yaml", "rwkv-1.pth"), ("nanogpt.yaml", "nanogpt-1.pth")])
+@pytest.mark.parametrize(("recipe", "file"), [("rwkv.yaml", "rwkv-1.pth"), ("nanogpt.yaml", "nanogpt-1.pth")])
 @pytest.mark.parametrize("strategy", ["fsdp", "zero3"])
 def test_weight_files_have_full_shapes(tmp_path, recipe, file, strategy):
     for folder, chosen, ranks in (("one", "one", 1), ("two", strategy, 2)):
-        command(tiny_fit(tmp_path / folder, chosen, "--n_embd", "64", recipe=recipe), ranks=ranks)
+        command(tiny_fit(tmp_path / folder, chosen, recipe=recipe), ranks=ranks)
     one, two = (torch.load(tmp_path / folder / file, weights_only=True) for folder in ("one", "two"))
     assert {name: x.shape for name, x in one.items()} == {name: x.shape for name, x in two.items()}
     one, two = (load(tmp_path / folder / file)(torch.arange(16)[None]) for folder in ("one", "two"))
