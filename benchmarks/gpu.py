@@ -56,7 +56,6 @@ def measure(name: str, compiled: bool, options: argparse.Namespace) -> str:
         devices=1,
         precision=options.precision,
         max_epochs=1,
-        limit_val_batches=0,
         gradient_clip_val=1.0,
         callbacks=[clock],
         logger=False,
@@ -94,8 +93,8 @@ def main() -> None:
     options = parser.parse_args()
     if not torch.cuda.is_available():
         raise SystemExit("This benchmark needs a CUDA device.")
-    logging.getLogger("pytorch_lightning").setLevel(logging.WARNING)
-    warnings.filterwarnings("ignore", ".*does not have many workers")  # The batches are ready in memory.
+    logging.disable(logging.INFO)
+    warnings.filterwarnings("ignore", module="pytorch_lightning")  # Advice on loaders and on validation.
 
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {vars(options)}\n")
     print("| Model | Parameters | Mode | Tokens/s | Range | Peak GB | Utilisation |\n" + "|---" * 7 + "|")

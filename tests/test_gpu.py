@@ -53,12 +53,12 @@ def make_tokens(*shape):
     return torch.randint(16, shape, generator=torch.Generator().manual_seed(1))
 
 
-def train(name, device, precision="32-true", **settings):
+def train(name, device, precision="32-true", rows=4, **settings):
     """The losses and gradient norms of six updates, with accumulation and clipping."""
     history = History()
     loop = {"max_steps": 6, "accumulate_grad_batches": 2, "gradient_clip_val": 1.0, "callbacks": [history]}
     trainer = quiet_trainer(accelerator=device, devices=1, precision=precision, **loop)
-    trainer.fit(make_model(name, **settings), loader(shifted(make_tokens(12, 4, 101))))
+    trainer.fit(make_model(name, **settings), loader(shifted(make_tokens(12, rows, 101))))
     assert history.losses[-1] < history.losses[0] - 0.01
     return history
 
@@ -103,8 +103,10 @@ def test_activation_checkpointing(name):
 
 @every_model
 def test_compiles_without_a_graph_break(name):
+    run = name, DEVICE, "bf16-mixed", 512  # The compiler fuses reductions differently from about this many rows on.
     with torch._dynamo.error_on_graph_break(True):
-        assert_alike(train(name, DEVICE, "bf16-mixed", compile=True, grad_cp=True), on_the_cpu(name), 5e-3)
+        compiled = train(*run, compile=True, grad_cp=True)
+    assert_alike(compiled, train(*run), 2e-3)
 
 
 @every_model
