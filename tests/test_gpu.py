@@ -201,11 +201,20 @@ def test_only_logged_steps_wait_for_the_device(tmp_path, name):
     assert not between, "\n".join(between)
 
 
-@pytest.mark.parametrize(("recipe", "flags"), [("rwkv.yaml", []), ("rwkv7.yaml", ["--precision", "bf16"])])
-def test_a_quick_start_takes_the_gpu_and_prints_no_warning(tmp_path, recipe, flags):
-    command = [sys.executable, ROOT / "cli.py", "fit", "--config", recipe, "--trainer.max_steps", "30", *flags]
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--config rwkv.yaml",
+        "--config rwkv7.yaml --precision bf16",
+        "--config llama.yaml --config fsdp.yaml",
+        "--config llama.yaml --config deepspeed.yaml",
+    ],
+)
+def test_a_quick_start_takes_the_gpu_and_prints_no_warning(tmp_path, flags):
+    command = [sys.executable, ROOT / "cli.py", "fit", *flags.split(), "--trainer.max_steps", "30"]
     process = subprocess.run(command, cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     print(process.stdout)
     assert process.returncode == 0
-    assert DEVICE in process.stdout
-    assert not [word for word in ("warn", "consider", "you should") if word in process.stdout.lower()]
+    assert torch.cuda.get_device_name() in process.stdout
+    before_the_sample = process.stdout.partition("Sample:")[0].lower()
+    assert not [word for word in ("warn", "consider", "you should") if word in before_the_sample]

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from . import reference
 from .fla_setup import fla_ops
-from .opaque import Op, Outputs, Pullback, empty_state, opaque
+from .opaque import Op, Outputs, empty_state, opaque
 
 # RWKV-6's kernels subtract running sums of log decays. Anything below this is zero to float32, and would swamp them.
 WKV6_FLOOR = -20.0
@@ -93,7 +93,7 @@ def _precision(dtype: torch.dtype) -> Iterator[int]:
         yield 16
 
 
-def _vjp(function: Callable[..., Outputs], *inputs: Tensor) -> tuple[Outputs, Pullback]:
+def _vjp(function: Callable[..., Outputs], *inputs: Tensor) -> tuple[Outputs, Callable[[Outputs], tuple[Tensor, ...]]]:
     """`torch.func.vjp` refuses fla's autograd functions."""
     leaves = [x.detach().requires_grad_() for x in inputs]
     with torch.enable_grad():
@@ -162,7 +162,7 @@ def _check(op_name: str, device: torch.device, dtype: torch.dtype, shape: tuple[
         outputs = function(*leaves)
         return [*outputs, *torch.autograd.grad(outputs, leaves, [g.to(y) for g, y in zip(grads, outputs, strict=True)])]
 
-    ours = results({"wkv4": wkv4, "wkv6": wkv6, "wkv7": wkv7}[op_name], inputs)
+    ours = results(globals()[op_name], inputs)
     wanted = results(getattr(reference, op_name), [x.double() for x in inputs])
     error = torch.stack([(x - y).norm() / y.norm() for x, y in zip(ours, wanted, strict=True)]).max().item()
     if not error <= TOLERANCE[dtype]:

@@ -10,12 +10,9 @@ from .reference import empty_matrix_state, empty_state4
 
 Outputs = tuple[Tensor, Tensor]
 Op = Callable[[list[Tensor]], Outputs]
-Pullback = Callable[[Outputs], tuple[Tensor, ...]]
 
 
-def opaque(
-    name: str, recurrence: Callable[..., Outputs], vjp: Callable[..., tuple[Outputs, Pullback]] = torch.func.vjp
-) -> Op:
+def opaque(name: str, recurrence: Callable[..., Outputs], vjp: Callable[..., Any] = torch.func.vjp) -> Op:
     """Register `recurrence` as `lm_modules::<name>`. The op keeps only its inputs, and recomputes the rest.
 
     Args:

@@ -1,5 +1,8 @@
+from functools import partial
+
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from lm_modules.ops import chunked
 
@@ -34,6 +37,12 @@ def test_autocast_changes_nothing(op):
     wanted = results(getattr(chunked, op), inputs)
     with torch.autocast("cpu", torch.bfloat16):
         torch.testing.assert_close(results(getattr(chunked, op), inputs), wanted, rtol=0, atol=0)
+
+
+def test_under_activation_checkpointing(op):
+    inputs = make_inputs(op, 5)
+    recomputed = partial(checkpoint, getattr(chunked, op), use_reentrant=False)
+    torch.testing.assert_close(results(recomputed, inputs), results(getattr(chunked, op), inputs))
 
 
 def test_compiles_to_one_graph_for_every_length(op):
