@@ -2,10 +2,11 @@
 
 import hashlib
 import json
-import logging
 import os
 import shutil
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -34,25 +35,33 @@ def cached(kind: str, key: str, build: Callable[[Path], dict[str, Any]]) -> tupl
     entry = cache_folder() / kind / key
     if (summary := _whole(entry)) is not None:
         return entry, summary
+    with locked(kind, key):
+        if (summary := _whole(entry)) is None:
+            summary = _build(entry, build)
+    return entry, summary
+
+
+@contextmanager
+def locked(kind: str, key: str) -> Iterator[None]:
+    """One process at a time. The system frees the lock of a process that is killed."""
+    folder = cache_folder() / kind
     try:
-        entry.parent.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(entry.with_suffix(".lock"))
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(folder / f"{key}.lock")
         try:
             lock.acquire(timeout=5)
         except Timeout:
-            logging.getLogger(__name__).info("Waiting for another process to prepare %s", entry)
+            print("Waiting for another process that is preparing the same data.", file=sys.stderr)
             lock.acquire()
         try:
-            if (summary := _whole(entry)) is None:
-                summary = _build(entry, build)
+            yield
         finally:
             lock.release()
     except OSError as error:
         raise UserError(
-            f"Cannot write to the data cache, {entry.parent}: {error.strerror or error}. "
+            f"Cannot write to the data cache, {folder}: {error.strerror or error}. "
             "Set LM_MODULES_CACHE to a writable folder with enough space."
         ) from None
-    return entry, summary
 
 
 def _whole(entry: Path) -> dict[str, Any] | None:
@@ -87,8 +96,8 @@ def sync(file: Path) -> None:
         os.fsync(stream.fileno())
 
 
-def hash_file(path: Path, algorithm: str = "sha256") -> str:
-    hasher = hashlib.new(algorithm)
+def hash_file(path: Path) -> str:
+    hasher = hashlib.sha256()
     with path.open("rb") as stream:
         while block := stream.read(1 << 20):
             hasher.update(block)

@@ -3,61 +3,22 @@
 import math
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
 from fractions import Fraction
 from itertools import groupby
 from pathlib import Path
 
+import numpy as np
+
 from ..errors import UserError
 from .cache import digest
-from .fields import Fields
-from .formats import Source, recognise
+from .contents import Contents
+from .formats import Source
 from .locate import Files, locate
-from .preparation import characters, prepare_cached
+from .preparation import prepare_cached
 from .rows import Examples, Rows, Windows
 from .settings import Settings
-from .stream import Stream, TokenFile
-from .vocabularies.simple import ByteTokenizer, CharTokenizer
-from .vocabulary import Pretrained, Vocabulary
-
-
-@dataclass
-class Contents:
-    """Recognised files, with their tokenizer."""
-
-    items: dict[Path, list[TokenFile | Source]]
-    vocabulary: Vocabulary
-    has_answers: bool
-
-    @classmethod
-    def of(cls, paths: Sequence[Path], settings: Settings, pretrained: Pretrained | None = None) -> "Contents":
-        vocabulary = Vocabulary(settings.tokenizer, settings.vocab_size, pretrained)
-        any_bytes = isinstance(vocabulary.tokenizer, ByteTokenizer)
-        items = {path: recognise(path, settings.format, settings.encoding, any_bytes) for path in paths}
-        contents = cls(items, vocabulary, _has_answers([i for found in items.values() for i in found], settings.fields))
-        vocabulary.look_beside(contents.token_files)
-        if contents.sources and vocabulary.tokenizer is None:
-            vocabulary.refuse_new_table(bool(contents.token_files))
-            if not (chars := characters(contents.sources, settings.fields, contents.has_answers)):
-                raise UserError(f"{contents.sources[0]} is empty: it holds no text.")
-            vocabulary.offer(CharTokenizer(chars), "the text's character table")
-        return contents
-
-    @property
-    def token_files(self) -> list[TokenFile]:
-        return [item for found in self.items.values() for item in found if isinstance(item, TokenFile)]
-
-    @property
-    def sources(self) -> list[Source]:
-        return [item for found in self.items.values() for item in found if isinstance(item, Source)]
-
-
-def _has_answers(items: Sequence[TokenFile | Source], fields: Fields) -> bool:
-    kinds = {isinstance(item, Source) and fields.has_answers(item): item.path for item in items}
-    if len(kinds) > 1 or (fields.answer_template and False in kinds):
-        answers = f"{kinds[True]} holds prompts and answers" if True in kinds else "data.answer_template is set"
-        raise UserError(f"{answers}, but {kinds[False]} holds plain documents. A run takes one kind.")
-    return True in kinds
+from .stream import Stream
+from .vocabulary import Pretrained
 
 
 class Corpus:
@@ -84,11 +45,28 @@ class Corpus:
         self.val: list[Rows] = [self._rows(files) for files in [groups[0].all if whole else held_out] if files]
         self.test: list[Rows] = []
         for group, weight in zip([] if whole else groups, settings.weights, strict=False):
-            self._split(group, weight / sum(settings.weights), bool(held_out))
+            self._divide(group, weight / sum(settings.weights), bool(held_out))
         splits = [[rows.fingerprint() for rows in split] for split in (self.train, self.val, self.test)]
         shares = [weight / sum(settings.weights) for weight in settings.weights]
         self.fingerprint = digest(splits, shares, self.tokenizer and self.tokenizer.record())[:16]
         self.truncated = self._report_truncated()
+        lengths = [share * rows.mean_length for share, rows in zip(shares, self.train, strict=False)]
+        self.tokens_per_sample = round(sum(lengths)) or settings.ctx_len
+        self._text_per_target: dict[str, list[float]] = {}
+
+    def split(self, name: str) -> list[Rows]:
+        return {"train": self.train, "val": self.val, "test": self.test or self.val}[name]
+
+    def text_per_target(self, name: str) -> list[float]:
+        """The bytes and characters of text behind a split's average target. Zero where that is unknown."""
+        if not (self.tokenizer and (corpora := self.split(name))):
+            return [0.0, 0.0]
+        if name not in self._text_per_target:
+            totals = np.array([[*rows.measure(self.tokenizer), rows.targets] for rows in corpora])
+            if name == "train":  # Training draws rows by weight.
+                totals *= (np.array(self.settings.weights) / [len(rows) for rows in corpora])[:, None]
+            self._text_per_target[name] = (totals[:, :2].sum(0) / totals[:, 2].sum()).tolist()
+        return self._text_per_target[name]
 
     def _rows(self, paths: Sequence[Path]) -> Rows:
         """All of these files as rows to be scored."""
@@ -111,7 +89,7 @@ class Corpus:
         arrays = prepared.array("scored", "?"), prepared.array("ends", "<i8"), prepared.array("answers", "<i8")
         return Examples(stream, *arrays, range(prepared.summary["documents"]), ctx_len)
 
-    def _split(self, files: Files, share: float, has_val_path: bool) -> None:
+    def _divide(self, files: Files, share: float, has_val_path: bool) -> None:
         """Training comes first in the corpus, then validation, then the test."""
         settings, rows = self.settings, self._rows(files.train)
         size = rows.units
@@ -156,9 +134,7 @@ def _without(files: Files, held_out: Sequence[Path]) -> Files:
     """`val_path` replaces a folder's validation files, and may lie in the folder or match the glob itself."""
     taken = {path.resolve() for path in held_out}
     if not (train := [path for path in files.train if path.resolve() not in taken]):
-        raise UserError(
-            f"data.path and data.val_path are both {_name(files.train)}. Leave data.val_path out."
-        )
+        raise UserError(f"data.path and data.val_path are both {_name(files.train)}. Leave data.val_path out.")
     return Files(train, [], files.test)
 
 

@@ -6,14 +6,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from pytorch_lightning import LightningDataModule
 
 from ..errors import UserError, require_positive
 from .corpus import Corpus
 from .fields import Fields, label_key
 from .loader import Position, TrainLoader
-from .rows import Rows
 from .sampling import EvaluationLoader, Sampler
 from .settings import Settings
 from .summary import describe
@@ -90,7 +88,6 @@ class TokenData(LightningDataModule):
         self._pretrained: Pretrained | None = None
         self._whole = False
         self._corpus: Corpus | None = None
-        self._per_token: dict[str, np.ndarray] = {}
 
     def adopt(self, tokenizer_record: dict[str, Any] | None, vocab_size: int) -> None:
         """Read text as the weights that the run starts from do. If they name no tokenizer, the settings must."""
@@ -106,7 +103,7 @@ class TokenData(LightningDataModule):
             require_positive(**{"data.micro_bsz": self.micro_bsz, "data.epoch_steps": self.epoch_steps})
             if self.workers < 0:
                 raise UserError(f"data.workers must be at least 0, not {self.workers}.")
-            self._corpus, self._per_token = Corpus(self.settings, self._pretrained, self._whole), {}
+            self._corpus = Corpus(self.settings, self._pretrained, self._whole)
         return self._corpus
 
     def prepare_data(self) -> None:
@@ -132,6 +129,11 @@ class TokenData(LightningDataModule):
         return sum(rows.tokens for rows in self.open().train)
 
     @property
+    def tokens_per_sample(self) -> int:
+        """What the logs count for a sample. The mean length of examples, unlike their padding, suits any batch size."""
+        return self.open().tokens_per_sample
+
+    @property
     def has_answers(self) -> bool:
         return self.open().has_answers
 
@@ -147,34 +149,16 @@ class TokenData(LightningDataModule):
         """From `tokens`, the passes over the corpus. From each loss, the bits per byte and per character."""
         derived = {}
         if "tokens" in row and self.open().train:
-            derived["passes"] = row["tokens"] / sum(rows.targets for rows in self.open().train)
+            derived["passes"] = row["tokens"] / self.tokens_per_sample / sum(map(len, self.open().train))
         for split in ("train", "val", "test"):
             if f"{split}/loss" in row:
-                for name, size in zip(("bpb", "bpc"), self._token_size(split).tolist(), strict=True):
+                for name, size in zip(("bpb", "bpc"), self.open().text_per_target(split), strict=True):
                     if size:
                         derived[f"{split}/{name}"] = row[f"{split}/loss"] / math.log(2) / size
         return derived
 
-    def _token_size(self, split: str) -> np.ndarray:
-        """The bytes and characters of text behind the average target. Zero where that is unknown."""
-        if split not in self._per_token:
-            corpora, tokenizer, size = self._split(split), self.tokenizer, np.zeros(2)
-            if corpora and tokenizer:
-                totals = np.array([[*rows.measure(tokenizer), rows.targets] for rows in corpora])
-                if split == "train":  # Training draws rows by weight.
-                    totals *= np.array(
-                        [[w / len(rows)] for w, rows in zip(self.settings.weights, corpora, strict=True)]
-                    )
-                size = totals[:, :2].sum(0) / totals[:, 2].sum()
-            self._per_token[split] = size
-        return self._per_token[split]
-
-    def _split(self, split: str) -> list[Rows]:
-        corpus = self.open()
-        return {"train": corpus.train, "val": corpus.val, "test": corpus.test or corpus.val}[split]
-
     def train_dataloader(self) -> TrainLoader:
-        sampler = Sampler(self._split("train"), self.settings.weights, self.seed, self.ctx_len)
+        sampler = Sampler(self.open().train, self.settings.weights, self.seed, self.ctx_len)
         return TrainLoader(sampler, self.trainer, self._position, self.micro_bsz, self.epoch_steps, self.workers)
 
     def val_dataloader(self) -> Any:
@@ -184,15 +168,21 @@ class TokenData(LightningDataModule):
         return self._evaluation_loader("test")
 
     def _evaluation_loader(self, split: str) -> Any:
-        if not (corpora := self._split(split)):
+        if not (corpora := self.open().split(split)):
             return []  # No loaders, so Lightning skips the loop.
         layout = (self.trainer and self.trainer.distributed_sampler_kwargs) or {"num_replicas": 1, "rank": 0}
         return EvaluationLoader(corpora, self.ctx_len, self.micro_bsz, layout["num_replicas"], layout["rank"])
 
     def state_dict(self) -> dict[str, Any]:
-        return self._position.state_dict()
+        return {**self._position.state_dict(), "fingerprint": self.fingerprint}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        training = self.trainer is None or self.trainer.state.fn == "fit"  # A checkpoint may be scored on any data.
+        if training and state_dict.get("fingerprint", self.fingerprint) != self.fingerprint:
+            raise UserError(
+                "The checkpoint was trained on other data: the content, the tokenizer or the split differs. "
+                "To start a new run from its weights, use --weights, or `lm_modules.load` in Python."
+            )
         self._position.load_state_dict(state_dict)
 
 

@@ -172,8 +172,7 @@ def _utf8(text: str, source: Source, line: int) -> bytes:
         return text.encode()
     except UnicodeEncodeError as error:
         raise UserError(
-            f"{place(source, line)}: {ascii(text[error.start])} is half of a character, such as a cut emoji. "
-            "Remove it."
+            f"{place(source, line)}: {ascii(text[error.start])} is half of a character, such as a cut emoji. Remove it."
         ) from None
 
 

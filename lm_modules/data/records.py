@@ -89,7 +89,7 @@ def _values(source: Source, blocks: Iterator[str]) -> Iterator[tuple[int, Any]]:
         if len(parts[0]) > MAX_SIZE:
             _too_large(source, line)
         while more and sum(map(len, parts[1:])) <= len(parts[0]):  # Doubling keeps the retries linear.
-            parts.append(next(blocks, None) or next(blocks, ""))
+            parts.append(next(blocks, ""))
             more = bool(parts[-1])
         text, position = "".join(parts), 0
 

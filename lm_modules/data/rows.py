@@ -54,6 +54,10 @@ class Windows:
     def targets(self) -> int:
         return min(len(self) * self.ctx_len, max(0, len(self.stream) - 1))
 
+    @property
+    def mean_length(self) -> float:
+        return self.ctx_len
+
     def fingerprint(self) -> str:
         return self.stream.fingerprint()
 
@@ -144,8 +148,12 @@ class Examples:
         starts, ends, _ = self._spans()
         return ends - starts - 1
 
+    @property
+    def mean_length(self) -> float:
+        return float(self.lengths.clip(max=self.ctx_len).mean())
+
     def fingerprint(self) -> str:
-        return f"{self.stream.fingerprint()} {self.numbers}"
+        return f"{self.stream.fingerprint()} {self.numbers.start} {self.numbers.stop}"
 
     def measure(self, tokenizer: Tokenizer) -> np.ndarray:
         """The bytes and characters of the answers."""

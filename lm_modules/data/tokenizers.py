@@ -6,6 +6,8 @@ import re
 from pathlib import Path
 from typing import Any
 
+from tqdm import tqdm
+
 from ..errors import UserError
 from .text import decode_text, detect_encoding
 from .vocabularies.base import Tokenizer
@@ -20,6 +22,13 @@ __all__ = ["Tokenizer", "from_record", "open_tokenizer"]
 _MAIN_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "meta.pkl", "vocab.json")
 _HUB_FILES = [*_MAIN_FILES, "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", "merges.txt"]
 _CHOICES = "A tokenizer is char, byte, world, a hub name, or the path of a tokenizer's file or folder."
+
+
+class _NoBar(tqdm):
+    """The hub draws a bar even for files that it has, and a tokenizer is small."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs | {"disable": True})
 
 
 def from_record(record: dict[str, Any]) -> Tokenizer:
@@ -116,7 +125,7 @@ def _from_hub(name: str) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(name, allow_patterns=_HUB_FILES))
+        return Path(snapshot_download(name, allow_patterns=_HUB_FILES, tqdm_class=_NoBar))
     except Exception as error:  # The hub's client passes on the errors of its HTTP library.
         reason = str(error).strip().partition("\n")[0] or type(error).__name__
         raise UserError(

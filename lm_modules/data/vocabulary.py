@@ -1,8 +1,7 @@
 """Settle a run's tokenizer and vocabulary size from the settings, the weights and the files."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -53,24 +52,23 @@ class Vocabulary:
             remedy = "Leave data.tokenizer out." if self._origin.startswith("data.") else "Tokenize the text again."
             raise UserError(f"The same ids mean other text in {self._origin} than in {origin}. {remedy}")
 
-    def look_beside(self, files: Sequence[TokenFile]) -> None:
-        """Read the tokenizers that `prepare` and nanoGPT leave beside token files."""
-        pickles: dict[Path, None] = {}
-        for file in files:
-            if (path := file.path.with_suffix(META_SUFFIX)).is_file():
-                meta = read_json(path)
-                if meta.get("format_version") != META_VERSION or meta.get("tokens") != file.count:
-                    raise UserError(
-                        f"{path} describes other tokens than {file.path.name}. Prepare it again, or delete it."
-                    )
-                self.offer(from_record(meta.get("tokenizer", {})), f"the tokenizer of {file.path}")
-            elif not beside(file.path, file.path.stem + ".idx") and (found := beside(file.path, "meta.pkl")):
-                pickles[found] = None
-        for path in pickles:
-            meta = read_meta(path)
+    def look_beside(self, file: TokenFile) -> TokenFile:
+        """Read what `prepare` or nanoGPT left beside a token file. It may add to what is known of the file."""
+        path = file.path.with_suffix(META_SUFFIX)
+        if path.is_file() and {"format_version", "tokenizer"} <= (meta := read_json(path)).keys():
+            if meta["format_version"] != META_VERSION:
+                raise UserError(f"{path} was written by a newer lm-modules. Upgrade, or prepare the data again.")
+            if meta.get("tokens") != file.count:
+                raise UserError(f"{path} describes other tokens than {file.path.name}. Prepare it again, or delete it.")
+            if self.tokenizer is None or self.tokenizer.record() != meta["tokenizer"]:
+                self.offer(from_record(meta["tokenizer"]), f"the tokenizer of {file.path}")
+            return replace(file, scale=tuple(meta.get("scale", file.scale)))
+        if not beside(file.path, file.path.stem + ".idx") and (pickled := beside(file.path, "meta.pkl")):
+            meta = read_meta(pickled)
             self._listed = max(self._listed, meta.get("vocab_size", 0))
             if table := character_table(meta.get("itos")):
-                self.offer(table, str(path))
+                self.offer(table, str(pickled))
+        return file
 
     def refuse_new_table(self, has_token_files: bool) -> None:
         """Text has no tokenizer yet. A new character table is right only if no ids exist that it would contradict."""

@@ -40,10 +40,10 @@ class Tokenizer:
         """Write the files that transformers' `AutoTokenizer` loads."""
         raise NotImplementedError
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        from ..tokenizers import from_record
-
-        return from_record, (self.record(),)
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out what is cached, which is large or, like World's library, cannot be pickled."""
+        cached = {name for name in vars(self) if isinstance(getattr(type(self), name, None), cached_property)}
+        return {name: value for name, value in vars(self).items() if name not in cached}
 
     @cached_property
     def start_ids(self) -> list[int]:

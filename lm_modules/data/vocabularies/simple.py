@@ -21,9 +21,6 @@ class UnknownCharacter(UserError):
         )
         self.character = character
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return UserError, self.args
-
 
 def code_points(text: str) -> np.ndarray:
     if text.isascii():
