@@ -2,10 +2,15 @@
 
 import time
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+
+from .ranks import data_parallel_size
+
+if TYPE_CHECKING:
+    from pytorch_lightning import Trainer
 
 
 def first_tensor(batch: Any) -> Tensor | None:
@@ -22,8 +27,10 @@ def first_tensor(batch: Any) -> Tensor | None:
 class Meter:
     """The work done since the last reading. Its clock stands still during validation."""
 
-    def __init__(self, device: torch.device, ranks: int) -> None:
-        self.device, self.ranks = device, ranks
+    def __init__(self, trainer: "Trainer") -> None:
+        self.device, self.ranks = trainer.strategy.root_device, data_parallel_size(trainer)
+        # Where batches are padded to their longest row, only the data can give a count that ignores batching.
+        self._tokens_per_sample = getattr(trainer.datamodule, "tokens_per_sample", None)  # type: ignore[attr-defined]
         self.samples = self.tokens = self.ctx_len = 0
         self._seconds = 0.0
         self._since = time.perf_counter()
@@ -37,8 +44,9 @@ class Meter:
         if inputs.ndim != 2 or inputs.is_floating_point():
             return 0
         self.ctx_len = inputs.shape[1]
-        self.tokens += inputs.numel() * self.ranks
-        return inputs.numel() * self.ranks
+        tokens = len(inputs) * (self._tokens_per_sample or self.ctx_len) * self.ranks
+        self.tokens += tokens
+        return tokens
 
     def pause(self) -> None:
         if self.device.type != "cpu" and hasattr(torch, self.device.type):

@@ -1,4 +1,4 @@
-"""All use of Lightning's private loop state. tests/callbacks/test_progress.py and the resume tests hold it."""
+"""All use of Lightning's private loop state. test_resume_point.py, test_stopping.py and test_resume.py hold it."""
 
 import math
 import warnings

@@ -10,7 +10,6 @@ from torch import Tensor
 from .base import Companion, FolderCallback, UpdateClock, find
 from .meter import Meter
 from .progress import current_metrics, epoch_is_whole, epoch_metrics
-from .ranks import data_parallel_size
 
 if TYPE_CHECKING:
     from pytorch_lightning import LightningModule, Trainer
@@ -65,7 +64,7 @@ class RowRecorder(Companion):
             self._first_epoch = trainer.current_epoch
         for log in self._logs(trainer):
             log.begin(trainer)
-        self._meter = Meter(trainer.strategy.root_device, data_parallel_size(trainer))
+        self._meter = Meter(trainer)
         self._started = time.monotonic() - self._elapsed
         self._micro_losses: list[Tensor] = []
         self._update_tokens, self._rate = 0, math.nan

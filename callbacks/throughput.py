@@ -9,7 +9,7 @@ import torch
 from .base import Callback
 from .errors import require_at_least
 from .meter import Meter
-from .ranks import data_parallel_size, largest
+from .ranks import largest
 
 if TYPE_CHECKING:
     from pytorch_lightning import LightningModule, Trainer
@@ -48,7 +48,7 @@ class Throughput(Callback):
         self._peak = self.peak_tflops
         if self._peak is None and device.type == "cuda":
             self._peak = known_peak(torch.cuda.get_device_name(device), str(trainer.precision))
-        self._meter = Meter(device, data_parallel_size(trainer))
+        self._meter = Meter(trainer)
 
     def on_train_batch_end(
         self, trainer: "Trainer", pl_module: "LightningModule", outputs: Any, batch: Any, batch_idx: int

@@ -101,6 +101,11 @@ class WandbLog(RowLog):
             problem = "wandb has no login (run `wandb login`)"
         except Exception as error:
             problem = f"wandb did not accept the run ({_reason(error)})"
+            # The client's helper process holds on to the id of a run that timed out, until it is restarted.
+            if wandb.setup().most_recent_active_run is None:
+                wandb.teardown()
+            else:
+                self._identity["id"] = secrets.token_hex(6)
         run = self._start("offline", config)
         self._warn(f"{problem}, so it logs offline. Upload later with `wandb sync {Path(run.dir).parent}`.")
         return run

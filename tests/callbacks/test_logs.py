@@ -118,6 +118,20 @@ def test_a_row_every_50_steps_counts_all_50_and_shows_the_applied_rate(tmp_path,
         assert column(tmp_path, "utilization") == pytest.approx([0.1, 0.1])
 
 
+def test_a_datamodule_can_count_tokens_and_add_columns(tmp_path):
+    class Padded(pl.LightningDataModule):
+        tokens_per_sample = 5
+
+        def train_dataloader(self):
+            return texts()
+
+        def derived_metrics(self, row):
+            return {"passes": row["tokens"] / 40}
+
+    fit(tmp_path, [FileLog()], Bigram, Padded, max_steps=2)
+    assert [(row["tokens"], row["passes"]) for row in rows(tmp_path)] == [(10, 0.25), (20, 0.5)]
+
+
 def test_a_device_of_unknown_peak_speed_gets_no_utilisation(tmp_path):
     metrics = fit(tmp_path, [Throughput()], Bigram, texts, max_steps=2).callback_metrics
     assert set(metrics) == {"train/loss", "samples_per_s", "tokens_per_s", "peak_memory_gb"}

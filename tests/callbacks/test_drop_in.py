@@ -1,0 +1,136 @@
+"""The callbacks in other people's projects."""
+
+import json
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from functools import partial
+
+import pytest
+import pytorch_lightning as pl
+import yaml
+from torch.utils.data import DataLoader
+
+from lm_modules import callbacks
+from lm_modules.callbacks import EpochCheckpoint, FileLog, LRSchedule
+
+from ..conftest import ROOT
+from .strangers import Regressor, Stream, TwoOptimizers, column, fit, points, rows, saved
+
+# LossPlot and WandbLog take most of a second each. They have their own tests, and join in the subprocesses below.
+QUICK = [name for name in callbacks.__all__ if name not in ("LossPlot", "WandbLog")]
+
+
+def example(language):
+    return re.search(rf"```{language}\n(.*?)```", (ROOT / "docs/callbacks.md").read_text(), re.DOTALL)[1]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"max_steps": 6},
+        {"max_steps": 6, "model": partial(Regressor, as_dict=True), "accumulate_grad_batches": 3},
+        {"max_steps": 12, "model": TwoOptimizers},
+        {"max_steps": 12, "model": partial(TwoOptimizers, every=2)},
+        {"max_steps": 6, "train": lambda: DataLoader(Stream(), batch_size=4)},
+    ],
+    ids=["a tensor", "a dict, accumulated", "two optimisers", "manual accumulation", "no length"],
+)
+def test_all_together_beside_a_logger_and_a_model_checkpoint(tmp_path, options):
+    theirs, logger = pl.callbacks.ModelCheckpoint(monitor="val_loss"), pl.loggers.CSVLogger(tmp_path, "csv", "v")
+    used = [theirs, *(getattr(callbacks, name)() for name in QUICK)]
+    trainer = fit(tmp_path, used, val=points, logger=logger, enable_checkpointing=True, **options)
+    assert column(tmp_path, "step", of="samples_per_s") == [1, 2, 3, 4, 5, 6]
+    assert column(tmp_path, "lr", of="lr")[::5] == pytest.approx([0.01, 0.001])
+    assert {"best.ckpt", "step-6.ckpt"} <= set(saved(tmp_path))
+    assert "samples_per_s" in (tmp_path / "csv/v/metrics.csv").read_text()
+    [scores] = trainer.validate(dataloaders=points(), ckpt_path="best", verbose=False)
+    assert trainer.ckpt_path == theirs.best_model_path and scores["val_loss"] == theirs.best_model_score
+
+
+def test_a_run_resumes_from_the_projects_own_checkpoint(tmp_path):
+    def run(folder, max_epochs, **more):
+        used = [pl.callbacks.ModelCheckpoint(folder, "theirs"), LRSchedule(0.1, total_steps=10), FileLog()]
+        fit(folder, used, TwoOptimizers, max_epochs=max_epochs, enable_checkpointing=True, **more)
+        return [(row["step"], row["lr"], row["fit_loss"]) for row in rows(folder, "lr")]
+
+    run(tmp_path / "parts", 1)
+    assert run(tmp_path / "parts", 2, ckpt_path=tmp_path / "parts/theirs.ckpt") == run(tmp_path / "whole", 2)
+
+
+def test_three_callbacks_write_the_documented_files(tmp_path):
+    fit(tmp_path, [LRSchedule(init=6e-4, final=1e-5), EpochCheckpoint(tmp_path), FileLog(tmp_path)], max_steps=7)
+    names = sorted(path.name for path in tmp_path.glob("[!.]*"))
+    assert names == ["metrics.jsonl", "regressor-0.pth", "regressor-1.pth", "train_log.txt"]
+
+
+@pytest.mark.parametrize("package", ["lightning.pytorch", "pytorch_lightning"])
+def test_the_documented_classifier_learns_and_continues_after_ctrl_c(tmp_path, monkeypatch, package):
+    def run(folder, interrupt_at=None):
+        def training_step(module, batch):
+            if module.global_step == interrupt_at:
+                signal.raise_signal(signal.SIGINT)
+            return usual(module, batch)
+
+        monkeypatch.chdir(folder)
+        setup, last_line = example("python").replace("lightning.pytorch", package).rstrip().rsplit("\n", 1)
+        exec(setup.replace("pl.Trainer(", "pl.Trainer(accelerator='cpu', "), names := {"__name__": "example"})
+        usual, names["Classifier"].training_step = names["Classifier"].training_step, training_step
+        exec(last_line, names)
+        return column(folder / "stripes", "val_loss", of="val_loss")
+
+    (tmp_path / "stopped").mkdir()
+    with pytest.raises(SystemExit, match="130"):
+        run(tmp_path / "stopped", interrupt_at=32)
+    assert run(tmp_path / "stopped") == run(tmp_path)
+    assert rows(tmp_path / "stripes", "val_accuracy")[-1]["val_accuracy"] > 0.95
+
+
+PROJECT = """
+import importlib, json, sys
+package, ours, *order = sys.argv[1:]
+sys.argv[1:] = []
+for name in order:
+    if name.startswith("without:"):
+        sys.modules[name.removeprefix("without:")] = None
+    else:
+        importlib.import_module(name)
+loaded = [name for name in sys.modules if name.startswith("lm_modules.") and not name.startswith(ours)]
+loaded += [name for name in ("wandb", "deepspeed") if name in sys.modules]
+boring = importlib.import_module(package + ".demos.boring_classes")
+cli = importlib.import_module(package + ".cli")
+cli.LightningCLI(boring.BoringModel, args=["fit", "--config", "project.yaml"])
+print(json.dumps(loaded))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("package", "ours", "order"),
+    [
+        ("lightning.pytorch", "lm_modules.callbacks", ["lm_modules.callbacks", "lightning.pytorch"]),
+        ("lightning.pytorch", "copied", ["without:pytorch_lightning", "lightning.pytorch", "copied"]),
+        ("pytorch_lightning", "copied", ["without:lightning", "copied", "pytorch_lightning"]),
+        ("pytorch_lightning", "lm_modules.callbacks", ["lightning", "pytorch_lightning", "lm_modules.callbacks"]),
+    ],
+    ids=["ours first", "a copy, lightning alone", "a copy, pytorch_lightning alone", "ours last"],
+)
+def test_a_projects_own_command_line_takes_them_from_yaml(tmp_path, monkeypatch, package, ours, order):
+    if ours == "copied":
+        shutil.copytree(ROOT / "callbacks", tmp_path / ours)
+    else:
+        monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    config = yaml.safe_load(example("yaml").replace("lm_modules.callbacks", ours))
+    listed = [entry["class_path"] for entry in config["trainer"]["callbacks"]]
+    others = [f"{ours}.{name}" for name in callbacks.__all__ if f"{ours}.{name}" not in listed]
+    config["trainer"]["callbacks"] += [{"class_path": path} for path in others]
+    config["trainer"] |= {"accelerator": "cpu", "max_steps": 20, "log_every_n_steps": 10}
+    (tmp_path / "project.yaml").write_text(yaml.safe_dump(config))
+    command = [sys.executable, "-c", PROJECT, package, ours, *order]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert json.loads(result.stdout.splitlines()[-1]) == []
+    assert column(tmp_path, "lr")[-1] == pytest.approx(1e-4) and saved(tmp_path) == ["step-20.ckpt"]
+    assert all(any(tmp_path.glob(name)) for name in ("loss.png", "boringmodel-0.pth", "wandb/offline-run-*"))

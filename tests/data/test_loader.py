@@ -1,0 +1,77 @@
+import threading
+from itertools import islice
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from lm_modules.data.loader import Position, TrainLoader
+from lm_modules.errors import UserError
+
+
+def numbers(first, count):
+    samples = torch.arange(first, first + count)
+    return samples, samples + 1
+
+
+def rank_of(ranks=1, rank=0, accumulation=1, step=0):
+    """What the loader reads from a Trainer. tests/test_resume.py and tests/strategies use real ones."""
+    return SimpleNamespace(
+        distributed_sampler_kwargs={"num_replicas": ranks, "rank": rank},
+        accumulate_grad_batches=accumulation,
+        global_step=step,
+        strategy=SimpleNamespace(root_device=torch.device("cpu")),
+    )
+
+
+def samples(batches):
+    return [number for inputs, _ in batches for number in inputs.tolist()]
+
+
+@pytest.mark.parametrize("workers", [0, 3])
+@pytest.mark.parametrize(("ranks", "accumulation", "micro_bsz"), [(1, 1, 12), (1, 4, 3), (2, 3, 2), (6, 1, 2)])
+def test_every_division_gives_an_update_the_same_samples(ranks, accumulation, micro_bsz, workers):
+    epochs = [
+        list(TrainLoader(numbers, rank_of(ranks, rank, accumulation), Position(), micro_bsz, 5, workers))
+        for rank in range(ranks)
+    ]
+    assert {len(epoch) for epoch in epochs} == {5 * accumulation}
+    for update in range(5):
+        batches = [batch for epoch in epochs for batch in epoch[update * accumulation : (update + 1) * accumulation]]
+        assert sorted(samples(batches)) == list(range(12 * update, 12 * update + 12))
+
+
+def test_the_position_counts_batches_handed_out_and_not_those_read_ahead():
+    position, restored = Position(), Position()
+    list(islice(TrainLoader(numbers, rank_of(2, 1), position, 3, 100, workers=2), 4))
+    assert position.state_dict() == {"sample": 24}
+    batches = iter(TrainLoader(numbers, rank_of(step=4), restored, 5, 100))  # Lightning may open it this early.
+    restored.load_state_dict(position.state_dict())
+    assert samples([next(batches)]) == [24, 25, 26, 27, 28]
+
+
+def test_without_a_saved_position_the_step_decides():
+    position = Position()
+    assert samples(TrainLoader(numbers, rank_of(2, 1, 2, step=10), position, 1, 1)) == [41, 43]
+    assert samples(TrainLoader(numbers, rank_of(), position, 1, 2)) == [0, 1]  # Another Trainer starts afresh.
+
+
+def test_without_a_trainer_epochs_follow_one_another():
+    loader = TrainLoader(numbers, None, Position(), 2, 2)
+    assert samples([*loader, *loader]) == list(range(8))
+
+
+def test_a_workers_error_arrives_unchanged_at_its_batch_and_the_workers_end():
+    def read(first, count):
+        if first == 2:
+            raise UserError("Token 9 is too large.")
+        return numbers(first, count)
+
+    batches = iter(TrainLoader(read, None, Position(), 1, 50, workers=2))
+    assert samples(islice(batches, 2)) == [0, 1]
+    workers = [thread for thread in threading.enumerate() if thread.name.startswith("train-loader")]
+    with pytest.raises(UserError, match=r"^Token 9 is too large\.$"):
+        next(batches)
+    for thread in workers:
+        thread.join(30)
+    assert workers and not any(thread.is_alive() for thread in workers)
