@@ -1,7 +1,7 @@
-"""The element-wise work between RWKV's matrix products.
+"""The element-wise work between the networks' matrix products.
 
 Each function here is the definition. In float32 on a CPU, a kernel of the same name does its work in one pass over
-memory, and keeps no intermediate result for the backward pass.
+memory, and keeps no intermediate result for the backward pass. Under `torch.compile` the compiler fuses instead.
 """
 
 import functools
@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .cpu import LANES
+from .cpu import LANES, takes
 from .reference import precise
 
 HEAD_NORM_EPS = 64e-5
@@ -24,22 +24,24 @@ SHORTEST = 1e-12  # RWKV-7 scales no key up by more than the reciprocal of this.
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def kernels_apply(tensors: tuple[Tensor | None, ...]) -> bool:
-    if torch.compiler.is_compiling():  # The compiler does its own fusing.
-        return False
-    given = [x for x in tensors if x is not None]
-    return given[0].shape[-1] % LANES == 0 and all(x.is_cpu and x.dtype is torch.float32 for x in given)
+def fused(home: str, only_with_grad: bool = False) -> Callable[[Function], Function]:
+    """Send calls to the function of the same name in `cpu/<home>.py`, where that can take them.
 
-
-def fused(home: str) -> Callable[[Function], Function]:
-    """Send calls to the function of the same name in `cpu/<home>.py`, where that can take them."""
+    `only_with_grad` spares a model that needs no other kernel the second that Numba takes to load, unless it trains.
+    """
 
     def decorate(plain: Function) -> Function:
         kernel = functools.cache(lambda: getattr(import_module(f".cpu.{home}", __package__), plain.__name__))
 
         @functools.wraps(plain)
-        def choose(*tensors: Tensor | None) -> Any:
-            return kernel()(*tensors) if kernels_apply(tensors) else plain(*tensors)
+        def choose(*tensors: Any, **numbers: float) -> Any:
+            if (
+                takes(*tensors)
+                and tensors[0].shape[-1] % LANES == 0
+                and (torch.is_grad_enabled() or not only_with_grad)
+            ):
+                return kernel()(*tensors, **numbers)
+            return plain(*tensors, **numbers)
 
         return cast(Function, choose)
 
@@ -104,3 +106,13 @@ def output7(
     """Version 7's counterpart of `output6`, with a bonus for the newest token from r, k, v [B, T, H, N]."""
     bonus = (r * k * r_k).sum(-1, keepdim=True) * v
     return (_head_norm(y, weight, bias) + bonus) * gate.view(y.shape)
+
+
+@fused("llama", only_with_grad=True)
+def rms_norm(x: Tensor, weight: Tensor, *, eps: float) -> Tensor:
+    return F.rms_norm(x, weight.shape, weight, eps)
+
+
+@fused("llama", only_with_grad=True)
+def silu_gate(x: Tensor, gate: Tensor) -> Tensor:
+    return x * F.silu(gate)

@@ -14,7 +14,7 @@ from .reference import precise
 IGNORE = -100  # A target that counts in no loss.
 
 # The most logits in a chunk. Each chunk reads the whole head again, and an accelerator needs more work to be busy.
-CPU_CHUNK, ACCELERATOR_CHUNK = 2**24, 2**27
+CPU_CHUNK, ACCELERATOR_CHUNK = 2**24, 2**28
 
 
 def cross_entropy(logits: Tensor, targets: Tensor, penalty: float = 0.0) -> Tensor:

@@ -8,22 +8,30 @@ import math
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ...ops.elementwise import rms_norm, silu_gate
+from ...ops.linear import Linear
 from ..network import Head, Network, State
 from ..transformer import TiedHead, attend
 from .rotary import rotate, rotation
+
+
+class RMSNorm(nn.RMSNorm):
+    eps: float
+
+    def forward(self, x: Tensor) -> Tensor:
+        return rms_norm(x, self.weight, eps=self.eps)
 
 
 class Attention(nn.Module):
     def __init__(self, n_embd: int, n_head: int, n_kv_head: int, dropout: float) -> None:
         super().__init__()
         self.head_size, self.dropout = n_embd // n_head, dropout
-        self.query = nn.Linear(n_embd, n_embd, bias=False)
-        self.key = nn.Linear(n_embd, n_kv_head * self.head_size, bias=False)
-        self.value = nn.Linear(n_embd, n_kv_head * self.head_size, bias=False)
-        self.output = nn.Linear(n_embd, n_embd, bias=False)
+        self.query = Linear(n_embd, n_embd, bias=False)
+        self.key = Linear(n_embd, n_kv_head * self.head_size, bias=False)
+        self.value = Linear(n_embd, n_kv_head * self.head_size, bias=False)
+        self.output = Linear(n_embd, n_embd, bias=False)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, cache: dict[str, Any] | None) -> Tensor:
         heads = (*x.shape[:2], -1, self.head_size)
@@ -36,20 +44,20 @@ class Attention(nn.Module):
 class FeedForward(nn.Module):
     def __init__(self, n_embd: int, n_ffn: int) -> None:
         super().__init__()
-        self.gate = nn.Linear(n_embd, n_ffn, bias=False)
-        self.up = nn.Linear(n_embd, n_ffn, bias=False)
-        self.down = nn.Linear(n_ffn, n_embd, bias=False)
+        self.gate = Linear(n_embd, n_ffn, bias=False)
+        self.up = Linear(n_embd, n_ffn, bias=False)
+        self.down = Linear(n_ffn, n_embd, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down(F.silu(self.gate(x)) * self.up(x))
+        return self.down(silu_gate(self.up(x), self.gate(x)))
 
 
 class Block(nn.Module):
     def __init__(self, n_embd: int, n_head: int, n_kv_head: int, n_ffn: int, norm_eps: float, dropout: float) -> None:
         super().__init__()
-        self.att_norm = nn.RMSNorm(n_embd, norm_eps)
+        self.att_norm = RMSNorm(n_embd, norm_eps)
         self.att = Attention(n_embd, n_head, n_kv_head, dropout)
-        self.ffn_norm = nn.RMSNorm(n_embd, norm_eps)
+        self.ffn_norm = RMSNorm(n_embd, norm_eps)
         self.ffn = FeedForward(n_embd, n_ffn)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, cache: dict[str, Any] | None = None) -> Tensor:
@@ -78,7 +86,7 @@ class LLaMANetwork(Network):
         self.rotary = (n_embd // n_head, rope_base, rope_scaling)
         self.emb = None if tie_head else nn.Embedding(vocab_size, n_embd)
         self.blocks = nn.ModuleList(Block(n_embd, n_head, n_kv_head, n_ffn, norm_eps, dropout) for _ in range(n_layer))
-        self.norm = nn.RMSNorm(n_embd, norm_eps)
+        self.norm = RMSNorm(n_embd, norm_eps)
         self.head = (TiedHead if tie_head else Head)(n_embd, vocab_size)
 
     def features(self, tokens: Tensor, state: State | None) -> Tensor:

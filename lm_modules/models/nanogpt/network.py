@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...errors import UserError
+from ...ops.linear import Linear
 from ..network import Network, State
 from ..transformer import TiedHead, attend
 
@@ -16,8 +17,8 @@ class Attention(nn.Module):
     def __init__(self, n_embd: int, n_head: int, bias: bool, dropout: float) -> None:
         super().__init__()
         self.n_head, self.dropout = n_head, dropout
-        self.c_attn = nn.Linear(n_embd, 3 * n_embd, bias)
-        self.c_proj = nn.Linear(n_embd, n_embd, bias)
+        self.c_attn = Linear(n_embd, 3 * n_embd, bias)
+        self.c_proj = Linear(n_embd, n_embd, bias)
 
     def forward(self, x: Tensor, cache: dict[str, Any] | None) -> Tensor:
         query, key, value = self.c_attn(x).view(*x.shape[:2], 3, self.n_head, -1).unbind(2)
@@ -28,8 +29,8 @@ class FeedForward(nn.Module):
     def __init__(self, n_embd: int, bias: bool, gelu: str) -> None:
         super().__init__()
         self.approximate = "tanh" if gelu == "tanh" else "none"
-        self.c_fc = nn.Linear(n_embd, 4 * n_embd, bias)
-        self.c_proj = nn.Linear(4 * n_embd, n_embd, bias)
+        self.c_fc = Linear(n_embd, 4 * n_embd, bias)
+        self.c_proj = Linear(4 * n_embd, n_embd, bias)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.c_proj(F.gelu(self.c_fc(x), approximate=self.approximate))

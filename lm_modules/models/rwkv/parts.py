@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ...ops.elementwise import HEAD_NORM_EPS, blend
+from ...ops.linear import Linear
 
 Memory = dict[str, Any]  # What one sublayer keeps between calls: its last input, and the recurrence's state.
 
@@ -15,8 +16,8 @@ def parameter(*shape: int) -> nn.Parameter:
     return nn.Parameter(torch.empty(shape))
 
 
-def linear(n_in: int, n_out: int) -> nn.Linear:
-    return nn.Linear(n_in, n_out, bias=False)
+def linear(n_in: int, n_out: int) -> Linear:
+    return Linear(n_in, n_out, bias=False)
 
 
 def swap_last(x: Tensor, memory: Memory) -> Tensor:

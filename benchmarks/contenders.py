@@ -1,0 +1,110 @@
+"""The models that `speed.py` times, ours and the peers', each as a function that does one training update."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM, RwkvConfig, RwkvForCausalLM
+
+from lm_modules import RWKV, LLaMA, NanoGPT
+from lm_modules.models.module import LanguageModel
+from lm_modules.ops import dispatch, linear, reference
+
+
+class Shape(NamedTuple):
+    n_layer: int
+    n_embd: int
+    n_head: int  # Of the transformers. RWKV has its default heads of 64.
+    ctx_len: int
+    batch: int
+    vocab_size: int
+
+
+SHAPES = {
+    "small": Shape(4, 128, 4, 64, 12, 65),
+    "wide": Shape(6, 512, 8, 1024, 1, 256),
+    "long": Shape(6, 512, 8, 8192, 1, 256),
+    "vocab": Shape(4, 256, 4, 512, 4, 50_304),
+}
+RWKVS = ["rwkv4", "rwkv5", "rwkv6", "rwkv7"]
+OURS = [*RWKVS, "llama", "nanogpt"]
+
+
+@dataclass(frozen=True)
+class Contender:
+    model: str  # One of OURS, `hf-rwkv`, `hf-gpt2`, `hf-llama` or `matmul`.
+    shape: str = ""
+    variant: str = ""  # Ours may be `plain` (on the plain recurrence) or `compiled`, and `matmul` may be `onednn`.
+
+    def __str__(self) -> str:
+        return " ".join(filter(None, [self.model, self.variant, self.shape]))
+
+
+class Work(NamedTuple):
+    step: Callable[[], Any]
+    tokens: int
+    flops: int  # 0 where they are not counted.
+
+
+def ours(name: str, shape: Shape, **settings: Any) -> LanguageModel:
+    settings |= {key: getattr(shape, key) for key in ("n_layer", "n_embd", "ctx_len", "vocab_size")}
+    if name in RWKVS:
+        return RWKV(version=int(name[-1]), **settings)
+    return {"llama": LLaMA, "nanogpt": NanoGPT}[name](n_head=shape.n_head, **settings)
+
+
+def peer(name: str, shape: Shape) -> nn.Module:
+    """transformers' model of this shape, with its defaults but for dropout and the cache."""
+    n_layer, n_embd, n_head, ctx_len, _, vocab_size = shape
+    settings = {"vocab_size": vocab_size, "hidden_size": n_embd, "num_hidden_layers": n_layer, "use_cache": False}
+    settings |= {"max_position_embeddings": ctx_len, "bos_token_id": 0, "eos_token_id": 0}
+    if name == "hf-rwkv":
+        return RwkvForCausalLM(RwkvConfig(**settings))
+    if name == "hf-gpt2":
+        return GPT2LMHeadModel(GPT2Config(n_head=n_head, resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0, **settings))
+    with torch.device("meta"):
+        n_ffn = ours("llama", shape).settings["n_ffn"]
+    return LlamaForCausalLM(LlamaConfig(num_attention_heads=n_head, intermediate_size=n_ffn, **settings))
+
+
+def prepare(contender: Contender, device: str = "cpu") -> Work:
+    """Build a contender. A `plain` one changes the dispatcher, so it needs a process of its own."""
+    torch.manual_seed(0)
+    if contender.model == "matmul":
+        a, b, product = torch.randn(3, 4096, 4096, device=device)
+        if contender.variant == "onednn":
+            return Work(lambda: linear.onednn_linear(a, b), 0, 2 * 4096**3)
+        return Work(lambda: torch.mm(a, b, out=product), 0, 2 * 4096**3)
+
+    shape = SHAPES[contender.shape]
+    model: Any
+    if contender.model in OURS:
+        model = ours(contender.model, shape)
+        flops = model.flops_per_token(shape.ctx_len)
+        if contender.variant == "plain":
+            dispatch.backend = lambda op, v: reference
+        if contender.variant == "compiled":
+            for block in model.network.blocks:
+                block.compile()
+    else:
+        model, flops = peer(contender.model, shape), 0
+    model.to(device).train()
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(parameters, lr=6e-4, fused=True)
+
+    def loss(inputs: Tensor, targets: Tensor) -> Tensor:
+        if contender.model in OURS:
+            return model.training_step((inputs, targets))
+        return F.cross_entropy(model(inputs).logits.flatten(0, 1), targets.flatten())
+
+    def step() -> None:
+        tokens = torch.randint(shape.vocab_size, (shape.batch, shape.ctx_len + 1), device=device)
+        optimizer.zero_grad()
+        loss(tokens[:, :-1], tokens[:, 1:]).backward()
+        nn.utils.clip_grad_norm_(parameters, 1.0)
+        optimizer.step()
+
+    return Work(step, shape.batch * shape.ctx_len, shape.batch * shape.ctx_len * flops)
