@@ -45,8 +45,9 @@ class Run:
         self.parameters = sum(weight.numel() for weight in self.model.parameters())
         self.trust = {key: value for key, value in self.model.settings.items() if key == "trust_remote_code"}
         self.plan = plan(self.trainer_settings, self.model)
+        self.tokens_per_sample = self.data.tokens_per_sample if config.data.path else self.data.ctx_len
         self.tokens_per_step = (
-            self.data.ctx_len * self.data.micro_bsz * self.accumulation * self.plan.data_parallel_size
+            self.tokens_per_sample * self.data.micro_bsz * self.accumulation * self.plan.data_parallel_size
         )
         self.folder = self._folder()
 
@@ -82,7 +83,6 @@ class Run:
             "data": self.data.fingerprint if config.data.path else None,
             "data.ctx_len": self.data.ctx_len,
             "data.epoch_steps": self.data.epoch_steps,
-            "data.mix": config.data.mix,
             "data.seed": config.data.seed,
             "seed_everything": config.seed_everything,
             "weights": choice.weights and choice.weights.fingerprint,

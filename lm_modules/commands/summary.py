@@ -12,9 +12,11 @@ def summary(run: Run) -> str:
     model, data, plan = run.model, run.data, run.plan
     trainable = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
     frozen = run.parameters - trainable
+    sample = f"context {data.ctx_len:,}"
+    if run.tokens_per_sample != data.ctx_len:
+        sample = f"a mean example of {run.tokens_per_sample:,}"
     factors = (
-        f"context {data.ctx_len:,} × batch {data.micro_bsz} × accumulation {run.accumulation} "
-        f"× replicas {plan.data_parallel_size}"
+        f"{sample} × batch {data.micro_bsz} × accumulation {run.accumulation} × replicas {plan.data_parallel_size}"
     )
     length = "no fixed length" if run.total_steps is None else f"{run.total_steps:,} steps in all"
     schedule = run.callbacks.get("lr")

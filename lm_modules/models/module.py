@@ -113,6 +113,10 @@ class LanguageModel(Steps):
         """Give a value to every tensor that is still on the meta device."""
         fill(self.network, self.initial_tensor)
 
+    def cpu(self) -> "LanguageModel":
+        """Lightning calls this after any error. On a model that is still empty, it would fail and hide that error."""
+        return self if any(weight.is_meta for weight in self.parameters()) else super().cpu()
+
     def setup(self, stage: str) -> None:
         datamodule = getattr(self.trainer, "datamodule", None)
         self.tokenizer_record = self.tokenizer_record or getattr(datamodule, "tokenizer_record", None)
@@ -135,7 +139,8 @@ class LanguageModel(Steps):
         if self.settings["compile"] and not self._compiled:
             # Block by block: the compiler's work is shared between blocks, and sharding hooks stay outside it.
             for block in self.network.blocks:
-                block.compile()
+                # In torch 2.11 that pass returns gradients of the wrong shape on a GPU.
+                block.compile(options={"triton.mix_order_reduction": False})
             self._compiled = True
 
     def _strategy(self) -> Any:

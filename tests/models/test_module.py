@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from pytorch_lightning import Callback
 from pytorch_lightning.strategies import ModelParallelStrategy
 
 from lm_modules import RWKV, LLaMA, NanoGPT
@@ -108,6 +109,17 @@ def test_operations_per_token_agree_with_torchs_counter():
         model(batches(1, rows=1)[0][0]).sum().backward()
     products = counter.get_flop_counts()["Global"][torch.ops.aten.mm]
     assert model.flops_per_token(19) == products / 19 + 6 * 2 * 32 * 19
+
+
+def test_an_error_before_the_model_is_filled_comes_through():
+    class Failing(Callback):
+        def setup(self, *_, **__):
+            raise KeyError("the cause")
+
+    with torch.device("meta"):
+        model = RWKV(**SIZES)
+    with pytest.raises(KeyError, match="the cause"):
+        quiet_trainer(max_steps=1, callbacks=[Failing()]).fit(model, loader(batches(1)))
 
 
 def test_lightnings_own_sharding_strategy_is_refused():
