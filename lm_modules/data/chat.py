@@ -89,7 +89,8 @@ def _normal(message: Any) -> dict[str, Any]:
         content = "".join(part["text"] for part in content)
     if not (isinstance(role, str) and isinstance(content, str)):
         raise UserError("each message needs text under `role` and under `content`.")
-    role = _ROLES.get(role.lower(), role.lower())
+    role = role.strip().lower()
+    role = _ROLES.get(role, role)
     if role not in ("system", "developer", "user", "assistant", "tool"):
         raise UserError(f"a message has the role {role[:40]!r}. Use system, user, assistant or tool.")
     return {"role": role, "content": content}

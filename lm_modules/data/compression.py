@@ -7,7 +7,7 @@ import re
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from functools import lru_cache
 from pathlib import Path
 from typing import IO, Any
 
@@ -20,10 +20,14 @@ _BZIP2 = re.compile(rb"BZh[1-9]1AY&SY")
 _FAULTS = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, RuntimeError)
 
 
+@lru_cache(maxsize=1)  # Reading the directory again for each member would take quadratic time.
+def _archive(path: Path, changed: int) -> zipfile.ZipFile:
+    return zipfile.ZipFile(path)
+
+
 def zip_members(path: Path) -> list[str]:
     try:
-        with zipfile.ZipFile(path) as archive:
-            return [member.filename for member in archive.infolist() if not member.is_dir()]
+        return [member.filename for member in _archive(path, path.stat().st_ctime_ns).infolist() if not member.is_dir()]
     except _FAULTS as error:
         raise UserError(f"{path} is a damaged or truncated zip archive ({error}). Copy or download it again.") from None
 
@@ -34,17 +38,20 @@ def read_blocks(
     """The content, unpacked. `advance` is told how many bytes of the file on disk each block took."""
     unpacked = 0
     try:
-        with ExitStack() as stack:
-            raw = stack.enter_context(path.open("rb"))
-            stream: Any = raw
-            if member is not None:
-                stream = stack.enter_context(stack.enter_context(zipfile.ZipFile(raw)).open(member))
-            position = raw.tell()
+        stream: Any
+        if member is None:
+            stream, ratio = path.open("rb"), 1.0
+        else:
+            archive = _archive(path, path.stat().st_ctime_ns)
+            entry = archive.getinfo(member)
+            stream, ratio = archive.open(entry), entry.compress_size / max(1, entry.file_size)
+        with stream:
+            position = 0
             for block in _unpack(stream, size):
                 unpacked += len(block)
                 if advance:
-                    advance(raw.tell() - position)
-                    position = raw.tell()
+                    advance(int((stream.tell() - position) * ratio))
+                    position = stream.tell()
                 yield block
     except PermissionError:
         raise UserError(f"You have no permission to read {path}.") from None

@@ -123,7 +123,7 @@ class Corpus:
         count = sum(int((part > self.settings.ctx_len).sum()) for part in lengths)
         if count:
             warnings.warn(
-                f"{count} of {sum(map(len, lengths))} examples are truncated to the context of {self.settings.ctx_len}. "
+                f"{count} of {sum(map(len, lengths))} examples are truncated to a context of {self.settings.ctx_len}. "
                 f"A data.ctx_len of {max(part.max() for part in lengths)} would hold them all.",
                 stacklevel=2,
             )

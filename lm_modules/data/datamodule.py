@@ -110,7 +110,9 @@ class TokenData(LightningDataModule):
         self.open()
 
     def setup(self, stage: str | None = None) -> None:
-        self.open()
+        # Lightning warns of a missing or empty loader, unless validation is turned off.
+        if not self.open().val and self.trainer and stage == "fit":
+            self.trainer.limit_val_batches = 0
 
     @property
     def vocab_size(self) -> int:

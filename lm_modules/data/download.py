@@ -2,10 +2,11 @@
 
 import hashlib
 import re
+import string
 from http.client import HTTPException
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 from urllib.request import Request, urlopen
 
 from tqdm import tqdm
@@ -16,8 +17,15 @@ from .cache import cached, digest
 
 def download(url: str) -> Path:
     """The local copy. A checksum follows the URL as in pip: `https://host/corpus.zip#sha256=HEX`."""
-    parts = urlsplit(url)
+    try:
+        parts = urlsplit(url)
+    except ValueError as error:
+        raise UserError(f"The data's URL is malformed: {error}.") from None
     shown = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"  # A query may hold a key.
+    if parts.username:
+        raise UserError(
+            f"{shown}: a name and password in a URL are not supported. Download the file and give its path."
+        )
     checksum = re.fullmatch(r"(sha256|sha512|sha1|md5)=([0-9a-f]+)", parts.fragment.lower())
     if parts.fragment and not checksum:
         raise UserError(f"{shown}: write the checksum after the URL as #sha256=HEX (or sha512, sha1, md5).")
@@ -26,7 +34,7 @@ def download(url: str) -> Path:
     def fetch(folder: Path) -> dict[str, Any]:
         hasher = hashlib.new(checksum[1] if checksum else "sha256")
         try:
-            request = Request(parts._replace(fragment="").geturl().replace(" ", "%20"))
+            request = Request(quote(parts._replace(fragment="").geturl(), safe=string.punctuation))
             request.add_header("User-Agent", "lm-modules")
             response = urlopen(request, timeout=60)
         except (OSError, HTTPException, ValueError) as error:

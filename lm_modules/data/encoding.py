@@ -1,9 +1,10 @@
 """Sources to blocks of tokens, streaming. The tokenizer's threads work while this one reads and writes."""
 
+import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from itertools import chain, groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +18,8 @@ from .records import place
 from .vocabularies.base import Tokenizer, flatten
 from .vocabularies.simple import ByteTokenizer, UnknownCharacter
 
-_BATCH = 1 << 20  # Characters.
+_CHARS_PER_CORE = 1 << 19  # In one batch.
+Item = tuple[list[str], Any]  # Texts to encode, and a plan of what to do with their tokens.
 
 
 class Block(NamedTuple):
@@ -25,13 +27,6 @@ class Block(NamedTuple):
     ends: Sequence[int]  # Of the documents or examples that end in this block, from its start.
     scored: np.ndarray | None = None
     answers: Sequence[int] = ()
-
-
-@dataclass
-class Batch:
-    texts: list[str] = field(default_factory=list)
-    plans: list[Any] = field(default_factory=list)  # What to do with the tokens of the texts.
-    size: int = 0
 
 
 class Encoder:
@@ -43,64 +38,71 @@ class Encoder:
 
     def documents(self, sources: Sequence[Source], close_last: bool) -> Iterator[Block]:
         """A record is a document, and so is a text file. Without `close_last`, no end token follows a last file."""
-        for i, source in enumerate(sources):
-            if source.format != "text":
-                yield from self._encode(source, self._records(source), self._join)
-            elif isinstance(self.tokenizer, ByteTokenizer):
-                for block in source.blocks(self.advance):
-                    self.bytes += len(block)
-                    yield Block(np.frombuffer(block, np.uint8), [])
-                yield Block(flatten([]), [0])
-            else:
-                closed = self.tokenizer.eos_id is not None and (close_last or i < len(sources) - 1)
-                yield Block(flatten([self.tokenizer.start_ids]), [])
-                yield from self._encode(source, self._text(source), self._join)
-                yield Block(flatten([self.tokenizer.end_ids] if closed else []), [int(closed)])
+        unaltered = isinstance(self.tokenizer, ByteTokenizer)
+        for as_bytes, run in groupby(sources, lambda source: unaltered and source.format == "text"):
+            group = list(run)
+            if as_bytes:
+                yield from self._bytes(group)
+                continue
+            items = (
+                self._text(source, close_last or source is not sources[-1])
+                if source.format == "text"
+                else self._records(source)
+                for source in group
+            )
+            yield from self._encode(group, chain.from_iterable(items), self._join)
 
     def examples(self, sources: Sequence[Source]) -> Iterator[Block]:
         chat = Chat(self.tokenizer)
+        return self._encode(
+            sources, chain.from_iterable(self._examples(source, chat) for source in sources), self._mark
+        )
+
+    def _bytes(self, sources: Sequence[Source]) -> Iterator[Block]:
         for source in sources:
-            yield from self._encode(source, self._examples(source, chat), self._mark)
+            for block in source.blocks(self.advance):
+                self.bytes += len(block)
+                yield Block(np.frombuffer(block, np.uint8), [])
+            yield Block(flatten([]), [0])
 
     def _count(self, text: str, source: Source, line: int) -> None:
         self.bytes += len(text) if text.isascii() else len(_utf8(text, source, line))
         self.chars += len(text)
 
-    def _text(self, source: Source) -> Iterator[tuple[list[str], Any]]:
+    def _text(self, source: Source, close: bool) -> Iterator[Item]:
+        yield [""], (self.tokenizer.start_ids, 0, None)
         for text, chars, tokens in cut(source.text(self.advance), self.tokenizer):
             self._count(text[chars:], source, 0)
-            yield [text], (tokens, False, False)
+            yield [text], ([], tokens, None)
+        yield [""], ([], 0, self.tokenizer.end_ids if close and self.tokenizer.eos_id is not None else [])
 
-    def _records(self, source: Source) -> Iterator[tuple[list[str], Any]]:
+    def _records(self, source: Source) -> Iterator[Item]:
+        start, end = self.tokenizer.start_ids, self.tokenizer.end_ids
         for line, text in self.fields.documents(source, self.advance):
             self._count(text, source, line)
             if not text:
                 self.left_out += 1
             elif len(text) <= 2 * SIZE:
-                yield [text], (0, True, True)
+                yield [text], (start, 0, end)
             else:
-                pieces = list(cut([text], self.tokenizer))
-                for i, (piece, _, tokens) in enumerate(pieces):
-                    yield [piece], (tokens, i == 0, i == len(pieces) - 1)
+                yield [""], (start, 0, None)
+                yield from (([piece], ([], tokens, None)) for piece, _, tokens in cut([text], self.tokenizer))
+                yield [""], ([], 0, end)
 
-    def _join(self, plans: list[Any], runs: Sequence[Any]) -> Block:
-        start_ids, end_ids = self.tokenizer.start_ids, self.tokenizer.end_ids if any(p[2] for p in plans) else []
-        parts, ends, count = [], [], 0
-        for (repeated, first, last), run in zip(plans, runs, strict=True):
-            if first and start_ids:
-                parts.append(start_ids)
-                count += len(start_ids)
-            if repeated:
-                run = run[repeated:]
-            parts.append(run)
-            count += len(run)
-            if last:
-                parts.append(end_ids)
-                count += len(end_ids)
+    def _join(self, plans: list[tuple[list[int], int, list[int] | None]], runs: Sequence[Any]) -> Block:
+        """A plan has the ids to put first, the number to drop, and the ids that end the document, if it ends here."""
+        parts: list[Any] = []
+        ends, count = [], 0
+        for (start, repeated, end), run in zip(plans, runs, strict=True):
+            parts += (start, run[repeated:] if repeated else run)
+            count += len(start) + len(run) - repeated
+            if end is not None:
+                parts.append(end)
+                count += len(end)
                 ends.append(count)
         return Block(flatten(parts), ends)
 
-    def _examples(self, source: Source, chat: Chat) -> Iterator[tuple[list[str], Any]]:
+    def _examples(self, source: Source, chat: Chat) -> Iterator[Item]:
         """Three texts a segment: its context, both together, and itself."""
         for line, segments in self.fields.examples(source, self.advance, chat):
             if not segments:
@@ -138,33 +140,34 @@ class Encoder:
         return Block(flatten([tokens]), ends, np.array(scored), answers)
 
     def _encode(
-        self, source: Source, items: Iterable[tuple[list[str], Any]], finish: Callable[[list[Any], Any], Block]
+        self, sources: Sequence[Source], items: Iterable[Item], finish: Callable[[list[Any], Any], Block]
     ) -> Iterator[Block]:
         pending: deque[tuple[list[Any], Future[Any]]] = deque()
         try:
             with ThreadPoolExecutor(1) as pool:
-                for batch in _batches(items):
-                    pending.append((batch.plans, pool.submit(self.tokenizer.encode_batch, batch.texts)))
+                for texts, plans in _batches(items):
+                    pending.append((plans, pool.submit(self.tokenizer.encode_batch, texts)))
                     if len(pending) > 2:
                         plans, runs = pending.popleft()
                         yield finish(plans, runs.result())
                 for plans, runs in pending:
                     yield finish(plans, runs.result())
         except UnknownCharacter as error:
-            raise UnknownCharacter(error.character, _find(error.character, source)) from None
+            raise UnknownCharacter(error.character, _find(error.character, sources)) from None
 
 
-def _batches(items: Iterable[tuple[list[str], Any]]) -> Iterator[Batch]:
-    batch = Batch()
-    for texts, plan in items:
-        batch.texts += texts
-        batch.plans.append(plan)
-        batch.size += sum(map(len, texts)) + 32
-        if batch.size >= _BATCH:
-            yield batch
-            batch = Batch()
-    if batch.texts:
-        yield batch
+def _batches(items: Iterable[Item]) -> Iterator[tuple[list[str], list[Any]]]:
+    limit = min(os.cpu_count() or 1, 32) * _CHARS_PER_CORE
+    texts, plans, size = [], [], 0
+    for more, plan in items:
+        texts += more
+        plans.append(plan)
+        size += sum(map(len, more)) + 32
+        if size >= limit:
+            yield texts, plans
+            texts, plans, size = [], [], 0
+    if texts:
+        yield texts, plans
 
 
 def _utf8(text: str, source: Source, line: int) -> bytes:
@@ -176,10 +179,12 @@ def _utf8(text: str, source: Source, line: int) -> bytes:
         ) from None
 
 
-def _find(character: str, source: Source) -> str:
-    line = 1
-    for block in source.text() if source.format != "parquet" else ():
-        if character in block:
-            return place(source, line + block.count("\n", 0, block.index(character))) + ","
-        line += block.count("\n")
-    return str(source)
+def _find(character: str, sources: Sequence[Source]) -> str:
+    """Where a character first stands. In Parquet, or written as an escape, it is not found."""
+    for source in sources:
+        line = 1
+        for block in source.text() if source.format != "parquet" else ():
+            if character in block:
+                return place(source, line + block.count("\n", 0, block.index(character))) + ","
+            line += block.count("\n")
+    return str(sources[0]) + (", or a later file," if len(sources) > 1 else "")

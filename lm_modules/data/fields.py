@@ -1,6 +1,7 @@
 """What a record means: a document, or an example whose answers are scored."""
 
 import json
+import re
 import string
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -10,6 +11,9 @@ from ..errors import UserError
 from .chat import Chat, Segment
 from .formats import Source
 from .records import place, read_records
+
+_CHAT_KEYS = ("messages", "conversations")  # The second is ShareGPT's.
+_NAMING = re.compile(r"(id|url|name|path|source|label)$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,8 @@ class Fields:
         if self.answer_template is not None or self.text_key:
             return not self.text_key
         _, record = next(read_records(source), (0, None))
-        return isinstance(record, dict) and ("messages" in record or {"prompt", "completion"} <= record.keys())
+        keys = set(record) if isinstance(record, dict) else set()
+        return not keys.isdisjoint(_CHAT_KEYS) or {"prompt", "completion"} <= keys
 
     def documents(self, source: Source, advance: Callable[[int], Any] | None) -> Iterator[tuple[int, str]]:
         """Each record's line and text, which is empty where the field is null."""
@@ -55,6 +60,9 @@ class Fields:
             try:
                 if type(record) is dict:
                     key = key or _text_key(record)
+                    # A first record that lacks its text must not pass another field off as the text.
+                    if key != "text" and not self.text_key and record.get(key) and _text_key(record) != key:
+                        raise UserError(f"the text is not under {key!r}, as it was before. Set data.text_key.")
                     record = record[key] if key in record else _lookup(record, key, "data.text_key")
                 if record is not None and type(record) is not str:
                     what = f"the field {key!r}" if key else "the record"
@@ -77,8 +85,8 @@ class Fields:
     def _segments(self, record: Any, chat: Chat) -> list[Segment]:
         if not isinstance(record, dict):
             raise UserError(f"the record is {_shown(record)}, not an object with fields.")
-        if self.answer_template is None and "messages" in record:
-            return chat.segments(record["messages"])
+        if self.answer_template is None and (key := next((key for key in _CHAT_KEYS if key in record), None)):
+            return chat.segments(record[key])
         if self.answer_template is None and isinstance(record.get("prompt"), list):
             if not isinstance(record.get("completion"), list):
                 raise UserError("`prompt` is a list of messages, so `completion` must be one too.")
@@ -95,8 +103,11 @@ def _text_key(record: dict[str, Any]) -> str:
     strings = [key for key, value in record.items() if isinstance(value, str)]
     if "text" in record:
         return "text"
-    if len(named) == 1 or len(strings) == 1:
-        return (named or strings)[0]
+    if len(named) == 1:
+        return named[0]
+    # The only string is the text, unless it just names a record whose content has another form.
+    if len(strings) == 1 and not _NAMING.search(strings[0]) and list not in map(type, record.values()):
+        return strings[0]
     raise UserError(
         f"there is no field `text` among {_names(record)}. Name the field in data.text_key, "
         "or set data.prompt_template and data.answer_template to train on answers."

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+import numpy as np
+
 from ..errors import UserError
 from .binidx import open_binidx
 from .compression import read_blocks, zip_members
@@ -15,6 +17,7 @@ from .locate import RECORD_SUFFIXES, TOKEN_SUFFIXES, beside, choose, content_suf
 from .stream import TokenFile
 from .text import decode_blocks, detect_encoding, is_binary
 from .token_files import LLMC_MAGICS, NUMPY_MAGIC, RAW_TYPES, likely_type, open_llmc, open_numpy, open_raw
+from .vocabularies.tables import read_meta
 
 _ENCODINGS = ("utf-8", "utf-16le")  # RWKV-LM's names for plain text.
 _DOCUMENT_FORMATS = ("text", "jsonl", "parquet", *_ENCODINGS)
@@ -99,8 +102,10 @@ def _token_file(path: Path, magic: bytes, format: str) -> TokenFile | None:
         return open_raw(path, format)
     elif suffix != ".bin":
         return None
-    elif beside(path, "meta.pkl"):  # nanoGPT writes uint16, and some of its forks write bytes.
-        return open_raw(path, likely_type(path) or "uint16")
+    elif meta := beside(path, "meta.pkl"):
+        # nanoGPT writes uint16. Some of its forks write a small vocabulary as bytes, and then no half is always zero.
+        small = 0 < read_meta(meta).get("vocab_size", 0) <= 256
+        return open_raw(path, "uint8" if small and np.fromfile(path, "<u2", 4096).max(initial=0) > 255 else "uint16")
     else:
         likely = likely_type(path)
         raise UserError(
@@ -141,4 +146,4 @@ def _starts_with_record(head: str) -> bool:
         _, end = json.JSONDecoder(strict=False).raw_decode(head, head.index("{"))
     except (ValueError, RecursionError):
         return match[1] is not None or "\n" not in head.strip()  # The record may run past the head.
-    return head[end:].lstrip()[:1] in ("", "{", ",", "]")
+    return head[end:].lstrip(" \t\r\n\ufeff")[:1] in ("", "{", ",", "]")

@@ -45,24 +45,31 @@ def locate(names: Iterable[str]) -> Files:
     """Each name is a file, a binidx prefix, a folder, a glob, a URL or `builtin`."""
     files = Files()
     for name in names:
-        if not name.strip():
-            raise UserError("The data's path is empty. Give a file, a folder, a glob or a URL.")
-        path = Path(name).expanduser()
-        if name == "builtin":
-            files.train.append(_builtin())
-        elif re.match("https?://", name, re.IGNORECASE):
-            files.train.append(download(name))
-        elif path.is_file():
-            files.train.append(_tokens_of(path) if path.suffix.lower() == ".idx" else path)
-        elif pair := beside(path, path.name + ".bin"):
-            files.train.append(pair)
-        elif path.is_dir():
-            _add_folder(files, path)
-        elif path.exists():
-            raise UserError(f"{name} is a pipe or a device. Save its content to a file, since it is read many times.")
-        else:
-            files.train += _matches(path)
+        try:
+            _add(files, name)
+        except OSError as error:
+            raise UserError(f"Cannot read {error.filename or name}: {error.strerror}.") from None
     return files
+
+
+def _add(files: Files, name: str) -> None:
+    if not name.strip():
+        raise UserError("The data's path is empty. Give a file, a folder, a glob or a URL.")
+    path = Path(os.path.expanduser(name))
+    if name == "builtin":
+        files.train.append(_builtin())
+    elif re.match("https?://", name, re.IGNORECASE):
+        files.train.append(download(name))
+    elif path.is_file():
+        files.train.append(_tokens_of(path) if path.suffix.lower() == ".idx" else path)
+    elif pair := beside(path, path.name + ".bin"):
+        files.train.append(pair)
+    elif path.is_dir():
+        _add_folder(files, path)
+    elif path.exists():
+        raise UserError(f"{name} is a pipe or a device. Save its content to a file, since it is read many times.")
+    else:
+        files.train += _matches(path)
 
 
 def beside(path: Path, name: str) -> Path | None:
@@ -94,7 +101,9 @@ def _natural(path: PurePath) -> list[str | int]:
 def _add_folder(files: Files, folder: Path) -> None:
     names: list[Path] = []
     for parent, folders, children in os.walk(folder, followlinks=True, onerror=_refuse):
-        folders[:] = [name for name in folders if not _SYSTEM.fullmatch(name)]
+        # A link back to a parent would repeat the corpus.
+        real = Path(parent).resolve()
+        folders[:] = [n for n in folders if not (_SYSTEM.fullmatch(n) or real.is_relative_to((real / n).resolve()))]
         names += [Path(parent, name).relative_to(folder) for name in children if not _SYSTEM.fullmatch(name)]
     # An empty note is a stray. An empty shard is a fault, which opening it reports.
     chosen = choose(name for name in names if name.suffix.lower() in TOKEN_SUFFIXES or _has_content(folder / name))
@@ -113,7 +122,7 @@ def _has_content(path: Path) -> bool:
 
 
 def _refuse(error: OSError) -> None:
-    raise UserError(f"Cannot read the folder {error.filename}: {error.strerror}.")
+    raise error
 
 
 def _split_of(name: Path) -> str | None:

@@ -25,14 +25,17 @@ def read_records(source: Source, advance: Callable[[int], Any] | None = None) ->
     if source.format == "parquet":
         return _parquet(source, advance)
     blocks = source.text(advance)
-    head = next(blocks, "")
+    head = ""
+    while len(head) < 4096 and (block := next(blocks, "")):
+        head += block
     # An array, or objects spread over many lines as `jq` prints them.
     read = _values if re.match(r"\s*(\[|\{\s*\n)", head) else _lines
     return read(source, chain([head], blocks))
 
 
 def _lines(source: Source, blocks: Iterable[str]) -> Iterator[tuple[int, Any]]:
-    number, waiting, size = 0, [], 0
+    waiting: list[str] = []  # The start of a line that has no end yet.
+    number = size = 0
     for block in chain(blocks, ["\n"]):
         *lines, rest = block.split("\n")
         if size + len(lines[0] if lines else rest) > MAX_SIZE:
@@ -134,11 +137,13 @@ def _parquet(source: Source, advance: Callable[[int], Any] | None) -> Iterator[t
     try:
         with source.path.open("rb") as stream:
             file = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-            for batch in file.iter_batches(256, use_threads=False):
+            # Python has no type for nanoseconds.
+            columns = [column.name for column in file.schema_arrow if not pyarrow.types.is_temporal(column.type)]
+            for batch in file.iter_batches(256, columns=columns, use_threads=False):
                 if advance:
                     advance(size * len(batch) // file.metadata.num_rows)
                 for record in batch.to_pylist():
                     number += 1
                     yield number, record
-    except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
+    except (pyarrow.ArrowException, OSError, ValueError) as error:
         raise UserError(f"{source} is damaged or truncated Parquet, after row {number} ({error}).") from None

@@ -80,7 +80,8 @@ def likely_type(path: Path) -> str | None:
     words = words[words != 0]  # Padding, and the holes of a sparse file, tell nothing.
     if len(words) < 8:
         return None
-    if words.max() < 1 << 19 and np.mean(words & 0xFFFF > 7) > 0.5:  # No vocabulary is larger.
+    # No vocabulary exceeds 2**19. Pairs of uint16 ids below 8 would not either.
+    if words.max() < 1 << 16 or (words.max() < 1 << 19 and (words & 0xFFFF).max() > 7):
         return "uint32"
     low, high = words.view("u1").reshape(-1, 2).T
     if not high.any():

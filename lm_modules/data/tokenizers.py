@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
+from tqdm.auto import tqdm
 
 from ..errors import UserError
 from .text import decode_text, detect_encoding
@@ -28,7 +28,8 @@ class _NoBar(tqdm):
     """The hub draws a bar even for files that it has, and a tokenizer is small."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs | {"disable": True})
+        kwargs["disable"] = True
+        super().__init__(*args, **kwargs)
 
 
 def from_record(record: dict[str, Any]) -> Tokenizer:

@@ -77,6 +77,8 @@ class Tokenizer:
 
     def measure(self, ids: np.ndarray) -> np.ndarray:
         """The bytes and characters that these ids spell."""
+        if len(ids) < self.vocab_size:
+            return self.sizes[:, ids[ids < self.vocab_size]].sum(1)
         return self.sizes @ np.bincount(ids.astype(np.intp), minlength=self.vocab_size)[: self.vocab_size]
 
     def agrees_with(self, other: "Tokenizer") -> bool:

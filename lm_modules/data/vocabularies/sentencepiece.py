@@ -62,7 +62,7 @@ class SentencePieceTokenizer(Tokenizer):
 
     def _converted(self, config: dict[str, str]) -> Any:
         """The same model for the `tokenizers` library."""
-        from sentencepiece.sentencepiece_model_pb2 import ModelProto
+        from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
         from tokenizers import Regex, Tokenizer, decoders, models, normalizers, processors
 
         proto = ModelProto.FromString(self._model)
@@ -70,6 +70,7 @@ class SentencePieceTokenizer(Tokenizer):
         ids = {piece.piece: index for index, piece in enumerate(proto.pieces)}
         if spec.model_type not in (spec.UNIGRAM, spec.BPE) or spec.treat_whitespace_as_suffix:
             raise UserError("Only unigram and BPE SentencePiece models, with leading spaces, have a tokenizer.json.")
+        model: Any
         if spec.model_type == spec.UNIGRAM:
             scores = [(piece.piece, piece.score) for piece in proto.pieces]
             model = models.Unigram(scores, self._backend.unk_id(), spec.byte_fallback)
@@ -81,7 +82,7 @@ class SentencePieceTokenizer(Tokenizer):
             model = models.BPE(
                 ids, merges, unk_token=config["unk_token"], fuse_unk=True, byte_fallback=spec.byte_fallback
             )
-        steps = [normalizers.Precompiled(normal.precompiled_charsmap)] if normal.precompiled_charsmap else []
+        steps: list[Any] = [normalizers.Precompiled(normal.precompiled_charsmap)] if normal.precompiled_charsmap else []
         if normal.remove_extra_whitespaces:
             steps += [normalizers.Replace(Regex(" {2,}"), " "), normalizers.Replace(Regex(r"\A | \z"), "")]
         steps += [normalizers.Prepend(_SPACE)] if normal.add_dummy_prefix else []

@@ -1,0 +1,203 @@
+import hashlib
+import os
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import numpy as np
+import pytest
+import yaml
+
+from lm_modules import TokenData
+from lm_modules.data import binidx, cache, preparation
+from lm_modules.errors import UserError
+from tests.conftest import ROOT
+from tests.harness import cli, read_rows
+
+from .files import jsonl, read_binidx, scoring, text_of, tokens_of, write
+from .test_text import zipped
+
+
+@pytest.fixture(autouse=True)
+def cache_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("LM_MODULES_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def preparations(monkeypatch):
+    """The folders that tokens have been written to."""
+    folders, write_blocks = [], preparation.write_blocks
+
+    def counted(folder, *arguments):
+        folders.append(folder)
+        time.sleep(0.05)  # Lets rivals reach the lock.
+        return write_blocks(folder, *arguments)
+
+    monkeypatch.setattr(preparation, "write_blocks", counted)
+    return folders
+
+
+def test_speeches_give_the_documents_of_rwkv_lm(shared, tmp_path):
+    result = cli("prepare", shared / "data/speeches.jsonl", "--tokenizer", "world", "--out", tmp_path / "new/speeches")
+    assert "600 documents, 24,023 tokens" in result.out
+    documents = read_binidx(tmp_path / "new/speeches")
+    assert sorted(documents) == sorted(read_binidx(shared / "data/speeches"))
+    assert sorted(os.listdir(tmp_path / "new")) == ["speeches.bin", "speeches.idx", "speeches.meta.json"]
+    assert tokens_of(shared / "data/speeches.jsonl", tokenizer="world") == sum(documents, [])
+    assert scoring(tmp_path / "new/speeches").tokenizer_record == {"kind": "world"}
+
+
+def test_prepared_files_carry_their_tokenizer(tmp_path, bpe_file):
+    files = write(tmp_path / "a.txt", "one"), write(tmp_path / "b.jsonl", jsonl([{"id": "1", "body": "two"}]))
+    cli("prepare", files[0], "--tokenizer", bpe_file, "--out", tmp_path / "out.bin")
+    assert read_binidx(tmp_path / "out") == [[*scoring(tmp_path / "out").tokenizer.encode("one"), 0]]
+    assert "--text_key" in cli("prepare", *files, "--tokenizer", "char", "--out", tmp_path / "out", status=2).err
+    assert text_of(tmp_path / "out") == "one"
+    cli("prepare", files[1], "--tokenizer", "char", "--text_key", "body", "--out", tmp_path / "out")
+    assert text_of(tmp_path / "out") == "two\n\n"
+    with pytest.raises(UserError, match="same ids mean other text"):
+        scoring(tmp_path / "out", tokenizer="byte")
+
+
+def test_prepare_refuses_what_would_lose_something(tmp_path):
+    def refusal(path, out="out"):
+        return cli("prepare", path, "--tokenizer", "byte", "--out", tmp_path / "to" / out, status=2).err
+
+    foreign = write(tmp_path / "to/mine.bin", "precious")
+    assert "did not write it" in refusal(write(tmp_path / "splits/train.txt", "text"), "mine")
+    assert "held-out" in refusal(write(tmp_path / "splits/val.txt", "text").parent)
+    assert "cannot mark answers" in refusal(write(tmp_path / "a.jsonl", jsonl([{"prompt": "a", "completion": "b"}])))
+    assert "line 2" in refusal(write(tmp_path / "b.jsonl", '{"text": "a"}\n{'))
+    assert os.listdir(foreign.parent) == ["mine.bin"] and foreign.read_text() == "precious"
+
+
+def test_a_document_too_long_for_one_sequence_takes_several(tmp_path, monkeypatch):
+    monkeypatch.setattr(binidx, "_LONGEST", 4)
+    monkeypatch.setattr(binidx, "_STEP", 2)
+    documents = [list(range(length)) for length in (9, 4, 0, 1, 8)]
+    write(tmp_path / "a.bin", np.array(sum(documents, []), "<u2").tobytes())
+    ends = write(tmp_path / "ends", np.cumsum([len(document) for document in documents], dtype="<i8").tobytes())
+    binidx.write_index(tmp_path / "a.idx", np.dtype("<u2"), ends)
+    assert read_binidx(tmp_path / "a") == documents
+    assert tokens_of(tmp_path / "a") == sum(documents, [])
+
+
+@pytest.mark.parametrize("remember_from", [0, 1 << 30])
+def test_the_cache_is_keyed_on_content_and_tokenizer(tmp_path, preparations, monkeypatch, remember_from):
+    monkeypatch.setattr(cache, "_REMEMBER_FROM", remember_from)
+    path = write(tmp_path / "a.txt", "first")
+    assert text_of(path) == text_of(write(tmp_path / "copy.txt", "first"), ctx_len=2) == "first"
+    assert len(preparations) == 1
+    assert text_of(path, tokenizer="byte") == "first"
+    status = path.stat()
+    os.utime(write(path, "other"), ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert text_of(path) == "other"
+    assert len(preparations) == 3
+
+
+def test_of_concurrent_openers_one_prepares(tmp_path, manual, preparations):
+    path = write(tmp_path / "a.txt", manual)
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(text_of, [path] * 4)) == [manual] * 4
+    assert len(preparations) == 1
+
+
+def test_a_damaged_entry_is_made_again(tmp_path, cache_folder):
+    path = write(tmp_path / "a.txt", "some text")
+    scoring(path)
+    os.truncate(next(cache_folder.glob("*/tokens/*/tokens")), 3)
+    assert text_of(path) == "some text"
+
+
+def test_a_killed_preparation_leaves_nothing_that_looks_whole(tmp_path, manual, cache_folder):
+    path = write(tmp_path / "a.txt", manual * 8)
+    script = """
+import os, sys
+from lm_modules.data import corpus, encoding
+whole = encoding.Encoder.documents
+def dying(*args, **kwargs):
+    yield next(whole(*args, **kwargs))
+    os._exit(9)
+encoding.Encoder.documents = dying
+corpus.Corpus(corpus.Settings([sys.argv[1]], tokenizer="byte"))
+"""
+    assert subprocess.run([sys.executable, "-c", script, path], cwd=ROOT).returncode == 9
+    assert next(cache_folder.glob("*/tokens/*.partial/tokens")).stat().st_size > 0
+    assert bytes(tokens_of(path, tokenizer="byte")) == path.read_bytes()
+    assert not list(cache_folder.glob("*/tokens/*.partial"))
+
+
+def test_a_cache_that_cannot_be_written_names_its_variable(cache_folder):
+    write(cache_folder, "a file in the way")
+    with pytest.raises(UserError, match="LM_MODULES_CACHE"):
+        TokenData("builtin").open()
+
+
+@pytest.fixture
+def server(monkeypatch):
+    """Serves `files` on loopback. It breaks off `cut` bytes early, and lists its `requests`."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            http.requests.append(self.path)
+            content = http.files.get(self.path.partition("?")[0])
+            self.send_response(404 if content is None else 200)
+            self.send_header("Content-Length", str(len(content or b"")))
+            self.end_headers()
+            self.wfile.write(content[: len(content) - http.cut] if content else b"")
+
+        def log_message(self, *_):
+            pass
+
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with HTTPServer(("127.0.0.1", 0), Handler) as http:
+        http.files, http.requests, http.cut, http.url = {}, [], 0, f"http://127.0.0.1:{http.server_port}"
+        threading.Thread(target=http.serve_forever, args=[0.01], daemon=True).start()
+        yield http
+        http.shutdown()
+
+
+def test_a_url_is_downloaded_once_and_checked(server, capsys):
+    server.files["/my%20corpus.zip"] = content = zipped("some text")
+    url, checksum = f"{server.url}/my corpus.zip", hashlib.sha256(content).hexdigest()
+    assert text_of(f"{url}#sha256={checksum}") == text_of(f"{url}#sha256={checksum}") == "some text"
+    assert len(server.requests) == 1 and "Downloading" in capsys.readouterr().err
+    with pytest.raises(UserError, match=f"checksum {checksum}, not 00"):
+        scoring(f"{url}#sha256=00")
+    with pytest.raises(UserError, match="#sha256=HEX"):
+        scoring(f"{url}#{checksum}")
+
+
+def test_a_failed_download_is_not_kept(server):
+    url = f"{server.url}/a.txt?key=secret"
+    with pytest.raises(UserError, match=r"Cannot download \S+/a.txt: .*404"):
+        scoring(url)
+    server.files["/a.txt"], server.cut = b"some text", 2
+    with pytest.raises(UserError, match="ended at byte 7 of 9"):
+        scoring(url)
+    server.cut = 0
+    assert text_of(url) == "some text" and "secret" not in scoring(url).describe()
+
+
+def test_the_enwik8_recipe_splits_at_90_and_95_million(tmp_path):
+    recipe = yaml.safe_load((ROOT / "configs/nanogpt-enwik8.yaml").read_text())
+    path = write(tmp_path / "enwik8.bin", b"")
+    os.truncate(path, 10**8)
+    corpus = TokenData(path, format="uint8", **recipe["data"]).open()
+    assert [split[0].tokens for split in (corpus.train, corpus.val, corpus.test)] == [90 * 10**6, 5 * 10**6, 5 * 10**6]
+
+
+@pytest.mark.slow
+def test_the_enwik8_recipe_runs_from_a_url(server, manual, tmp_path):
+    server.files["/enwik8.zip"], run = zipped(manual[:20_000].encode() + b"\xff\r\n"), tmp_path / "run"
+    small = ["--n_layer=1", "--n_embd=16", "--ctx_len=32", "--precision=32", "--accelerator=cpu", "--epoch_count=1"]
+    small.append("--epoch_steps=3")
+    cli("fit", "--config", "nanogpt-enwik8.yaml", "--data.path", f"{server.url}/enwik8.zip", "--run_dir", run, *small)
+    [row] = read_rows(run, "val/loss")
+    assert row["val/bpc"] == pytest.approx(row["val/loss"] / np.log(2))
+    assert list(run.glob("*.pth"))
+    assert "test/bpc" in cli("test", "--weights", run / "checkpoints/best.ckpt").out.splitlines()[-1]
