@@ -17,7 +17,8 @@ from .progress import Progress
 from .run import Run
 from .summary import summary
 
-_LARGEST_SAMPLED = 500_000_000  # Parameters. The closing sample is drawn on the CPU, in one process.
+# Parameters. The closing sample is drawn on the CPU in one process, which is no place for a model that needs sharding.
+_SMALL, _LARGEST_SAMPLED = 20_000_000, 500_000_000
 
 
 def main(argv: list[str]) -> None:
@@ -75,14 +76,14 @@ def _report(run: Run, trainer: Trainer) -> None:
 def _sample(run: Run, folder: Path) -> str | None:
     """Text from the weights as they were saved, since no one rank holds a sharded model."""
     tokenizer = run.data.tokenizer
-    if tokenizer is None or run.parameters > _LARGEST_SAMPLED:
+    if tokenizer is None or run.parameters > (_SMALL if run.plan.sharded else _LARGEST_SAMPLED):
         return None
     try:
         model = load(folder, type(run.model), **run.trust)
     except UserError:  # The run saves nothing there.
         return None
     prompt = _opening(run)
-    length = 300 if run.parameters < 20_000_000 else 40
+    length = 300 if run.parameters <= _SMALL else 40
     tokens = generate(
         model, prompt, length, temperature=0.8, seed=run.config.seed_everything, vocab_size=tokenizer.vocab_size
     )

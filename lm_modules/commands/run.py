@@ -38,7 +38,7 @@ class Run:
         self.total_steps = self._total_steps()
         if config.data.path:
             self.data.open()
-        elif not config.dry_run:
+        elif not (config.dry_run and (self.data.settings.vocab_size or self.program.choice.weights)):
             notes = "".join(f"\n{file.header}" for file in self.program.arguments.files[:1] if file.is_bundled)
             raise UserError(f"There is no data to train on. Give --data.path.{notes}")
         self.model = make_model(self.program.choice, self.data)

@@ -55,8 +55,16 @@ class Steps(LightningModule):
         if hasattr(self.trainer.strategy, "gradient_norm"):
             self._metrics["grad_norm"] = self.trainer.strategy.gradient_norm()
         for name, value in self._metrics.items():
-            self.log(f"train/{name}", value, batch_size=1)
+            self._log_update(f"train/{name}", value)
         self._update = Update()
+
+    def _log_update(self, name: str, value: Any) -> None:
+        """`self.log`, which takes a millisecond a call, with a short cut through Lightning's private results."""
+        results, key = self.trainer._results, f"optimizer_step.{name}"
+        if results is not None and key in results and isinstance(value, Tensor):
+            results.update_metrics(key, value, 1)
+        else:
+            self.log(name, value, batch_size=1)
 
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
         assert self._update is not None
@@ -64,10 +72,11 @@ class Steps(LightningModule):
         self._metrics["loss"], factor = self._update.close(accumulation)
         if hasattr(self.trainer.strategy, "scale_gradients"):
             self.trainer.strategy.scale_gradients(factor)
-        elif gradients := Gradients(self.parameters()):
-            if accumulation > 1:
-                gradients.scale(factor)
-            self._metrics["grad_norm"] = gradients.norm()
+            return
+        gradients = Gradients(optimizer)
+        if accumulation > 1:
+            gradients.scale(factor)
+        self._metrics["grad_norm"] = gradients.norm()
 
     def clip_gradients(
         self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
@@ -76,7 +85,7 @@ class Steps(LightningModule):
         if gradient_clip_algorithm == "value" or "grad_norm" not in self._metrics:
             super().clip_gradients(optimizer, gradient_clip_val, gradient_clip_algorithm)
         elif gradient_clip_val:
-            Gradients(self.parameters()).scale((gradient_clip_val / (self._metrics["grad_norm"] + 1e-6)).clamp(max=1))
+            Gradients(optimizer).scale((gradient_clip_val / (self._metrics["grad_norm"] + 1e-6)).clamp(max=1))
 
     def on_validation_epoch_start(self) -> None:
         self._tallies = []

@@ -1,12 +1,12 @@
 """The arithmetic of one optimiser update, over its micro-batches and ranks. Nothing here waits for the device."""
 
 from collections import defaultdict
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
+from torch.optim import Optimizer
 
 
 def mean_over_ranks(values: Tensor) -> Tensor:
@@ -49,16 +49,13 @@ def _or_one(count: Tensor) -> Tensor:
 
 
 class Gradients:
-    """The gradients of some parameters, whether they are whole or sharded as DTensors."""
+    """The gradients of an optimiser's parameters, whether they are whole or sharded as DTensors."""
 
-    def __init__(self, parameters: Iterable[nn.Parameter]) -> None:
+    def __init__(self, optimizer: Optimizer) -> None:
         self._by_mesh: dict[Any, list[Any]] = defaultdict(list)
-        for parameter in parameters:
+        for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
             if parameter.grad is not None:
                 self._by_mesh[getattr(parameter.grad, "device_mesh", None)].append(parameter.grad)
-
-    def __bool__(self) -> bool:
-        return bool(self._by_mesh)
 
     def norm(self) -> Tensor:
         norms: list[Tensor] = []

@@ -1,10 +1,12 @@
 """The shared training step, against the same update written out by hand."""
 
 import copy
+import csv
 
 import pytest
 import torch
 import torch.nn.functional as F
+from pytorch_lightning.loggers import CSVLogger
 
 from lm_modules import RWKV, LLaMA, NanoGPT
 from tests.harness import History, loader, quiet_trainer, shifted
@@ -89,6 +91,18 @@ def test_the_step_returns_the_cross_entropy_without_a_trainer(make):
     model, (inputs, targets) = make(), padded(masked_rows(4))
     expected = F.cross_entropy(model(inputs).transpose(1, 2), targets)
     assert model.training_step((inputs, targets), 0).item() == pytest.approx(expected.item(), abs=1e-6)
+
+
+def test_a_logger_gets_each_updates_own_values(tmp_path):
+    """All but the first reach it through Lightning's private results."""
+    logger = CSVLogger(tmp_path)
+    data, model = batches(3), MODELS["llama"]()
+    history = History()
+    quiet_trainer(max_epochs=2, logger=logger, log_every_n_steps=1, callbacks=[history]).fit(model, loader(data))
+    with open(logger.experiment.metrics_file_path) as file:
+        logged = [float(row["train/loss"]) for row in csv.DictReader(file)]
+    assert logged == history.losses
+    assert len(set(logged)) == 6
 
 
 def test_an_update_with_no_target_changes_no_weight():
