@@ -54,6 +54,8 @@ def blend(x: Tensor, last: Tensor, shares: Tensor, offsets: Tensor | None) -> tu
 
     `last` [B, C] comes before the first position. `offsets` [J, B, T, C] are added to the shares.
     """
+    if torch.is_autocast_enabled(x.device.type):  # The products that read the results would round them anyway.
+        x, last, shares = (tensor.to(torch.get_autocast_dtype(x.device.type)) for tensor in (x, last, shares))
     step = torch.cat([last[:, None], x[:, :-1]], 1) - x
     shares = shares if offsets is None else shares[:, None, None] + offsets
     return tuple(torch.addcmul(x, share, step) for share in shares.unbind())
@@ -73,7 +75,7 @@ def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
 @fused("gates")
 def mix_values7(v: Tensor, v_first: Tensor, gate: Tensor, v0: Tensor) -> Tensor:
     """Move RWKV-7's values towards those of block 0."""
-    return v + (v_first - v) * torch.sigmoid(v0 + gate).to(v.dtype)
+    return v + (v_first - v) * torch.sigmoid(v0.to(v.dtype) + gate)
 
 
 @fused("heads")
@@ -81,16 +83,16 @@ def inputs7(
     w: Tensor, k: Tensor, a: Tensor, w0: Tensor, a0: Tensor, k_k: Tensor, k_a: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The arguments w, k, a and b of `wkv7`, from three projections [B, T, H, N] and four parameters of H × N."""
-    w0, a0, k_k, k_a = (parameter.view(k.shape[2:]) for parameter in (w0, a0, k_k, k_a))
-    log_decay = FASTEST_DECAY * torch.sigmoid(precise(w) + w0)
+    log_decay = FASTEST_DECAY * torch.sigmoid(precise(w) + w0.view(k.shape[2:]))
+    a0, k_k, k_a = (parameter.view(k.shape[2:]).to(k.dtype) for parameter in (a0, k_k, k_a))
     rate = torch.sigmoid(a0 + a)
-    kappa = F.normalize(precise(k * k_k), dim=-1, eps=SHORTEST)
-    return log_decay, (k * (1 + (rate - 1) * k_a)).to(k.dtype), -kappa.to(k.dtype), (kappa * rate).to(k.dtype)
+    kappa = F.normalize(precise(k * k_k), dim=-1, eps=SHORTEST).to(k.dtype)
+    return log_decay, k * (1 + (rate - 1) * k_a), -kappa, kappa * rate
 
 
 def _head_norm(y: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     normal = F.layer_norm(y, y.shape[-1:], eps=HEAD_NORM_EPS)
-    return torch.addcmul(bias.view(y.shape[2:]), normal, weight.view(y.shape[2:]))
+    return torch.addcmul(bias.view(y.shape[2:]), normal, weight.view(y.shape[2:])).to(y.dtype)
 
 
 @fused("heads")
@@ -104,7 +106,7 @@ def output7(
     y: Tensor, gate: Tensor, r: Tensor, k: Tensor, v: Tensor, r_k: Tensor, weight: Tensor, bias: Tensor
 ) -> Tensor:
     """Version 7's counterpart of `output6`, with a bonus for the newest token from r, k, v [B, T, H, N]."""
-    bonus = (r * k * r_k).sum(-1, keepdim=True) * v
+    bonus = (r * k * r_k.to(v.dtype)).sum(-1, keepdim=True).to(v.dtype) * v
     return (_head_norm(y, weight, bias) + bonus) * gate.view(y.shape)
 
 

@@ -14,7 +14,11 @@ from torch.autograd.function import once_differentiable
 
 from .cpu import takes
 
-LEAST_ROWS, LEAST_WORK = 128, 2**25  # Below either, in rows and in multiplications, the detour does not pay.
+
+def _worth_it(rows: int, weights: int) -> bool:
+    if rows == 1:  # As in generation. MKL leaves that to one thread.
+        return weights >= 2**18
+    return rows >= 128 and rows * weights >= 2**25
 
 
 @functools.cache
@@ -49,8 +53,7 @@ class _OneDNNLinear(torch.autograd.Function):
 
 class Linear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
-        if takes(x, self.weight) and onednn_is_faster() and not torch.is_autocast_enabled("cpu"):
-            rows = x.numel() // x.shape[-1]
-            if rows >= LEAST_ROWS and rows * self.weight.numel() >= LEAST_WORK:
-                return _OneDNNLinear.apply(x, self.weight, self.bias)
+        ordinary = takes(x, self.weight) and not torch.is_autocast_enabled("cpu")
+        if ordinary and onednn_is_faster() and _worth_it(x.numel() // x.shape[-1], self.weight.numel()):
+            return _OneDNNLinear.apply(x, self.weight, self.bias)
         return F.linear(x, self.weight, self.bias)

@@ -24,6 +24,7 @@ class RWKV(LanguageModel):
         ranks: Low ranks that differ from RWKV-LM's: `mix` and `w` in version 6; `w`, `a`, `v` and `g` in version 7.
         pre_ffn: Version 4: block 0 has a second feed-forward sublayer in place of its recurrence.
         head_qk: Version 4: the width of an extra head that copies earlier tokens. 0 leaves it out.
+        dropout: The share of the embeddings and of each sublayer's output that training drops.
         weight_decay: AdamW's decay, which reaches the projections, the embedding and the head.
         betas: Adam's two averaging factors.
     """
@@ -40,6 +41,7 @@ class RWKV(LanguageModel):
         ranks: dict[str, int] | None = None,
         pre_ffn: bool | int = False,
         head_qk: int = 0,
+        dropout: float = 0.0,
         weight_decay: float = 0.0,
         betas: tuple[float, float] = (0.9, 0.99),
         **kwargs: Any,
@@ -48,6 +50,8 @@ class RWKV(LanguageModel):
         if version not in (4, 5, 6, 7):
             raise UserError(f"RWKV's version must be 4, 5, 6 or 7, not {version!r}.")
         require_positive(n_layer=n_layer, n_embd=n_embd)
+        if not 0 <= dropout < 1:
+            raise UserError(f"dropout must be at least 0 and below 1, not {dropout}.")
         if head_qk < 0:
             raise UserError(f"head_qk must be 0 (off) or a width, not {head_qk}.")
         if version > 4 and (pre_ffn or head_qk):
@@ -79,6 +83,7 @@ class RWKV(LanguageModel):
             ranks=ranks,
             pre_ffn=bool(pre_ffn),
             head_qk=head_qk,
+            dropout=dropout,
         )
 
     def plain_weights(self, state_dict: Mapping[str, Tensor]) -> dict[str, Tensor]:

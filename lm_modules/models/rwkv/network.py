@@ -24,10 +24,19 @@ class Block(nn.Module):
     att: nn.Module
 
     def __init__(
-        self, first: bool, version: int, n_embd: int, n_ffn: int, head_size: int, ranks: dict[str, int], pre_ffn: bool
+        self,
+        first: bool,
+        version: int,
+        n_embd: int,
+        n_ffn: int,
+        head_size: int,
+        ranks: dict[str, int],
+        pre_ffn: bool,
+        dropout: float,
     ) -> None:
         super().__init__()
         self.version, self.pre_ffn = version, first and pre_ffn
+        self.drop = nn.Dropout(dropout) if dropout else nn.Identity()
         self.ln0 = nn.LayerNorm(n_embd) if first else None
         self.ln1, self.ln2 = nn.LayerNorm(n_embd), nn.LayerNorm(n_embd)
         if self.pre_ffn:
@@ -49,13 +58,13 @@ class Block(nn.Module):
         memory = {} if memory is None else memory
         att_memory, ffn_memory = memory.setdefault("att", {}), memory.setdefault("ffn", {})
         if self.ln0 is not None:
-            x = self.ln0(x)
+            x = self.drop(self.ln0(x))
         if self.version == 7:
             mixed, v_first = self.att(self.ln1(x), v_first, att_memory)
         else:
             mixed = (self.ffnPre if self.pre_ffn else self.att)(self.ln1(x), att_memory)
-        x = x + mixed
-        return x + self.ffn(self.ln2(x), ffn_memory), v_first
+        x = x + self.drop(mixed)
+        return x + self.drop(self.ffn(self.ln2(x), ffn_memory)), v_first
 
 
 class RWKVNetwork(Network):
@@ -70,12 +79,13 @@ class RWKVNetwork(Network):
         ranks: dict[str, int],
         pre_ffn: bool,
         head_qk: int,
+        dropout: float,
     ) -> None:
         super().__init__()
         self.version, self.head_size, self.head_qk = version, head_size, head_qk
         self.emb = nn.Embedding(vocab_size, n_embd)
         self.blocks = nn.ModuleList(
-            Block(index == 0, version, n_embd, n_ffn, head_size, ranks, pre_ffn) for index in range(n_layer)
+            Block(index == 0, version, n_embd, n_ffn, head_size, ranks, pre_ffn, dropout) for index in range(n_layer)
         )
         self.ln_out = nn.LayerNorm(n_embd)
         self.head = Head(n_embd, vocab_size, LOGIT_PENALTY)

@@ -51,7 +51,7 @@ def _forward(part: int, begin: int, end: int, arguments: Arguments) -> None:
 @Kernel
 def _backward(part: int, begin: int, end: int, arguments: Arguments) -> None:
     w, u, k, v, states, dy, dws, dus, dk, dv, dstates, scratch, T, C = arguments[0]
-    history = scratch + part * (T + 1) * 3 * C  # The state before each token, and after the last.
+    history = scratch + part * (T + 2) * 3 * C  # The state before each token and after the last, and one spare.
     for sequence in range(begin * LANES // C, (end * LANES - 1) // C + 1):
         first, last = _channels(begin, end, sequence, C)
         state, dstate, dw, du = (
@@ -72,30 +72,40 @@ def _backward(part: int, begin: int, end: int, arguments: Arguments) -> None:
                     peak,
                 )
 
+        # `dscale` is dnum·num + dden·den, the gradient for scaling both sums. The two terms nearly cancel while one
+        # key dominates, so it has a recurrence of its own, in which nothing does.
         # No y depends on which exponent scales the sums. Only the final state does, and that part of the gradient
         # travels back in the exponent's slot until it meets the key that set the maximum.
-        state = history + T * 3 * C
+        state, dscale = history + T * 3 * C, history + (T + 1) * 3 * C
         for c in range(first, last, LANES):
-            dstate[2 * C + c] -= dstate[c] * state[c] + dstate[C + c] * state[C + c]
+            dscale[c] = dstate[c] * state[c] + dstate[C + c] * state[C + c]
+            dstate[2 * C + c] -= dscale[c]
             dw[c] = du[c] = zero()
         for t in range(T - 1, -1, -1):
             row, state = (sequence * T + t) * C, history + t * 3 * C
             for c in range(first, last, LANES):
                 k_t, v_t, num, den, top = k[row + c], v[row + c], state[c], state[C + c], state[2 * C + c]
                 dnum, dden, dpeak = dstate[c], dstate[C + c], dstate[2 * C + c]
+                gap = v_t * den - num
+
                 kept, added, _ = _writing(top, w[c], k_t)
+                inverse = 1.0 / (kept * den + added)
+                dkept = kept * inverse * (dscale[c] * den - dnum * added * gap)  # These two are for the logarithms.
+                dadded = added * inverse * (dscale[c] + dnum * kept * gap)
                 dtop = if_less(top - w[c], k_t, 0.0, dpeak)
+
                 old, new = _reading(top, u[c], k_t)
                 inverse = 1.0 / (old * den + new)
                 y_t, g = (old * num + new * v_t) * inverse, dy[row + c] * inverse
-                dbonus = g * new * (v_t - y_t)
-                dk[row + c] = dbonus + added * (dnum * v_t + dden) + (dpeak - dtop)
-                dv[row + c] = g * new + added * dnum
-                du[c] += dbonus
-                dw[c] -= kept * (dnum * num + dden * den) + dtop
+                dnew = g * new * old * gap * inverse
+
+                dk[row + c], dv[row + c] = dnew + dadded + (dpeak - dtop), g * new + added * dnum
+                du[c] += dnew
+                dw[c] -= dkept + dtop
+                dscale[c] = dkept - dnew
                 dstate[c], dstate[C + c], dstate[2 * C + c] = kept * dnum + g * old, kept * dden - g * old * y_t, dtop
         for c in range(first, last, LANES):
-            dstate[2 * C + c] += dstate[c] * history[c] + dstate[C + c] * history[C + c]
+            dstate[2 * C + c] += dscale[c]
 
 
 def forward(w: Tensor, u: Tensor, k: Tensor, v: Tensor, state: Tensor) -> list[Tensor]:
@@ -114,6 +124,6 @@ def backward(w: Tensor, u: Tensor, k: Tensor, v: Tensor, state: Tensor, dy: Tens
         torch.empty_like(v),
         dstate.clone(),
     )
-    scratch = per_thread(k, T + 1, 3, C)
+    scratch = per_thread(k, T + 2, 3, C)
     _backward(B * C // LANES, 8 * k.numel(), w, u, k, v, state, dy, dw, du, dk, dv, dstate, scratch, T, C)
     return [dw.sum(0), du.sum(0), dk, dv, dstate]

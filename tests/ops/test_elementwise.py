@@ -1,0 +1,99 @@
+"""Each fused kernel against its definition in float64, and the oneDNN layer against torch's."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from lm_modules.ops import elementwise, linear
+
+B, T, H, N = 3, 37, 3, 64
+C, FLAT, HEADS = H * N, (B, T, H * N), (B, T, H, N)
+CASES = {
+    "blend": (lambda *x: elementwise.blend(*x, None), [FLAT, (B, C), (6, C)]),
+    "blend of one token": (lambda *x: elementwise.blend(*x, None), [(B, 1, C), (B, C), (1, C)]),
+    "blend with offsets": (elementwise.blend, [FLAT, (B, C), (5, C), (5, *FLAT)]),
+    "squared_relu": (elementwise.squared_relu, [FLAT]),
+    "sigmoid_gate": (elementwise.sigmoid_gate, [FLAT] * 2),
+    "mix_values7": (elementwise.mix_values7, [FLAT] * 3 + [(1, 1, C)]),
+    "inputs7": (elementwise.inputs7, [HEADS] * 3 + [(1, 1, C)] * 4),
+    "output6": (elementwise.output6, [HEADS, FLAT, (C,), (C,)]),
+    "output7": (elementwise.output7, [HEADS, FLAT, HEADS, HEADS, HEADS, (H, N), (C,), (C,)]),
+    "rms_norm": (partial(elementwise.rms_norm, eps=0.01), [FLAT, (C,)]),
+    "silu_gate": (elementwise.silu_gate, [FLAT] * 2),
+}
+
+
+@pytest.fixture(autouse=True)
+def four_threads():
+    """Their ranges end in the middle of a sequence."""
+    torch.manual_seed(0)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(4)
+    yield
+    torch.set_num_threads(threads)
+
+
+def results(function, inputs):
+    leaves = [x.detach().requires_grad_() for x in inputs]
+    outputs = function(*leaves)
+    outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+    generator = torch.Generator().manual_seed(1)
+    grads = [torch.randn(y.mT.shape, generator=generator).mT.to(y.dtype) for y in outputs]
+    return [*outputs, *torch.autograd.grad(outputs, leaves, grads)]
+
+
+def assert_matches(function, definition, inputs):
+    ours, wanted = results(function, inputs), results(definition, [x.double() for x in inputs])
+    assert isinstance(ours[0].grad_fn, torch.autograd.function.BackwardCFunction), "the kernel did not run"
+    for index, (x, y) in enumerate(zip(ours, wanted, strict=True)):
+        assert x.shape == y.shape
+        assert (x - y).norm() <= 1e-5 * y.norm(), index
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("scale", [0, 1e-3, 1, 100])
+def test_kernels_match_their_definitions(name, scale):
+    function, shapes = CASES[name]
+    inputs = [torch.randn(shape) * (scale if shape[0] == B and shape[1] == T else 1) for shape in shapes]
+    assert_matches(function, function, inputs)
+
+
+def test_the_sigmoid_is_accurate_everywhere():
+    gate = torch.linspace(-85, 100, 2**16).view(-1, 32)
+    ours = elementwise.sigmoid_gate(torch.ones_like(gate), gate)
+    torch.testing.assert_close(ours.double(), gate.double().sigmoid(), rtol=3e-7, atol=0)
+    gate = torch.tensor([-torch.inf, torch.inf, torch.nan, -1e38]).repeat(8)
+    torch.testing.assert_close(elementwise.sigmoid_gate(torch.ones(32), gate), gate.sigmoid(), equal_nan=True)
+
+
+def test_kernels_leave_torchs_denormal_numbers_alone():
+    elementwise.squared_relu(torch.ones(2**17))
+    assert (torch.full((2**17,), 2e-38) / 8).view(torch.int32).all()
+
+
+@pytest.mark.parametrize("name", ["blend with offsets", "sigmoid_gate", "inputs7", "output7"])
+def test_a_kernel_never_reads_past_a_tensor(name):
+    function, shapes = CASES[name]
+    for short in range(1, len(shapes)):
+        inputs = [
+            torch.randn(*shape[:-1], shape[-1] // (2 if index == short else 1)) for index, shape in enumerate(shapes)
+        ]
+        with pytest.raises(ValueError, match="do not belong"):
+            function(*inputs)
+
+
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("rows", [(1, 1), (3, 47)])
+def test_the_onednn_layer_is_a_linear_layer(bias, rows, monkeypatch):
+    monkeypatch.setattr(linear, "onednn_is_faster", torch.backends.mkldnn.is_available)
+    layer = linear.Linear(300, 900, bias)
+    names = [name for name, _ in layer.named_parameters()]
+
+    def call(x, *weights):
+        return torch.func.functional_call(layer, dict(zip(names, weights, strict=True)), x)
+
+    assert_matches(call, F.linear, [torch.randn(300, *rows).permute(1, 2, 0), *layer.parameters()])
+    with torch.autocast("cpu", torch.bfloat16):
+        assert layer(torch.randn(333, 300)).dtype == torch.bfloat16

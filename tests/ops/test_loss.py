@@ -1,0 +1,93 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from lm_modules.ops import loss
+
+VOCAB = 501
+
+
+@pytest.fixture(autouse=True)
+def chunks_of_ten_rows(monkeypatch):
+    monkeypatch.setattr(loss, "CPU_CHUNK", 10 * VOCAB)
+    monkeypatch.setattr(loss, "ACCELERATOR_CHUNK", 10 * VOCAB)
+
+
+def example(device="cpu"):
+    torch.manual_seed(0)
+    targets = torch.randint(VOCAB, (3, 19))
+    targets[1], targets[2, :5] = -100, -100  # A whole chunk, and a part of one.
+    hidden, weight = torch.randn(3, 19, 8, device=device), torch.randn(VOCAB, 8, device=device)
+    return hidden.requires_grad_(), weight.requires_grad_(), targets.to(device)
+
+
+def wanted(hidden, weight, targets, penalty, scale):
+    logits = (hidden.double() @ weight.double().T)[targets != -100]
+    value = F.cross_entropy(logits, targets[targets != -100], reduction="sum")
+    return value, *torch.autograd.grad(scale * (value + penalty * logits.amax(1).square().sum()), (hidden, weight))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("penalty", [0, 0.05])
+@pytest.mark.parametrize(("dtype", "limit"), [(torch.float32, 1e-6), (torch.bfloat16, 2e-2), (torch.float16, 3e-3)])
+@pytest.mark.parametrize("autocast", [True, False])
+def test_value_and_gradients(device, penalty, dtype, limit, autocast):
+    hidden, weight, targets = example(device)
+    with torch.autocast(device, dtype, enabled=True) if autocast and dtype != torch.float32 else torch.enable_grad():
+        inputs = (hidden, weight) if autocast else (hidden.to(dtype), weight.to(dtype))
+        value = loss.linear_cross_entropy(*inputs, targets, penalty)
+    assert value.dtype == torch.float32
+    ours = value, *torch.autograd.grad(0.3 * value, (hidden, weight))
+    for x, y in zip(ours, wanted(hidden, weight, targets, penalty, 0.3), strict=True):
+        assert (x - y).norm() <= limit * y.norm()
+    assert not ours[1][targets == -100].any()
+
+
+@pytest.mark.parametrize("frozen", [0, 1])
+def test_either_input_may_be_frozen(frozen):
+    *inputs, targets = example()
+    grad = wanted(*inputs, targets, 0.05, 1)[2 - frozen]
+    inputs[frozen].requires_grad_(False)
+    loss.linear_cross_entropy(*inputs, targets, 0.05).backward()
+    torch.testing.assert_close(inputs[1 - frozen].grad, grad, atol=1e-4, rtol=1e-5)
+
+
+def test_a_batch_without_targets_gives_zeros():
+    hidden, weight, targets = example()
+    value = loss.linear_cross_entropy(hidden, weight, torch.full_like(targets, -100), 0.05)
+    assert not any(x.any() for x in (value, *torch.autograd.grad(value, (hidden, weight))))
+
+
+@torch.no_grad()
+def test_scores():
+    hidden, weight, targets = example()
+    value, predictions = loss.linear_scores(hidden, weight, targets)
+    logits = hidden @ weight.T
+    torch.testing.assert_close(value, F.cross_entropy(logits.mT, targets, reduction="sum"))
+    assert torch.equal(predictions, logits.argmax(-1))
+
+
+def test_no_tensor_is_larger_than_a_chunk():
+    sizes = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            result = op(*args, **kwargs or {})
+            sizes.extend(x.numel() for x in tree_leaves(result) if isinstance(x, torch.Tensor))
+            return result
+
+    inputs = example()
+    with Watch():
+        loss.linear_cross_entropy(*inputs, 0.05).backward()
+        loss.linear_scores(*inputs)
+    assert max(sizes) == 10 * VOCAB
+
+
+@pytest.mark.slow
+def test_compiles_to_one_graph():
+    hidden, weight, targets = example()
+    value = torch.compile(loss.linear_cross_entropy, backend="aot_eager", fullgraph=True)(hidden, weight, targets, 0.05)
+    ours = value, *torch.autograd.grad(value, (hidden, weight))
+    torch.testing.assert_close(ours, wanted(hidden, weight, targets, 0.05, 1), atol=1e-4, rtol=1e-5, check_dtype=False)
