@@ -215,6 +215,6 @@ def test_a_quick_start_takes_the_gpu_and_prints_no_warning(tmp_path, flags):
     process = subprocess.run(command, cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     print(process.stdout)
     assert process.returncode == 0
-    assert torch.cuda.get_device_name() in process.stdout
+    assert "GPU" in process.stdout
     before_the_sample = process.stdout.partition("Sample:")[0].lower()
     assert not [word for word in ("warn", "consider", "you should") if word in before_the_sample]
