@@ -1,11 +1,12 @@
 # LLaMA 7B from scratch, by lit-llama's recipe: four GPUs, FSDP, and 600,000 updates at a constant rate.
-# It needs --data.path. lit-llama trains on a folder with train.bin and val.bin: Tiny Shakespeare in a SentencePiece
-# vocabulary of its own. Text needs --data.tokenizer too, such as LLaMA's tokenizer.model.
+# It needs --data.path. Give it tokens in LLaMA's vocabulary, such as a folder with lit-llama's train.bin and val.bin
+# (with --data.format uint16), or text with --data.tokenizer tokenizer.model.
 # Add --dry_run to see the memory that each device needs.
 model:
   class_path: lm_modules.LLaMA
   init_args:
     size: 7B
+    vocab_size: 32000
     grad_cp: true
     betas: [0.9, 0.95]
     weight_decay: 0.1

@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from ..errors import UserError
 from ..models.filling import fill
 from ..models.module import LanguageModel
-from . import checkpoints, deepspeed_adam, deepspeed_config, deepspeed_cpu
+from . import checkpoints, cpu_heap, deepspeed_adam, deepspeed_config, deepspeed_cpu
 from .launcher import Launching
 
 _TAG = "checkpoint"  # The engine's subfolder, under Lightning's name for it.
@@ -68,6 +68,7 @@ class DeepSpeed(Launching, DeepSpeedStrategy):
     def setup_environment(self) -> None:
         if self.root_device.type == "cpu":
             deepspeed_cpu.use_cpu()
+            cpu_heap.return_large_blocks()
         # DeepSpeed calls two collectives by names that torch 2.13 deprecates, at every step.
         warnings.filterwarnings("ignore", r"`torch.distributed.\w+_tensor` is deprecated", FutureWarning)
         DDPStrategy.setup_environment(self)  # The stock class adds only a check for CUDA.

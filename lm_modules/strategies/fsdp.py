@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from ..models.filling import fill
 from ..models.module import LanguageModel
-from . import checkpoints, tensor_parallel
+from . import checkpoints, cpu_heap, tensor_parallel
 from .launcher import Launching
 
 
@@ -42,6 +42,8 @@ class FSDP(Launching, ModelParallelStrategy):
     def setup_environment(self) -> None:
         self._data_parallel_size = self.num_nodes * self.num_processes // self._split
         super().setup_environment()
+        if self.root_device.type == "cpu":
+            cpu_heap.return_large_blocks()
         # DTensor advises flattening the mesh, for the sake of one scalar an update.
         logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)
 
@@ -83,6 +85,11 @@ class FSDP(Launching, ModelParallelStrategy):
     def _fill(self, model: LanguageModel, part: nn.Module, prefix: str) -> None:
         fill(part, lambda name, shape: model.initial_tensor(prefix + name, shape))
         self.precision_plugin.convert_module(part)
+
+    def optimizer_step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        result = super().optimizer_step(optimizer, *args, **kwargs)
+        optimizer.zero_grad()  # Lightning would keep the gradients through a save and the next forward pass.
+        return result
 
     def lightning_module_state_dict(self) -> dict[str, Tensor]:
         assert self.lightning_module is not None

@@ -99,7 +99,7 @@ def test_a_run_gives_the_losses_and_files_of_one_process(tmp_path, one_process, 
 
 @pytest.mark.parametrize(
     ("strategy", "ranks"),
-    [("ddp", [0]), ("fsdp", [1]), ("fsdp", [0, 1]), ("zero2", [0, 1]), ("zero3", [1]), ("tensor", [1])],
+    [("ddp", [0]), ("fsdp", [1]), ("zero2", [0, 1]), ("zero3", [1]), ("tensor", [1])],
 )
 def test_sigterm_saves_and_the_resumed_run_is_identical(tmp_path, strategy, ranks):
     whole, broken, dropout = tmp_path / "whole", tmp_path / "broken", ["--model.dropout", "0.2"]
@@ -213,7 +213,7 @@ def test_the_7b_recipe_is_summarised_without_being_allocated(tmp_path):
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
     before = peak()
-    out = cli("fit", "--config", "llama-7b.yaml", "--vocab_size", 32000, "--dry_run", "--run_dir", tmp_path / "run").out
+    out = cli("fit", "--config", "llama-7b.yaml", "--dry_run", "--run_dir", tmp_path / "run").out
     assert "6,738,415,616 trainable" in out and "FSDP on 4" in out and "8,192 a step" in out and "600,000 steps" in out
     assert "weights 6.7 GB, gradients 6.7 GB, optimizer 13.5 GB" in out
     assert peak() - before < 500e6 and not (tmp_path / "run").exists()

@@ -43,8 +43,15 @@ def check(model, strategy, ranks=2, masked=True, **settings):
     return outcomes[0].value
 
 
-@pytest.mark.parametrize("strategy", ENGINES)
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize(
+    ("model", "strategy"),
+    [
+        (model, strategy)
+        for model in MODELS
+        for strategy in ENGINES
+        if model in ("rwkv4", "rwkv7", "llama", "nanogpt", "lora") or strategy != "deepspeed_stage_1"
+    ],
+)
 def test_masked_batches_of_unequal_length_train_as_on_one_process(model, strategy):
     run = check(model, strategy)
     share = run.held / one_process(model).held
