@@ -1,4 +1,4 @@
-"""The speed and memory of reading and preparing data.
+"""The speed and memory of reading and preparing data, on Linux.
 
 python benchmarks/data.py [open] [loader] [prepare] [scale]
 """
@@ -32,7 +32,7 @@ def seconds(work: Callable[[], object]) -> float:
 
 
 def in_process_of_its_own(job: str, *arguments: object) -> tuple[float, float]:
-    """The seconds that a job takes after its imports, and the process's peak memory in MB."""
+    """The seconds that a job takes after its imports, and its peak memory with its largest child's, in MB."""
     command = [sys.executable, __file__, "--job", job, *map(str, arguments)]
     return tuple(json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout.splitlines()[-1]))
 
@@ -46,8 +46,10 @@ def run_job(job: str, path: str, *arguments: str) -> None:
         from lm_modules.commands.prepare import prepare
 
         taken = seconds(lambda: prepare([path], *arguments))
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    print(json.dumps([taken, peak / MB]))
+    # Linux's own count for this program. `ru_maxrss` would include the parent's peak.
+    peak = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
+    children = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024  # The largest tokenizing process.
+    print(json.dumps([taken, (peak + children) / MB]))
 
 
 def write_tokens(path: Path, count: int) -> Path:
@@ -62,6 +64,7 @@ def write_documents(path: Path, size: int) -> Path:
         while file.tell() < size:
             text = "\n\n".join(generator.choices(paragraphs, k=12))
             file.write((json.dumps({"text": text}) if path.suffix == ".jsonl" else text).encode() + b"\n")
+        os.fsync(file.fileno())  # Or the system would write it out during the measurement.
     return path
 
 
@@ -102,7 +105,7 @@ def prepare_speed(folder: Path, options: argparse.Namespace) -> None:
     """`prepare` from start to end, against the library, already loaded, on texts that are in memory."""
     from lm_modules.commands.prepare import prepare
 
-    for name, size in ("world", 200 * MB), ("openai-community/gpt2", 12 * MB):
+    for name, size in ("world", 150 * MB), ("openai-community/gpt2", 10 * MB):
         records, text = (write_documents(folder / f"corpus.{suffix}", size) for suffix in ("jsonl", "txt"))
         texts = [json.loads(line)["text"] for line in records.read_bytes().splitlines()]
         rates: dict[str, list[float]] = {"library": [], "JSON Lines": [], "text": []}
@@ -121,12 +124,15 @@ def prepare_speed(folder: Path, options: argparse.Namespace) -> None:
         )
 
 
-def scale(folder: Path, _: argparse.Namespace) -> None:
-    results = []
-    for size in (50, 500):
-        path = write_documents(folder / "corpus.txt", size * MB)
-        results.append(in_process_of_its_own("prepare", path, "world", folder / f"out{size}"))
-        print(f"prepare, {size} MB of text, world: {results[-1][0]:.1f} s, peak {results[-1][1]:.0f} MB")
+def scale(folder: Path, options: argparse.Namespace) -> None:
+    paths = [write_documents(folder / f"{size} MB.txt", size * MB) for size in (50, 500)]
+    runs = [
+        [in_process_of_its_own("prepare", path, "world", folder / "out" / path.stem) for path in paths]
+        for _ in range(options.repeats)
+    ]
+    results = np.median(runs, 0)
+    for path, (taken, peak) in zip(paths, results, strict=True):
+        print(f"prepare, {path.stem} of text, world: {taken:.1f} s, peak {peak:.0f} MB")
     time_ratio, memory_ratio = np.divide(results[1], results[0])
     print(f"Ten times the text: {time_ratio:.1f}x the time, {memory_ratio:.2f}x the memory")
 

@@ -4,6 +4,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
 from itertools import chain, groupby
 from typing import Any, NamedTuple
 
@@ -17,8 +18,11 @@ from .pieces import CONTEXT, SIZE, cut
 from .records import place
 from .vocabularies.base import Tokenizer, flatten
 from .vocabularies.simple import ByteTokenizer, UnknownCharacter
+from .workers import encoding_processes
 
 _CHARS_PER_CORE = 1 << 19  # In one batch.
+_PROCESSES_FROM = 32 << 20  # Bytes. Less is done before the processes have started.
+_MOST_PROCESSES = 8  # Each loads the vocabulary, and one reader cannot feed many more.
 Item = tuple[list[str], Any]  # Texts to encode, and a plan of what to do with their tokens.
 
 
@@ -39,16 +43,16 @@ class Encoder:
     def documents(self, sources: Sequence[Source], close_last: bool) -> Iterator[Block]:
         """A record is a document, and so is a text file. Without `close_last`, no end token follows a last file."""
         unaltered = isinstance(self.tokenizer, ByteTokenizer)
+        done = 0
         for as_bytes, run in groupby(sources, lambda source: unaltered and source.format == "text"):
             group = list(run)
+            numbered, done = enumerate(group, done + 1), done + len(group)
             if as_bytes:
                 yield from self._bytes(group)
                 continue
             items = (
-                self._text(source, close_last or source is not sources[-1])
-                if source.format == "text"
-                else self._records(source)
-                for source in group
+                self._text(source, close_last or n < len(sources)) if source.format == "text" else self._records(source)
+                for n, source in numbered
             )
             yield from self._encode(group, chain.from_iterable(items), self._join)
 
@@ -143,11 +147,18 @@ class Encoder:
         self, sources: Sequence[Source], items: Iterable[Item], finish: Callable[[list[Any], Any], Block]
     ) -> Iterator[Block]:
         pending: deque[tuple[list[Any], Future[Any]]] = deque()
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        size = sum(path.stat().st_size for path in {source.path for source in sources})
+        processes = min(cores, _MOST_PROCESSES) if self.tokenizer.holds_gil and size >= _PROCESSES_FROM else 1
         try:
-            with ThreadPoolExecutor(1) as pool:
-                for texts, plans in _batches(items):
-                    pending.append((plans, pool.submit(self.tokenizer.encode_batch, texts)))
-                    if len(pending) > 2:
+            with ExitStack() as stack:
+                encode: Any = self.tokenizer.encode_batch
+                if processes > 1:
+                    encode = stack.enter_context(encoding_processes(self.tokenizer, processes))
+                pool = stack.enter_context(ThreadPoolExecutor(processes))
+                for texts, plans in _batches(items, min(cores // processes, 32) * _CHARS_PER_CORE):
+                    pending.append((plans, pool.submit(encode, texts)))
+                    if len(pending) > 2 * processes:
                         plans, runs = pending.popleft()
                         yield finish(plans, runs.result())
                 for plans, runs in pending:
@@ -156,8 +167,7 @@ class Encoder:
             raise UnknownCharacter(error.character, _find(error.character, sources)) from None
 
 
-def _batches(items: Iterable[Item]) -> Iterator[tuple[list[str], list[Any]]]:
-    limit = min(os.cpu_count() or 1, 32) * _CHARS_PER_CORE
+def _batches(items: Iterable[Item], limit: int) -> Iterator[tuple[list[str], list[Any]]]:
     texts, plans, size = [], [], 0
     for more, plan in items:
         texts += more

@@ -12,7 +12,7 @@ import pytest
 import yaml
 
 from lm_modules import TokenData
-from lm_modules.data import binidx, cache, preparation
+from lm_modules.data import binidx, cache, encoding, preparation, workers
 from lm_modules.errors import UserError
 from tests.conftest import ROOT
 from tests.harness import cli, read_rows
@@ -104,6 +104,22 @@ def test_of_concurrent_openers_one_prepares(tmp_path, manual, preparations):
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(text_of, [path] * 4)) == [manual] * 4
     assert len(preparations) == 1
+
+
+@pytest.mark.slow
+def test_processes_give_the_tokens_of_the_library_in_order(tmp_path, manual, monkeypatch):
+    from pyrwkv_tokenizer import RWKVTokenizer
+
+    monkeypatch.setattr(encoding, "_PROCESSES_FROM", 0)
+    monkeypatch.setattr(encoding, "_CHARS_PER_CORE", 5000)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1}, raising=False)
+    texts = [manual, *filter(None, manual.split("\n\n"))]
+    path = write(tmp_path / "a.jsonl", jsonl({"text": text} for text in texts))
+    expected = [token for ids in RWKVTokenizer().encode_batch(texts) for token in [*ids, 0]]
+    assert tokens_of(path, tokenizer="world") == expected
+    monkeypatch.setattr(workers, "_START", "raise SystemExit(3)")
+    with pytest.raises(UserError, match="process ended with status 3"):
+        scoring(write(tmp_path / "b.txt", manual), tokenizer="world")
 
 
 def test_a_damaged_entry_is_made_again(tmp_path, cache_folder):

@@ -18,6 +18,7 @@ class Tokenizer:
     eos_id: int | None = None
     pad_to = 1  # Models round the vocabulary up to a multiple of this.
     chat_template: str | None = None
+    holds_gil = False  # Whether its library stops Python while it works, so that only processes use all cores.
     context_free = False  # Whether a text can be cut anywhere without changing its tokens.
 
     def encode(self, text: str) -> list[int]:
@@ -91,7 +92,7 @@ def flatten(runs: Sequence[Sequence[int] | np.ndarray]) -> np.ndarray:
     joined = array("I")
     for run in runs:
         if isinstance(run, np.ndarray):
-            joined.frombytes(run.astype(np.uintc).tobytes())
+            joined.frombytes(run.astype(np.uintc, copy=False).tobytes())
         else:
             joined.fromlist(run)  # type: ignore[arg-type]
     return np.frombuffer(joined, np.uintc)

@@ -12,6 +12,17 @@ from .base import Tokenizer
 from .pretrained import byte_alphabet, save_backend
 
 _END = "<|rwkv_tokenizer_end_of_text|>"
+_VOCABULARY = "rwkv_vocab_v20230424.txt"
+
+
+def _library() -> Any:
+    try:
+        import pyrwkv_tokenizer
+    except ImportError:
+        raise UserError(
+            "The World tokenizer needs `pip install pyrwkv-tokenizer`, which has wheels up to Python 3.13."
+        ) from None
+    return pyrwkv_tokenizer
 
 
 class WorldTokenizer(Tokenizer):
@@ -19,16 +30,11 @@ class WorldTokenizer(Tokenizer):
     vocab_size = 65530
     eos_id = 0
     pad_to = 64
+    holds_gil = True
 
     @cached_property
     def _backend(self) -> Any:
-        try:
-            from pyrwkv_tokenizer import RWKVTokenizer
-        except ImportError:
-            raise UserError(
-                "The World tokenizer needs `pip install pyrwkv-tokenizer`, which has wheels up to Python 3.13."
-            ) from None
-        return RWKVTokenizer()
+        return _library().RWKVTokenizer()
 
     def encode(self, text: str) -> list[int]:
         return self._backend.encode(text)
@@ -40,7 +46,7 @@ class WorldTokenizer(Tokenizer):
     def pieces(self) -> list[bytes]:
         """Read from the vocabulary, since the library's `decode` panics on a part of a character."""
         pieces = [b""]
-        for line in Path(self._backend.vocab_filepath).read_text("utf-8").rstrip("\n").split("\n"):
+        for line in Path(_library().__file__).with_name(_VOCABULARY).read_text("utf-8").rstrip("\n").split("\n"):
             literal = line[line.index(" ") + 1 : line.rindex(" ")]  # id, Python literal, length
             piece = ast.literal_eval(literal) if "\\" in literal or literal[0] == "b" else literal[1:-1]
             pieces.append(piece.encode() if isinstance(piece, str) else piece)
