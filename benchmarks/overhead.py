@@ -33,20 +33,23 @@ class BareLoop(Callback):
     def on_train_start(self, trainer: Any, module: Any) -> None:
         self.network = type(module)(**module.settings).network
         self.optimizer = build_optimizer(self.network, module.settings)
-        self.batches = [self.batch(tokens) for tokens in torch.randint(65, (TURN, 12, 65))]
         self.since: float | None = None
 
-    def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
+    def on_train_batch_start(self, trainer: Any, module: Any, *_: Any) -> None:
         if trainer.global_step % TURN or trainer.global_step == 0:
             return
+        paused = time.perf_counter()
+        # A CPU's speed depends on the values, so the twin keeps to the same weights.
+        self.network.load_state_dict(module.network.state_dict())
+        batches = [self.batch(tokens) for tokens in torch.randint(65, (TURN, 12, 65))]
         start = time.perf_counter()
-        for inputs, targets in self.batches:
+        for inputs, targets in batches:
             (self.network(inputs, targets).loss / targets.numel()).backward()
             torch.nn.utils.clip_grad_norm_(self.network.parameters(), 1.0, foreach=True)
             self.optimizer.step()
             self.optimizer.zero_grad()
         if self.since is not None:  # Each side's first turn warms up.
-            turns.append((start - self.since, time.perf_counter() - start))
+            turns.append((paused - self.since, time.perf_counter() - start))
         self.since = time.perf_counter()
 
     @staticmethod

@@ -24,6 +24,9 @@ else:
     class LightningCallback(*_bases):
         """Each package's Trainer and command line accept only descendants of its own Callback."""
 
+        # Lightning passes over a hook that is not callable. Calling these, which none of ours uses, slows small models.
+        on_before_zero_grad = on_before_backward = on_after_backward = on_before_optimizer_step = None
+
 
 C = TypeVar("C", bound="Companion")
 

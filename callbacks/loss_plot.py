@@ -3,6 +3,7 @@
 import math
 import time
 import warnings
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -34,6 +35,7 @@ class LossPlot(RowLog):
         self._stale = False
 
     def begin(self, trainer: "Trainer") -> None:
+        import_module("matplotlib.figure")  # A broken installation should show now, and not in the middle of the run.
         self._drawn_at = time.monotonic()
         for points in self._points.values():
             points[:] = [point for point in points if point[0] <= self.clock.step]

@@ -76,6 +76,11 @@ def force_validation(trainer: "Trainer") -> Callable[[], None]:
     return lambda: vars(trainer).update(before)
 
 
+def logger_step(trainer: "Trainer") -> int:
+    """The number under which Lightning gives its loggers the latest batch's metrics."""
+    return trainer.fit_loop.epoch_loop._batches_that_stepped
+
+
 def current_metrics(trainer: "Trainer") -> dict[str, Any]:
     """What the running loop has logged, on the device. `callback_metrics` mixes in other loops' old values."""
     return trainer._logger_connector.metrics["callback"]

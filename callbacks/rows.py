@@ -50,6 +50,7 @@ class RowRecorder(Companion):
     runs = "before checkpoints"
 
     def __init__(self) -> None:
+        self.additions: Row = {}  # Another callback's columns for the coming training row.
         self._tokens: int | None = None
         self._first_epoch: int | None = None
         self._elapsed = 0.0
@@ -97,7 +98,7 @@ class RowRecorder(Companion):
             rates = self._meter.read()
             if "tokens_per_s" in rates:
                 own |= {"tokens": self._tokens, "tokens_per_s": rates["tokens_per_s"]}
-            self._emit(trainer, own | metrics, trainer.current_epoch)
+            self._emit(trainer, own | self.additions | metrics, trainer.current_epoch)
 
     def on_validation_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         if self._started is not None:

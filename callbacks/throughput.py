@@ -6,10 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .base import Callback
+from .base import Callback, find
 from .errors import require_at_least
 from .meter import Meter
+from .progress import logger_step
 from .ranks import largest
+from .rows import RowRecorder
 
 if TYPE_CHECKING:
     from pytorch_lightning import LightningModule, Trainer
@@ -64,7 +66,12 @@ class Throughput(Callback):
         if self._peak and callable(flops_per_token) and "tokens_per_s" in metrics:
             flops = metrics["tokens_per_s"] * flops_per_token(self._meter.ctx_len)
             metrics["utilization"] = flops / (self._peak * 1e12 * trainer.world_size)
-        pl_module.log_dict(metrics, on_step=True, on_epoch=False)
+        # Not through `self.log`, which takes a millisecond a value and copies each to the device.
+        trainer.callback_metrics.update({name: torch.tensor(value, device="cpu") for name, value in metrics.items()})
+        for logger in trainer.loggers:
+            logger.log_metrics(metrics, step=logger_step(trainer))
+        for recorder in find(trainer, RowRecorder):
+            recorder.additions = metrics
 
     def on_validation_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         if self._meter:

@@ -51,7 +51,9 @@ def train(tmp_path):
         seed_everything(1, verbose=False)
         sizes = {"ctx_len": CTX_LEN, "micro_bsz": micro_bsz, "epoch_steps": epoch_steps, "workers": workers}
         data = TokenData(tmp_path / "train.npy", tmp_path / "val.npy", **sizes)
-        module = MODELS[model](vocab_size=data.vocab_size, ctx_len=CTX_LEN, n_layer=1, n_embd=16, dropout=dropout)
+        # With the usual epsilon, Adam makes a whole step of the rounding error in a gradient that cancels.
+        settings = {"n_layer": 1, "n_embd": 16, "dropout": dropout, "adam_eps": 1e-3}
+        module = MODELS[model](vocab_size=data.vocab_size, ctx_len=CTX_LEN, **settings)
         saver, seen = RunCheckpoint(tmp_path / name, every_n_steps=1, keep_last=None), Seen()
         callbacks = [LRSchedule(1e-2, 1e-3, 2, total_steps=20), saver, FileLog(), EpochCheckpoint(), seen]
         begin, ckpt_path = options.pop("begin", None), options.pop("ckpt_path", saver.latest())
@@ -115,7 +117,7 @@ def test_batch_8_equals_batch_2_accumulated_4_times_also_across_a_resume(tmp_pat
         "mixed": [run("mixed", *part) for part in [(3, 1), (7, 4), (8, 2)]],
     }
     for name, parts in runs.items():
-        torch.testing.assert_close(parts[-1][0], whole, rtol=0, atol=1e-4)  # A hundredth of one update.
+        torch.testing.assert_close(parts[-1][0], whole, rtol=0, atol=1e-5)  # A thousandth of one update.
         assert [sample for _, seen in parts for sample in seen] == samples
         assert table(tmp_path / name, "lr", "tokens") == table(tmp_path / "whole", "lr", "tokens")
         assert [row[:2] for row in table(tmp_path / name, "val/loss")] == [(3, 0), (6, 1)]
