@@ -25,7 +25,7 @@ class Run:
     """The data, the empty model, the callbacks, the length and the folder that a `fit` command line asks for."""
 
     def __init__(self, argv: Sequence[str]) -> None:
-        self.program = Program("fit", argv, weights_of=lambda program: program.config.weights)
+        self.program = Program("fit", argv, weights_of=_weights_of)
         self.config = config = self.program.config
         self.trainer_settings, self.callbacks = self.program.instantiate_parts()
         self.accumulation: int = config.trainer.accumulate_grad_batches
@@ -38,9 +38,8 @@ class Run:
         self.total_steps = self._total_steps()
         if config.data.path:
             self.data.open()
-        elif not (config.dry_run and (self.data.settings.vocab_size or self.program.choice.weights)):
-            notes = "".join(f"\n{file.header}" for file in self.program.arguments.files[:1] if file.is_bundled)
-            raise UserError(f"There is no data to train on. Give --data.path.{notes}")
+        elif not (self.data.settings.vocab_size or self.program.choice.weights):
+            raise _no_data(self.program)  # Even a dry run needs the vocabulary's size.
         self.model = make_model(self.program.choice, self.data)
         self.parameters = sum(weight.numel() for weight in self.model.parameters())
         self.trust = {key: value for key, value in self.model.settings.items() if key == "trust_remote_code"}
@@ -144,6 +143,21 @@ class Run:
         for key in ("path", "val_path", "tokenizer"):
             settings["data"][key] = _absolute(settings["data"][key])
         return {"model": {"class_path": class_path(type(self.model)), "init_args": self.model.settings}} | settings
+
+
+def _weights_of(program: Program) -> str | None:
+    """Missing data is reported first, since opening the weights may start a long download."""
+    config, arguments = program.config, program.arguments
+    if not (arguments.files or arguments.flags):
+        raise UserError("There is nothing to train. Start with --config rwkv.yaml.")
+    if not (config.data.path or config.dry_run or arguments.typed("print_config")):
+        raise _no_data(program)
+    return config.weights
+
+
+def _no_data(program: Program) -> UserError:
+    notes = "".join(f"\n{file.header}" for file in program.arguments.files[:1] if file.is_bundled)
+    return UserError(f"There is no data to train on. Give --data.path.{notes}")
 
 
 def model_identity(settings: dict[str, Any]) -> Identity:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from ..ops.linear import Linear
 from ..ops.loss import linear_cross_entropy, linear_scores
 
 
@@ -32,7 +33,7 @@ class Scores(NamedTuple):
     metrics: dict[str, Tensor] | None = None  # Further scalars to log.
 
 
-class Head(nn.Linear):
+class Head(Linear):
     """The projection to logits. Given targets, it returns `Scores` and never holds all the logits.
 
     The loss is computed in `forward` because sharding engines gather a weight only while its module runs.

@@ -151,6 +151,7 @@ def test_a_recipe_without_data_says_where_to_get_it():
     error = cli("fit", "--config", "nanogpt-shakespeare.yaml", status=2).err
     assert "--data.path" in error
     assert "tinyshakespeare/input.txt" in error
+    assert "premise" in cli("fit", "--config", "gptj-mnli.yaml", status=2).err  # Before the weights are fetched.
 
 
 def test_validation_counts_updates_and_follows_the_last_one(corpus, tmp_path):
