@@ -68,7 +68,8 @@ class RowRecorder(Companion):
         self._meter = Meter(trainer)
         self._started = time.monotonic() - self._elapsed
         self._micro_losses: list[Tensor] = []
-        self._update_tokens, self._rate = 0, math.nan
+        self._update_tokens = 0
+        self._rate: Tensor | float = math.nan
 
     def on_train_batch_start(self, trainer: "Trainer", *_: Any, **__: Any) -> None:
         if trainer.optimizers:  # By the batch's end, a torch scheduler has set the next update's rate.

@@ -10,7 +10,7 @@ from .base import warn
 from .checkpoint_files import newest_whole, step_path, write_checkpoint
 from .divergence_guard import check_before_saving, weights_are_finite
 from .errors import SettingError, require_at_least
-from .progress import current_metrics
+from .progress import Place, current_metrics
 from .ranks import from_all, largest, on_rank_zero
 from .resume_point import Saver
 from .rows import VALIDATION_LOSSES
@@ -70,7 +70,7 @@ class RunCheckpoint(Saver):
 
     def on_train_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         self._saved_at = time.monotonic()
-        self._saved_place = None
+        self._saved_place: Place | None = None
         if trainer.global_step == 0 and any(self._checkpoints.glob("step-*.ckpt")):
             warn(trainer, f"This run starts from step 0, and may replace the checkpoints in {self._checkpoints}.")
 

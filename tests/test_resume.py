@@ -21,8 +21,8 @@ WINDOWS, CTX_LEN = 40, 4
 MODELS = {
     "nanogpt": lambda **settings: NanoGPT(n_head=2, **settings),
     "llama": lambda **settings: LLaMA(n_head=2, **settings),
-    "rwkv4": lambda dropout, **settings: RWKV(version=4, **settings),
-    "rwkv7": lambda dropout, **settings: RWKV(version=7, head_size=8, **settings),
+    "rwkv4": lambda **settings: RWKV(version=4, **settings),
+    "rwkv7": lambda **settings: RWKV(version=7, head_size=8, **settings),
 }
 SMALL = [
     *("--config", "nanogpt.yaml", "--model.n_layer", 1, "--model.n_embd", 16, "--model.n_head", 2),
