@@ -105,7 +105,7 @@ def prepare_speed(folder: Path, options: argparse.Namespace) -> None:
     """`prepare` from start to end, against the library, already loaded, on texts that are in memory."""
     from lm_modules.commands.prepare import prepare
 
-    for name, size in ("world", 150 * MB), ("openai-community/gpt2", 10 * MB):
+    for name, size in ("world", 300 * MB), ("openai-community/gpt2", 40 * MB):
         records, text = (write_documents(folder / f"corpus.{suffix}", size) for suffix in ("jsonl", "txt"))
         texts = [json.loads(line)["text"] for line in records.read_bytes().splitlines()]
         rates: dict[str, list[float]] = {"library": [], "JSON Lines": [], "text": []}

@@ -43,11 +43,11 @@ def _stable_cut(text: str, start: int, tokenizer: Tokenizer) -> tuple[int, int] 
     gaps = (match.start() for match in _BETWEEN_WORDS.finditer(text, start, start + 3 * CONTEXT))
     for end in [*islice(gaps, 8), *range(start, start + 16)]:
         before = tokenizer.encode(text[end - CONTEXT : end])
-        if tokenizer.encode(text[end - CONTEXT : end + CONTEXT])[: len(before)] != before:
+        around = tokenizer.encode(text[end - CONTEXT : end + CONTEXT])
+        if around[: len(before)] != before:
             continue
         # Nor may what follows depend on where the context starts, as it does in a long run of one character.
-        around = tokenizer.encode(text[end - CONTEXT : end + CONTEXT])[len(before) :]
         wider = text[end - 3 * CONTEXT - 1 : end + CONTEXT]
-        if tokenizer.encode(wider) == tokenizer.encode(wider[:-CONTEXT]) + around:
+        if tokenizer.encode(wider) == tokenizer.encode(wider[:-CONTEXT]) + around[len(before) :]:
             return end, len(before)
     return None
