@@ -102,7 +102,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(names)}; by default all")
     parser.add_argument("--only", default="", help="keep the lines whose first column has this text, such as wide")
-    parser.add_argument("--rounds", type=int, default=5, help="turns for each side")
+    parser.add_argument("--rounds", type=int, default=5, help="the least turns for each side; quick ones get more")
     parser.add_argument("--device", default="cpu", help="the targets are for a CPU")
     parser.add_argument("--text", type=Path, default=speedrun.TEXT, help="Tiny Shakespeare, for the speedrun")
     parser.add_argument("--profile", nargs=2, metavar=("MODEL", "SHAPE"), help="list the costs of five updates instead")
@@ -116,7 +116,7 @@ def main() -> int:
     if "speedrun" in rows and not args.text.is_file():
         parser.error(f"the speedrun needs Tiny Shakespeare, and {args.text} is missing. Give it with --text.")
 
-    print(f"torch {torch.__version__}, {args.device}, {torch.get_num_threads()} threads, {args.rounds} rounds")
+    print(f"torch {torch.__version__}, {args.device}, {torch.get_num_threads()} threads")
     met = True
     for row in rows:
         print(f"\n{row}", flush=True)

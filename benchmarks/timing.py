@@ -13,7 +13,8 @@ import torch
 
 from .contenders import Contender, prepare
 
-TURN = 0.4  # The least seconds of a turn.
+# The least seconds of a turn, and of all one contender's turns. Many short turns even out a busy host best.
+TURN, ALL_TURNS = 0.15, 4.0
 
 
 class Timing(NamedTuple):
@@ -64,9 +65,11 @@ def race(contenders: Sequence[Contender], rounds: int, device: str = "cpu") -> d
             return pipes[contender].recv()
 
         seconds: dict[Contender, list[float]] = {contender: [] for contender in contenders}
-        for index in range(rounds):
+        deadline, index = time.perf_counter() + ALL_TURNS * len(contenders), 0
+        while index < rounds or time.perf_counter() < deadline:
             for contender in contenders[:: -1 if index % 2 else 1]:
                 seconds[contender].append(ask(contender, True))
+            index += 1
         return {contender: Timing(seconds[contender], *ask(contender, False)) for contender in contenders}
     finally:
         for process in processes:

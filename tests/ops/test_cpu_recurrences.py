@@ -52,7 +52,7 @@ def test_half_precision_inputs_lose_only_the_final_rounding(op, dtype):
 
 
 def test_the_number_of_threads_changes_no_bit(op):
-    inputs, threads, found = make_inputs(op, 70, batch=2, heads=(5, 64)), torch.get_num_threads(), []
+    inputs, threads, found = make_inputs(op, 70, batch=4, heads=(5, 64)), torch.get_num_threads(), []
     try:
         for count in 1, 3, 7:  # Their ranges end within a sequence and within a head.
             torch.set_num_threads(count)
@@ -81,7 +81,11 @@ def test_a_nan_is_not_hidden(op):
         assert getattr(cpu, op)(**inputs)[0].isnan().any(), name
 
 
-def test_a_state_of_another_batch_is_refused(op):
+def test_no_tokens_and_a_state_of_another_batch_are_refused(op):
+    with pytest.raises(ValueError, match="at least one token"):
+        getattr(cpu, op)(
+            **{name: x[:, :0] if x.dim() > 2 else x for name, x in make_inputs(op, 3, state=False).items()}
+        )
     inputs = make_inputs(op, 3, batch=3) | {"state": make_inputs(op, 3, batch=2)["state"]}
     with pytest.raises(ValueError, match=r"\(2, .* must be \(3, "):
         getattr(cpu, op)(**inputs)

@@ -48,7 +48,7 @@ def _compile(function: Callable[..., None], signature: Any) -> Any:
     function.__qualname__ = f"{function.__name__}_{digest}"
     try:
         return cfunc(signature, error_model="numpy", cache=True)(function)
-    except (RuntimeError, OSError):  # No folder can be written to, or the disk is full.
+    except Exception:  # No folder can be written to, the disk is full, or a file is damaged. Other errors recur below.
         return cfunc(signature, error_model="numpy")(function)
 
 

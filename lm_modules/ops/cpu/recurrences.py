@@ -55,6 +55,8 @@ def _run(
     op: Callable[[list[Tensor]], list[Tensor]], v: Tensor, *given: tuple[Tensor, Sequence[int]]
 ) -> tuple[Tensor, Tensor]:
     """Call an op on tensors that must have these shapes, padded with zeros to whole vectors."""
+    if v.shape[1] == 0:
+        raise ValueError("A recurrence needs at least one token.")
     for tensor, shape in given:
         if tensor.shape != tuple(shape):
             raise ValueError(f"With values of shape {tuple(v.shape)}, a {tuple(tensor.shape)} must be {tuple(shape)}.")

@@ -50,9 +50,10 @@ def _forward(part: int, begin: int, end: int, arguments: Arguments) -> None:
 
 @Kernel
 def _backward(part: int, begin: int, end: int, arguments: Arguments) -> None:
-    w, u, k, v, states, dy, dws, dus, dk, dv, dstates, scratch, T, C = arguments[0]
-    history = scratch + part * (T + 2) * 3 * C  # The state before each token and after the last, and one spare.
+    w, u, k, v, states, dy, dws, dus, dk, dv, dstates, scratch, by_thread, T, C = arguments[0]
     for sequence in range(begin * LANES // C, (end * LANES - 1) // C + 1):
+        # The state before each token and after the last, and one spare.
+        history = scratch + (part if by_thread else sequence) * (T + 2) * 3 * C
         first, last = _channels(begin, end, sequence, C)
         state, dstate, dw, du = (
             states + sequence * 3 * C,
@@ -124,6 +125,7 @@ def backward(w: Tensor, u: Tensor, k: Tensor, v: Tensor, state: Tensor, dy: Tens
         torch.empty_like(v),
         dstate.clone(),
     )
-    scratch = per_thread(k, T + 2, 3, C)
-    _backward(B * C // LANES, 8 * k.numel(), w, u, k, v, state, dy, dw, du, dk, dv, dstate, scratch, T, C)
+    by_thread = int(torch.get_num_threads() < B)  # Each thread has a history, or each sequence: whichever are fewer.
+    scratch = per_thread(k, T + 2, 3, C) if by_thread else k.new_empty(B, T + 2, 3, C)
+    _backward(B * C // LANES, 8 * k.numel(), w, u, k, v, state, dy, dw, du, dk, dv, dstate, scratch, by_thread, T, C)
     return [dw.sum(0), du.sum(0), dk, dv, dstate]
