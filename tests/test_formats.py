@@ -1,0 +1,40 @@
+"""What a release stored must open in every later one.
+
+Each folder of `fixtures` holds a prepared corpus and runs stopped after 3 of 6 steps, with the losses of the unbroken
+runs in `expected.json`. Never change or regenerate one: a new format version adds a folder.
+"""
+
+import json
+import shutil
+
+import pytest
+import torch
+
+from lm_modules.models.module import FORMAT_VERSION
+from tests.conftest import ROOT
+from tests.harness import cli, read_rows
+
+FIXTURES = ROOT / "tests" / "fixtures"
+RUNS = [path.parent.relative_to(FIXTURES) for path in sorted(FIXTURES.glob("format-*/*/run.json"))]
+
+
+def test_every_format_version_has_a_fixture():
+    files = [path for path in FIXTURES.rglob("*.ckpt") if path.is_file()]
+    versions = {torch.load(path, weights_only=True)["lm_modules"]["format_version"] for path in files}
+    assert versions == set(range(1, FORMAT_VERSION + 1))
+
+
+@pytest.mark.parametrize("run", RUNS, ids=str)
+def test_a_stored_run_loads_and_resumes(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURES / run.parent, tmp_path / "copy"))
+    folder = tmp_path / "copy" / run.name
+    expected = json.loads((folder.parent / "expected.json").read_text())[run.name]
+
+    for weights in (folder, *folder.glob("*.pth")):
+        scored = cli("validate", "--weights", weights, "--trainer.accelerator=cpu").out
+        assert json.loads(scored.splitlines()[-1])["val/loss"] == pytest.approx(expected["val/loss"], abs=1e-5)
+
+    one_process = ["--trainer.strategy=auto", "--data.micro_bsz=2"]
+    assert "Resuming" in cli("fit", "--config", folder / "config.yaml", "--trainer.max_steps=6", *one_process).out
+    losses = [row["train/loss"] for row in read_rows(folder, "train/loss")]
+    assert losses == pytest.approx(expected["losses"], abs=1e-5)
