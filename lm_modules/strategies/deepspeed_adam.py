@@ -17,6 +17,7 @@ def compiled_adam(optimizer: Optimizer, offloaded: bool) -> Optimizer:
     from deepspeed.ops.op_builder import CPUAdamBuilder, FusedAdamBuilder
 
     groups = [{key: group[key] for key in _SHARED_KEYS} for group in optimizer.param_groups]
+    logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # Its banner about an unfit compiler.
     try:
         with contextlib.redirect_stdout(io.StringIO()):
             (CPUAdamBuilder if offloaded else FusedAdamBuilder)().load(verbose=False)

@@ -124,6 +124,11 @@ def _check(layout: Layout, settings: dict[str, Any], model: LanguageModel, train
     if layout.deepspeed is not None:
         if layout.device_type == "cpu" and layout.precision.startswith("16"):
             raise UserError("DeepSpeed has no fp16 on a CPU. Use --trainer.precision bf16-mixed.")
+        if model.settings["compile"] and deepspeed_config.stage_of(layout.deepspeed) == 3:
+            raise UserError(
+                "ZeRO-3's hooks break torch.compile's graph at every layer. "
+                "Use --model.compile false, or --trainer.strategy fsdp."
+            )
         if settings.get("gradient_clip_algorithm") == "value":
             raise UserError("DeepSpeed clips by norm only. Use --trainer.gradient_clip_algorithm norm.")
         accumulation, clipping = settings.get("accumulate_grad_batches", 1), settings.get("gradient_clip_val")

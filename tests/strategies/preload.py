@@ -1,5 +1,6 @@
 """What the fork server imports once, so that starting a rank costs a fraction of a second."""
 
+import atexit
 import gc
 import importlib
 import os
@@ -22,3 +23,4 @@ for name in (
     importlib.import_module(name)
 
 gc.freeze()  # DeepSpeed collects garbage often, and would visit all of these each time.
+atexit.register(gc.unfreeze)  # Or Triton reports its objects as leaked.

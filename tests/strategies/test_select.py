@@ -116,6 +116,7 @@ def test_the_bytes_are_those_of_a_real_update(options):
         ({"strategy": "deepspeed_stage_1", "options": {"optimizer": "muon"}}, "Muon needs whole"),
         ({"strategy": "deepspeed", "precision": 16}, "no fp16 on a CPU"),
         ({"strategy": "deepspeed", "gradient_clip_algorithm": "value"}, "by norm only"),
+        ({"strategy": "deepspeed_stage_3", "options": {"compile": True}}, "--model.compile false"),
         ({"strategy": "fsdp", "precision": 64}, "float64"),
         ({"precision": "16-true"}, "16-mixed"),
         ({"precision": "8"}, "trainer.precision"),
