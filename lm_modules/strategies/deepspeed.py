@@ -179,14 +179,14 @@ class DeepSpeed(Launching, DeepSpeedStrategy):
         folder = Path(self.broadcast(filepath))
         self.deepspeed_engine.save_checkpoint(str(folder), tag=_TAG)
         if self.is_global_zero:
-            stage = deepspeed_config.stage_of(self.config)
-            checkpoints.write_meta(checkpoint, folder, engine="DeepSpeed", stage=stage, ranks=self.world_size)
+            layout = {key: self.config["zero_optimization"].get(key) for key in ("stage", "sub_group_size")}
+            checkpoints.write_meta(checkpoint, folder, engine="DeepSpeed", ranks=self.world_size, **layout)
         self.barrier()
 
     def load_checkpoint(self, checkpoint_path: str | Path, weights_only: bool | None = None) -> dict[str, Any]:
         folder = Path(checkpoint_path)
         checkpoint = checkpoints.read_meta(folder, "DeepSpeed")
-        stage, ranks = (checkpoint[checkpoints.SHARDS_KEY][key] for key in ("stage", "ranks"))
+        stage, ranks, size = (checkpoint[checkpoints.SHARDS_KEY][key] for key in ("stage", "ranks", "sub_group_size"))
         if ranks != self.world_size:
             cause = (
                 f"was saved on {ranks} ranks, and DeepSpeed cannot divide its optimiser state among {self.world_size}"
@@ -195,6 +195,8 @@ class DeepSpeed(Launching, DeepSpeedStrategy):
         if (stage == 3) != self.zero_stage_3:
             cause = f"was saved at ZeRO stage {stage}, which lays out the optimiser state in another way"
             checkpoints.refuse(folder, cause, f"--trainer.strategy deepspeed_stage_{stage}")
+        if stage == 3 and size != self.config["zero_optimization"]["sub_group_size"]:
+            checkpoints.refuse(folder, "has its optimiser state in pieces of another size", f'"sub_group_size": {size}')
         super().load_checkpoint(str(folder))
         if optimizer := self.deepspeed_engine.basic_optimizer:
             deepspeed_adam.adopt_state(optimizer)

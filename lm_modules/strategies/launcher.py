@@ -101,5 +101,7 @@ def _follow(parent: int) -> None:
 class Launching:
     """Gives a parallel strategy our launcher."""
 
+    _launcher: Any
+
     def _configure_launcher(self: Any) -> None:
         self._launcher = Launcher(self.cluster_environment, self.num_processes, self.num_nodes)

@@ -1,10 +1,13 @@
 """Resuming under each engine, on other numbers of ranks, and under another engine."""
 
+from functools import partial
+
 import pytest
 import torch
 
 from lm_modules.errors import UserError
 from lm_modules.strategies import checkpoints
+from lm_modules.strategies.deepspeed import DeepSpeed
 
 from .ranks import on_ranks, run_ranks
 from .runs import train
@@ -61,6 +64,7 @@ def test_a_resumed_run_keeps_its_optimiser_state(saved, model, first, then, rank
     [
         ("deepspeed_stage_2", "deepspeed_stage_2", 1, "saved on 2 ranks"),
         ("deepspeed_stage_2", "zero3", 2, "ZeRO stage 2"),
+        ("zero3", partial(DeepSpeed, config={"zero_optimization": {"stage": 3, "sub_group_size": 64}}), 2, "sub_group"),
         ("deepspeed_stage_2", "fsdp", 2, "DeepSpeed's own form"),
         ("deepspeed_stage_2", "auto", 1, "DeepSpeed's own form"),
         ("ddp", "deepspeed_stage_2", 2, "without DeepSpeed"),

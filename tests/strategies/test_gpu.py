@@ -13,11 +13,11 @@ from .runs import train
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
-ACCELERATOR = "cuda"
 ZERO = ["deepspeed_stage_1", "deepspeed_stage_2", "zero3", "deepspeed_stage_2_offload", "deepspeed_stage_3_offload"]
+TENSOR = ["fsdp-and-tensor"] if torch.cuda.device_count() > 1 else []
 RESUMED = ["fsdp", "deepspeed_stage_2", "zero3", "deepspeed_stage_2_offload"]
 CASES = [
-    *(("llama", strategy, "32-true") for strategy in ["ddp", "fsdp", "fsdp-and-tensor", *ZERO]),
+    *(("llama", strategy, "32-true") for strategy in ["ddp", "fsdp", *TENSOR, *ZERO]),
     *((model, strategy, "32-true") for model in ("rwkv4", "lora", "gpt2") for strategy in ("fsdp", "zero3")),
     *((model, strategy, "bf16-mixed") for model in ("llama", "rwkv7") for strategy in ("ddp", "fsdp", "zero3")),
     *(("llama", strategy, "16-mixed") for strategy in ("ddp", "fsdp", "deepspeed_stage_2", "zero3")),
@@ -27,7 +27,7 @@ CASES = [
 def every_run(gpus, folder):
     def attempt(model, strategy, devices=gpus, **settings):
         try:
-            return train(model, strategy, devices, accelerator=ACCELERATOR, **settings)
+            return train(model, strategy, devices, accelerator="cuda", **settings)
         except Exception:
             return traceback.format_exc()
 
@@ -59,10 +59,8 @@ def run_of(gpus, tmp_path_factory):
 
 
 @pytest.mark.parametrize("case", CASES, ids="-".join)
-def test_a_strategy_trains_as_one_gpu_does(run_of, gpus, case):
-    model, strategy, precision = case
-    if strategy == "fsdp-and-tensor" and gpus == 1:
-        pytest.skip("needs two GPUs")
+def test_a_strategy_trains_as_one_gpu_does(run_of, case):
+    model, _, precision = case
     run, expected = run_of(case), run_of(model)
     print("optimizer:", run.optimizer)
     assert len(run.losses) == 10 and all(map(math.isfinite, run.losses))
