@@ -1,7 +1,9 @@
 """What `fit` prints before it starts."""
 
 import platform
-from importlib.metadata import version
+
+import pytorch_lightning
+import torch
 
 from .. import __version__
 from ..models.module import TRAINING_SETTINGS
@@ -66,5 +68,5 @@ def _size(count: float) -> str:
 
 
 def _versions() -> str:
-    packages = ", ".join(f"{name} {version(name)}" for name in ("torch", "pytorch-lightning"))
+    packages = f"torch {torch.__version__}, pytorch-lightning {pytorch_lightning.__version__}"
     return f"lm-modules {__version__}, {packages}, Python {platform.python_version()}"
