@@ -8,19 +8,11 @@ from typing import Any, Literal
 import torch
 
 from ..data.tokenizers import from_record
+from ..data.vocabulary import guess_from_size
 from ..errors import UserError
 from ..models import generation
 from .opening import open_model
 from .parsing import run_function
-
-# What a vocabulary's size suggests, for the message that asks for a tokenizer.
-_USUAL = {
-    256: "byte",
-    50257: "openai-community/gpt2",
-    50277: "EleutherAI/gpt-neox-20b",
-    50304: "openai-community/gpt2",
-    65536: "world",
-}
 
 
 def generate(
@@ -54,10 +46,9 @@ def generate(
     place = _device(device)
     module = open_model(weights, tokenizer, model)
     if module.tokenizer_record is None:
-        usual = _USUAL.get(module.vocab_size)
         raise UserError(
             f"{weights} carries no tokenizer. Give the one that it was trained with as --tokenizer: byte, world, a "
-            "path or a hub name." + (f" With {module.vocab_size:,} ids, that is probably {usual}." if usual else "")
+            f"path or a hub name.{guess_from_size(module.vocab_size)}"
         )
     vocabulary = from_record(module.tokenizer_record)
     shown = vocabulary.encode(prompt)

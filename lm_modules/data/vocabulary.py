@@ -15,7 +15,13 @@ META_SUFFIX = ".meta.json"  # What `prepare` writes beside binidx.
 META_VERSION = 1
 _SCAN_LIMIT = 10**9
 _LARGEST = 1 << 24  # A scan that finds a higher id has met something other than tokens.
-_USUAL = {256: "byte", 50257: "gpt2", 50304: "gpt2", 50277: "EleutherAI/gpt-neox-20b", 65536: "world"}
+_GPT2 = "openai-community/gpt2"
+_USUAL = {256: "byte", 50257: _GPT2, 50304: _GPT2, 50277: "EleutherAI/gpt-neox-20b", 65536: "world"}
+
+
+def guess_from_size(size: int) -> str:
+    """A sentence for a message that asks for a tokenizer, if the vocabulary's size suggests one."""
+    return f" With {size:,} ids, that is probably {_USUAL[size]}." if size in _USUAL else ""
 
 
 @dataclass
@@ -73,8 +79,7 @@ class Vocabulary:
     def refuse_new_table(self, has_token_files: bool) -> None:
         """Text has no tokenizer yet. A new character table is right only if no ids exist that it would contradict."""
         if self._pretrained:
-            size = self._pretrained.vocab_size
-            guess = f" A vocabulary of {size} usually means {_USUAL[size]}." if size in _USUAL else ""
+            guess = guess_from_size(self._pretrained.vocab_size)
             raise UserError(
                 "The weights do not say which tokenizer they were trained with. Set data.tokenizer to it: world, byte, "
                 f"a hub name, or a tokenizer.json, tokenizer.model, vocab.json or meta.pkl.{guess}"

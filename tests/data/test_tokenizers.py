@@ -150,7 +150,7 @@ def test_pretrained_weights_and_a_text_never_make_a_new_table(tmp_path, setting)
     path, record = write(tmp_path / "a.txt", "cab\ncabbab"), {"kind": "char", "chars": "zcba\n"}
     data = adopting(path, record, 64, tokenizer=setting, val_fraction=0.3)
     assert (data.tokenizer_record, data.vocab_size, served(data.val_dataloader())) == (record, 64, [2, 3, 2])
-    with pytest.raises(UserError, match="Set data.tokenizer.*65536 usually means world"):
+    with pytest.raises(UserError, match="Set data.tokenizer.*65,536 ids, that is probably world"):
         adopting(path, None, 65536, tokenizer=setting)
     with pytest.raises(UserError, match=r"b.txt, line 2, has the character 'é' \(U\+00E9\)"):
         adopting(write(tmp_path / "b.txt", "cab\nabé"), record, 64, tokenizer=setting)
