@@ -118,3 +118,9 @@ def rms_norm(x: Tensor, weight: Tensor, *, eps: float) -> Tensor:
 @fused("llama", only_with_grad=True)
 def silu_gate(x: Tensor, gate: Tensor) -> Tensor:
     return x * F.silu(gate)
+
+
+@fused("llama", only_with_grad=True)
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Turn the pairs (i, i + N/2) of x [B, T, H, N] by fixed angles [T, 1, N], which are negated in the first half."""
+    return torch.addcmul(x * cos.to(x.dtype), x.roll(x.shape[-1] // 2, -1), sin.to(x.dtype))

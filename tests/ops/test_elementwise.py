@@ -60,6 +60,19 @@ def test_kernels_match_their_definitions(name, scale):
     assert_matches(function, function, inputs)
 
 
+@pytest.mark.parametrize("size", [32, 64, 96, 128])
+def test_rotation_is_a_product_of_complex_numbers(size):
+    angle = torch.randn(T, 1, size // 2)
+    both = torch.cat([-angle, angle], -1)
+
+    def definition(x):
+        return torch.cat(torch.view_as_real(torch.complex(*x.chunk(2, -1)) * (1j * angle).exp()).unbind(-1), -1)
+
+    x = torch.randn(B, T, H, size)
+    ours = results(lambda x: elementwise.rotate(x, both.cos(), both.sin()), [x])
+    torch.testing.assert_close(ours, results(definition, [x]))
+
+
 def test_the_sigmoid_is_accurate_everywhere():
     gate = torch.linspace(-85, 100, 2**16).view(-1, 32)
     ours = elementwise.sigmoid_gate(torch.ones_like(gate), gate)

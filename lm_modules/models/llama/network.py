@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...ops.elementwise import rms_norm, silu_gate
+from ...ops.elementwise import rms_norm, rotate, silu_gate
 from ...ops.linear import Linear
 from ..network import Head, Network, State
 from ..transformer import TiedHead, attend
-from .rotary import rotate, rotation
+from .rotary import rotation
 
 
 class RMSNorm(nn.RMSNorm):

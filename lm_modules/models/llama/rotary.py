@@ -12,7 +12,7 @@ LLAMA3_SCALING = ("factor", "low_freq_factor", "high_freq_factor", "original_max
 def rotation(
     positions: Tensor, head_size: int, base: float, scaling: Mapping[str, float] | None
 ) -> tuple[Tensor, Tensor]:
-    """The cosines and signed sines that `rotate` takes, each [time, 1, head size].
+    """The cosines and signed sines that `ops.elementwise.rotate` takes, each [time, 1, head size].
 
     They are computed for each call, not kept in a buffer, which half precision would round with the weights.
     """
@@ -25,8 +25,3 @@ def rotation(
     angle = positions[:, None, None].float() * frequency
     cos, sin = angle.cos(), angle.sin()
     return torch.cat((cos, cos), -1), torch.cat((-sin, sin), -1)
-
-
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Turn x [batch, time, heads, head size] by its positions."""
-    return torch.addcmul(x * cos.to(x.dtype), x.roll(x.shape[-1] // 2, -1), sin.to(x.dtype))

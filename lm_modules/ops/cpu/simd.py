@@ -142,6 +142,12 @@ def total(typing: Any, x: Vector) -> Any:
 
 
 @intrinsic
+def swap_halves(typing: Any, x: Vector) -> Any:
+    order = LLVM_BITS([(lane + LANES // 2) % LANES for lane in range(LANES)])
+    return vector(vector), lambda c, builder, s, v: builder.shuffle_vector(v[0], v[0], order)
+
+
+@intrinsic
 def _as_exponent(typing: Any, x: Vector) -> Any:
     """The floats whose exponent fields are the lowest bits of x."""
 
