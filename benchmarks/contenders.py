@@ -11,7 +11,7 @@ from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausa
 
 from lm_modules import RWKV, LLaMA, NanoGPT
 from lm_modules.models.module import LanguageModel
-from lm_modules.ops import allocator, dispatch, linear, reference
+from lm_modules.ops import dispatch, linear, reference
 
 
 class Shape(NamedTuple):
@@ -37,8 +37,7 @@ OURS = [*RWKVS, "llama", "nanogpt"]
 class Contender:
     model: str  # One of OURS, `hf-rwkv`, `hf-gpt2`, `hf-llama` or `matmul`.
     shape: str = ""
-    # Ours: `plain` (on the plain recurrence), `compiled` or `kept` (memory, as in `fit`). `matmul`: `onednn`.
-    variant: str = ""
+    variant: str = ""  # Ours may be `plain` (on the plain recurrence) or `compiled`, and `matmul` may be `onednn`.
 
     def __str__(self) -> str:
         return " ".join(filter(None, [self.model, self.variant, self.shape]))
@@ -72,7 +71,7 @@ def peer(name: str, shape: Shape) -> nn.Module:
 
 
 def prepare(contender: Contender, device: str = "cpu") -> Work:
-    """Build a contender. `plain` and `kept` change the whole process, so they need their own."""
+    """Build a contender. A `plain` one changes the dispatcher, so it needs a process of its own."""
     torch.manual_seed(0)
     if contender.model == "matmul":
         a, b, product = torch.randn(3, 4096, 4096, device=device)
@@ -87,8 +86,6 @@ def prepare(contender: Contender, device: str = "cpu") -> Work:
         flops = model.flops_per_token(shape.ctx_len)
         if contender.variant == "plain":
             dispatch.backend = lambda op, v: reference
-        if contender.variant == "kept":
-            allocator.keep_freed_memory()
         if contender.variant == "compiled":
             for block in model.network.blocks:
                 block.compile()

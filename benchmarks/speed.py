@@ -46,7 +46,6 @@ ROWS = {
     "flops": [Match(Contender(model, "wide"), Contender("matmul"), 0.7) for model in OURS]
     + [Match(Contender("matmul", variant="onednn"), Contender("matmul"), None)] * torch.backends.mkldnn.is_available(),
     "vocab": versus(OURS, "hf-llama", "vocab", 1, 0.7),
-    "allocator": [Match(Contender(m, "small", "kept"), Contender(m, "small"), None) for m in ("rwkv7", "llama")],
     "context": [Match(Contender(model, "long"), Contender(model, "wide"), 1 / 1.15) for model in RWKVS],
 }
 
