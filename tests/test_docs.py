@@ -59,6 +59,14 @@ def _our_class(words):
     return ["--model=LLaMA"] if "mixer.Mixer" in words else []
 
 
+def test_the_readmes_python_example_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    [source], names = blocks(PAGES[0], "python"), {}
+    exec(source, names)
+    assert names["model"](torch.zeros(2, 5, dtype=torch.long)).shape == (2, 5, names["data"].vocab_size)
+    assert read_rows(tmp_path / "out", "val/loss")[-1]["step"] == 20
+
+
 def test_the_example_architecture_trains_loads_and_continues_from_a_state(tmp_path, monkeypatch):
     [source] = blocks(ROOT / "docs" / "architectures.md", "python")
     (tmp_path / "mixer.py").write_text(source)

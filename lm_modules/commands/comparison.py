@@ -70,6 +70,7 @@ def _row(entry: Entry, seeds: list[_Metrics], unit: str) -> list[str]:
 
 def _plot(runs: dict[str, list[_Metrics]], file: Path) -> None:
     from matplotlib.figure import Figure
+    from matplotlib.ticker import EngFormatter
 
     figure = Figure(figsize=(10, 4), layout="constrained")
     by_tokens, by_time = figure.subplots(1, 2, sharey=True)
@@ -81,7 +82,8 @@ def _plot(runs: dict[str, list[_Metrics]], file: Path) -> None:
             by_time.plot(seconds, losses, **style)
     by_tokens.set(xlabel="Tokens", ylabel="Validation loss")
     by_time.set(xlabel="Seconds")
-    by_tokens.legend()
+    by_tokens.xaxis.set_major_formatter(EngFormatter(sep=""))
+    figure.legend(loc="outside right upper")
     for axes in (by_tokens, by_time):
         axes.grid(alpha=0.3)
     figure.savefig(file, format="png", dpi=100)
