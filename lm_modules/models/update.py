@@ -60,9 +60,12 @@ class Gradients:
     def norm(self) -> Tensor:
         norms: list[Tensor] = []
         for mesh, gradients in self._by_mesh.items():
-            # In float32, since a sum of squares in 16 bits overflows or loses its small terms.
-            wide = torch.promote_types(gradients[0].dtype, torch.float32)
-            norm: Any = torch.stack(torch._foreach_norm(gradients, 2, dtype=wide)).norm()
+            if gradients[0].dtype.itemsize < 4:
+                # A sum of squares in 16 bits overflows. In torch 2.14, `_foreach_norm` takes no dtype for DTensors.
+                parts = [torch.linalg.vector_norm(gradient, dtype=torch.float32) for gradient in gradients]
+            else:
+                parts = list(torch._foreach_norm(gradients))
+            norm: Any = torch.stack(parts).norm()
             norms.append(norm if mesh is None else norm.full_tensor())
         return torch.stack(norms).norm()
 
