@@ -20,7 +20,8 @@ from .vocabularies.base import Tokenizer, flatten
 from .vocabularies.simple import ByteTokenizer, UnknownCharacter
 from .workers import encoding_processes
 
-_CHARS_PER_CORE = 1 << 19  # In one batch.
+_CHARS_PER_CORE = 1 << 19  # In one batch for the library's own threads, whose results take much memory.
+_CHARS_PER_PROCESS = 1 << 22  # Processes are a quarter slower with batches as small as that.
 _PROCESSES_FROM = 32 << 20  # Bytes. Less is done before the processes have started.
 _MOST_PROCESSES = 8  # Each loads the vocabulary, and one reader cannot feed many more.
 Item = tuple[list[str], Any]  # Texts to encode, and a plan of what to do with their tokens.
@@ -153,10 +154,12 @@ class Encoder:
         try:
             with ExitStack() as stack:
                 encode: Any = self.tokenizer.encode_batch
+                limit = min(cores, 32) * _CHARS_PER_CORE
                 if processes > 1:
                     encode = stack.enter_context(encoding_processes(self.tokenizer, processes))
+                    limit = _CHARS_PER_PROCESS
                 pool = stack.enter_context(ThreadPoolExecutor(processes))
-                for texts, plans in _batches(items, min(cores // processes, 32) * _CHARS_PER_CORE):
+                for texts, plans in _batches(items, limit):
                     pending.append((plans, pool.submit(encode, texts)))
                     if len(pending) > 2 * processes:
                         plans, runs = pending.popleft()

@@ -111,7 +111,7 @@ def test_processes_give_the_tokens_of_the_library_in_order(tmp_path, manual, mon
     from pyrwkv_tokenizer import RWKVTokenizer
 
     monkeypatch.setattr(encoding, "_PROCESSES_FROM", 0)
-    monkeypatch.setattr(encoding, "_CHARS_PER_CORE", 5000)
+    monkeypatch.setattr(encoding, "_CHARS_PER_PROCESS", 5000)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1}, raising=False)
     texts = [manual, *filter(None, manual.split("\n\n"))]
     path = write(tmp_path / "a.jsonl", jsonl({"text": text} for text in texts))
