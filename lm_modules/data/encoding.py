@@ -21,9 +21,9 @@ from .vocabularies.simple import ByteTokenizer, UnknownCharacter
 from .workers import encoding_processes
 
 _CHARS_PER_CORE = 1 << 19  # In one batch for the library's own threads, whose results take much memory.
-_CHARS_PER_PROCESS = 1 << 22  # Processes are a quarter slower with batches as small as that.
+_CHARS_PER_PROCESS = 1 << 22  # Processes are slower with batches as small as that.
 _PROCESSES_FROM = 32 << 20  # Bytes. Less is done before the processes have started.
-_MOST_PROCESSES = 8  # Each loads the vocabulary, and one reader cannot feed many more.
+_MOST_PROCESSES = 8  # One reader cannot feed many more.
 Item = tuple[list[str], Any]  # Texts to encode, and a plan of what to do with their tokens.
 
 
@@ -150,7 +150,8 @@ class Encoder:
         pending: deque[tuple[list[Any], Future[Any]]] = deque()
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         size = sum(path.stat().st_size for path in {source.path for source in sources})
-        processes = min(cores, _MOST_PROCESSES) if self.tokenizer.holds_gil and size >= _PROCESSES_FROM else 1
+        forks = self.tokenizer.holds_gil and size >= _PROCESSES_FROM and hasattr(os, "fork")
+        processes = min(cores, _MOST_PROCESSES) if forks else 1
         try:
             with ExitStack() as stack:
                 encode: Any = self.tokenizer.encode_batch

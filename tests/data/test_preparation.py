@@ -8,11 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import numpy as np
+import psutil
 import pytest
 import yaml
 
 from lm_modules import TokenData
 from lm_modules.data import binidx, cache, encoding, preparation, workers
+from lm_modules.data.vocabularies.world import WorldTokenizer
 from lm_modules.errors import UserError
 from tests.conftest import ROOT
 from tests.harness import cli, read_rows
@@ -118,8 +120,23 @@ def test_processes_give_the_tokens_of_the_library_in_order(tmp_path, manual, mon
     expected = [token for ids in RWKVTokenizer().encode_batch(texts) for token in [*ids, 0]]
     assert tokens_of(path, tokenizer="world") == expected
     monkeypatch.setattr(workers, "_START", "raise SystemExit(3)")
-    with pytest.raises(UserError, match="process ended with status 3"):
+    with pytest.raises(UserError, match="tokenizing process ended before"):
         scoring(write(tmp_path / "b.txt", manual), tokenizer="world")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("victim", [0, 1, 2])
+def test_a_killed_worker_is_reported_and_none_is_left_behind(victim):
+    others = set(psutil.Process().children(recursive=True))
+    with workers.encoding_processes(WorldTokenizer(), 3) as encode_batch:
+        assert [encode_batch(["Hello"])[0].tolist() for _ in range(3)] == [WorldTokenizer().encode("Hello")] * 3
+        (parent,) = set(psutil.Process().children()) - others
+        forked = parent.children()
+        forked[victim].kill()
+        with pytest.raises(UserError, match="tokenizing process ended before"):
+            for _ in range(3):
+                encode_batch(["Hello"])
+    assert not any(process.is_running() for process in [parent, *forked])
 
 
 def test_a_damaged_entry_is_made_again(tmp_path, cache_folder):
