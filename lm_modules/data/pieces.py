@@ -6,7 +6,7 @@ from itertools import islice
 
 from .vocabularies.base import Tokenizer
 
-SIZE = 1 << 15
+SIZE = 1 << 13  # Longer pieces slow `tokenizers` down, and shorter ones spend too much on checking the cuts.
 CONTEXT = 96  # Characters on each side of a cut that its check sees.
 _GIVE_UP = 1 << 20
 _BETWEEN_WORDS = re.compile(r"(?<=\S)\s")
