@@ -15,7 +15,7 @@ from .rows import VALIDATION_LOSSES, Row, RowLog
 if TYPE_CHECKING:
     from pytorch_lightning import LightningModule, Trainer
 
-REDRAW_SECONDS = 30  # Drawing takes about a hundredth of this.
+REDRAW_SECONDS = 60  # Training waits about 0.3 s for a drawing.
 MAX_POINTS = 2000  # For each curve. They travel in every checkpoint.
 _CURVES = {"training": ("train/loss",), "validation": VALIDATION_LOSSES, "rate": ("lr",)}
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 Batch = tuple[Tensor, Tensor]
+_BURST = 1 << 14  # Tokens.
 
 
 class Position:
@@ -30,7 +31,7 @@ class TrainLoader:
     Args:
         read: A pure function from a first sample and a count to inputs and targets.
         trainer: The source of the rank and the accumulation. None means one process without accumulation.
-        position: Moves on as batches are handed out, however far the workers have read ahead.
+        position: Moves on as batches are handed out, however far the reading is ahead.
         micro_bsz: The samples in one rank's micro-batch.
         epoch_steps: The updates in an epoch.
         workers: The threads that read ahead. Worker processes would die of the signal that asks a run to save.
@@ -59,7 +60,7 @@ class TrainLoader:
         # A generator runs from its first batch on, by which time Lightning has restored the position and the step.
         start = self._first_sample()
         samples = range(start, start + len(self) * self._stride, self._stride)
-        batches = self._read_ahead(samples) if self.workers else map(self._read_share, samples)
+        batches = self._read_ahead(samples) if self.workers else self._read_in_bursts(samples)
         for sample, batch in zip(samples, batches, strict=True):
             self.position.sample = sample + self._stride
             yield batch
@@ -81,6 +82,17 @@ class TrainLoader:
         if self._pin:  # Pinned memory lets the copy to the device overlap with its work.
             return inputs.contiguous().pin_memory(), targets.contiguous().pin_memory()
         return inputs, targets
+
+    def _read_in_bursts(self, samples: range) -> Iterator[Batch]:
+        """Small batches several at a time: a step evicts the reading code from the processor's caches."""
+        ready, tokens = [], 0
+        for sample in samples:
+            ready.append(self._read_share(sample))
+            tokens += ready[-1][0].numel()
+            if tokens >= _BURST:
+                yield from ready
+                ready, tokens = [], 0
+        yield from ready
 
     def _read_ahead(self, samples: range) -> Iterator[Batch]:
         ahead = 2 * self.workers

@@ -29,6 +29,12 @@ class Steps(LightningModule):
         self._metrics: dict[str, Tensor] = {}
         self._tallies: list[dict[str, Tensor]] = []
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "_current_fx_name":  # Lightning sets this some 40 times a step, and torch's own way is slow.
+            self.__dict__[name] = value
+        else:
+            super().__setattr__(name, value)
+
     def on_train_start(self) -> None:
         self._update = Update()
 

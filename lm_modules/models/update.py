@@ -1,6 +1,7 @@
 """The arithmetic of one optimiser update, over its micro-batches and ranks. Nothing here waits for the device."""
 
 from collections import defaultdict
+from functools import reduce
 from typing import Any
 
 import torch
@@ -39,13 +40,13 @@ class Update:
     def close(self, accumulation: int) -> tuple[Tensor, Tensor]:
         """The mean loss, and the factor for a gradient that Lightning has divided by `accumulation`."""
         assert self._divisor is not None
-        loss, count = mean_over_ranks(torch.stack(self._parts).sum(0))
+        loss, count = mean_over_ranks(reduce(torch.add, self._parts)).unbind()
         count = _or_one(count)
         return loss / count, accumulation * self._divisor / count
 
 
 def _or_one(count: Tensor) -> Tensor:
-    return torch.where(count > 0, count, 1.0)
+    return count + count.logical_not()  # `where` with a Python number takes longer.
 
 
 class Gradients:
@@ -65,9 +66,9 @@ class Gradients:
                 parts = [torch.linalg.vector_norm(gradient, dtype=torch.float32) for gradient in gradients]
             else:
                 parts = list(torch._foreach_norm(gradients))
-            norm: Any = torch.stack(parts).norm()
+            norm: Any = torch.linalg.vector_norm(torch.stack(parts))
             norms.append(norm if mesh is None else norm.full_tensor())
-        return torch.stack(norms).norm()
+        return reduce(torch.hypot, norms)
 
     def scale(self, factor: Tensor) -> None:
         for mesh, gradients in self._by_mesh.items():

@@ -210,7 +210,8 @@ def test_the_plot_is_drawn_during_the_run_and_spans_a_resume(tmp_path, monkeypat
         fit(tmp_path, used, val=points, max_steps=max_steps, ckpt_path=saver.latest())
 
     monkeypatch.setattr(Figure, "savefig", note)
-    monkeypatch.setattr(loss_plot, "time", type("Clock", (), {"monotonic": partial(next, count(step=8))}))
+    ticks = count(step=loss_plot.REDRAW_SECONDS / 4)
+    monkeypatch.setattr(loss_plot, "time", type("Clock", (), {"monotonic": partial(next, ticks)}))
     seen = []
     run(6, At(5, lambda _: seen.append((tmp_path / "loss.png").read_bytes()[:4])))
     assert seen == [b"\x89PNG"]

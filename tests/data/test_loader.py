@@ -41,9 +41,19 @@ def test_every_division_gives_an_update_the_same_samples(ranks, accumulation, mi
         assert sorted(samples(batches)) == list(range(12 * update, 12 * update + 12))
 
 
-def test_the_position_counts_batches_handed_out_and_not_those_read_ahead():
+@pytest.mark.parametrize(("micro_bsz", "read_first"), [(5000, 4), (20_000, 1)])
+def test_without_workers_only_small_batches_are_read_ahead(micro_bsz, read_first):
+    firsts = []
+    batches = iter(TrainLoader(lambda *span: firsts.append(span[0]) or numbers(*span), None, Position(), micro_bsz, 9))
+    first = next(batches)
+    assert len(firsts) == read_first
+    assert samples([first, *batches]) == list(range(9 * micro_bsz))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_the_position_counts_batches_handed_out_and_not_those_read_ahead(workers):
     position, restored = Position(), Position()
-    list(islice(TrainLoader(numbers, rank_of(2, 1), position, 3, 100, workers=2), 4))
+    list(islice(TrainLoader(numbers, rank_of(2, 1), position, 3, 100, workers), 4))
     assert position.state_dict() == {"sample": 24}
     batches = iter(TrainLoader(numbers, rank_of(step=4), restored, 5, 100))  # Lightning may open it this early.
     restored.load_state_dict(position.state_dict())
