@@ -12,6 +12,7 @@ from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausa
 from lm_modules import RWKV, LLaMA, NanoGPT
 from lm_modules.models.module import LanguageModel
 from lm_modules.ops import dispatch, linear, reference
+from lm_modules.strategies import cpu_heap
 
 
 class Shape(NamedTuple):
@@ -31,13 +32,21 @@ SHAPES = {
 }
 RWKVS = ["rwkv4", "rwkv5", "rwkv6", "rwkv7"]
 OURS = [*RWKVS, "llama", "nanogpt"]
+PRODUCTS = {
+    "torch": F.linear,
+    "onednn": lambda a, b: torch.ops.mkldnn._linear_pointwise(a, b, None, "none", [], ""),
+    "ours": linear.linear,
+    "bf16": F.linear,
+}
 
 
 @dataclass(frozen=True)
 class Contender:
     model: str  # One of OURS, `hf-rwkv`, `hf-gpt2`, `hf-llama` or `matmul`.
     shape: str = ""
-    variant: str = ""  # Ours may be `plain` (on the plain recurrence) or `compiled`, and `matmul` may be `onednn`.
+    variant: str = (
+        ""  # Ours may be `plain` (on the plain recurrence), `compiled` or `bf16`. `matmul` is one of PRODUCTS.
+    )
 
     def __str__(self) -> str:
         return " ".join(filter(None, [self.model, self.variant, self.shape]))
@@ -73,11 +82,10 @@ def peer(name: str, shape: Shape) -> nn.Module:
 def prepare(contender: Contender, device: str = "cpu") -> Work:
     """Build a contender. A `plain` one changes the dispatcher, so it needs a process of its own."""
     torch.manual_seed(0)
+    cpu_heap.keep_freed_blocks()  # As `fit` does. The peers gain from it too.
     if contender.model == "matmul":
-        a, b, product = torch.randn(3, 4096, 4096, device=device)
-        if contender.variant == "onednn":
-            return Work(lambda: linear.onednn_linear(a, b), 0, 2 * 4096**3)
-        return Work(lambda: torch.mm(a, b, out=product), 0, 2 * 4096**3)
+        a, b = torch.randn(2, 4096, 4096, device=device).to(torch.bfloat16 if contender.variant == "bf16" else None)
+        return Work(lambda: PRODUCTS[contender.variant](a, b), 0, 2 * 4096**3)
 
     shape = SHAPES[contender.shape]
     model: Any
@@ -85,7 +93,7 @@ def prepare(contender: Contender, device: str = "cpu") -> Work:
         model = ours(contender.model, shape)
         flops = model.flops_per_token(shape.ctx_len)
         if contender.variant == "plain":
-            dispatch.backend = lambda op, v: reference
+            dispatch.backend = lambda *_: reference
         if contender.variant == "compiled":
             for block in model.network.blocks:
                 block.compile()
@@ -103,7 +111,9 @@ def prepare(contender: Contender, device: str = "cpu") -> Work:
     def step() -> None:
         tokens = torch.randint(shape.vocab_size, (shape.batch, shape.ctx_len + 1), device=device)
         optimizer.zero_grad()
-        loss(tokens[:, :-1], tokens[:, 1:]).backward()
+        with torch.autocast(device, torch.bfloat16, enabled=contender.variant == "bf16"):
+            value = loss(tokens[:, :-1], tokens[:, 1:])
+        value.backward()
         nn.utils.clip_grad_norm_(parameters, 1.0)
         optimizer.step()
 

@@ -1,6 +1,6 @@
 """The speed and memory of reading and preparing data, on Linux.
 
-python benchmarks/data.py [open] [loader] [prepare] [scale]
+python benchmarks/data.py [open] [loader] [checksums] [prepare] [scale]
 """
 
 import argparse
@@ -89,6 +89,32 @@ def loader(folder: Path, options: argparse.Namespace) -> None:
         print(f"Loader, batches of {rows} x 1024: {steps * rows * 1024 / taken / MB:.0f}M tokens/s")
 
 
+def checksums(folder: Path, options: argparse.Namespace) -> None:
+    """The loader on a cache entry, and on a copy without checksums. A block is checked when it is first read."""
+    from lm_modules import TokenData
+
+    path, caches = write_documents(folder / "corpus.txt", 100 * MB), [folder / "checked", folder / "unchecked"]
+
+    def read(cache: Path, share: float) -> float:
+        os.environ["LM_MODULES_CACHE"] = str(cache)
+        data = TokenData(path, tokenizer=str(folder / "vocab.json"), val_fraction=0)
+        data.epoch_steps = int(data.samples_per_pass * share) // data.micro_bsz
+        return seconds(lambda: sum(1 for _ in data.train_dataloader()))
+
+    # More than 256 characters, so that a token takes two bytes, as is usual.
+    chars = sorted({*"".join(topics.values()), *map(chr, range(300))})
+    (folder / "vocab.json").write_text(json.dumps(dict(enumerate(chars))))
+    for cache in caches:
+        read(cache, 1)
+    entry = next(caches[1].glob("*/tokens/*/"))
+    summary = json.loads((entry / "summary.json").read_text())["summary"]
+    (entry / "summary.json").write_text(json.dumps({"sizes": {}, "summary": summary}))
+    (entry / ".tokens.xxh3").unlink()
+    for name, share in ("a whole first pass", 1.0), ("the first 2% of a pass", 0.02):
+        ratios = [read(caches[0], share) / read(caches[1], share) for _ in range(options.repeats)]
+        print(f"Checksums over {name}: {statistics.median(ratios):.2f}x the loader's time")
+
+
 def library_batch(name: str) -> Callable[[list[str]], object]:
     """The library's own call from texts to ids."""
     if name == "world":
@@ -137,7 +163,7 @@ def scale(folder: Path, options: argparse.Namespace) -> None:
     print(f"Ten times the text: {time_ratio:.1f}x the time, {memory_ratio:.2f}x the memory")
 
 
-PARTS = {"open": open_large, "loader": loader, "prepare": prepare_speed, "scale": scale}
+PARTS = {"open": open_large, "loader": loader, "checksums": checksums, "prepare": prepare_speed, "scale": scale}
 
 
 def main() -> None:

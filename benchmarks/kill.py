@@ -1,75 +1,99 @@
-"""Kill a real run with SIGKILL again and again, and compare its end with that of an unbroken run.
+"""Kill real runs with SIGKILL again and again, and compare their ends with those of unbroken runs.
 
-    python benchmarks/kill.py [--kills 30] [--steps 400] [--seed 0]
+    python benchmarks/kill.py [--kills 100] [--strategies one ddp fsdp zero3] [--seed 0]
 
-Every attempt is the same `fit` command, forked from a process that has already imported everything. A third of the
-kills come at a random time after the attempt starts, a third at a random time in training, and a third in a save.
+Each run saves in the background and has a mirror. A third of the kills come at a random time in the start, a third in
+training, and a third in a save. After one kill in five a bit of the newest checkpoint is flipped, and after another
+the whole local folder is deleted. Every rank is forked from a process that has already imported everything.
 """
 
 import argparse
+import gc
+import importlib
+import io
 import json
 import os
 import random
+import shutil
 import signal
+import socket
 import sys
 import tempfile
 import time
 import traceback
+from collections import Counter
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from pathlib import Path
 
-import torch
-import torch._dynamo  # Optimisers import it when first built, which would cost every attempt seconds.
-
+os.environ |= {"OMP_NUM_THREADS": "1", "DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": "", "MASTER_ADDR": "127.0.0.1"}
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
+import torch
+from lightning_utilities.core.rank_zero import rank_zero_only
+
+from lm_modules.callbacks._shared.checkpoint_files import by_step
+from lm_modules.callbacks._shared.lineage import Record
 from lm_modules.commands import fit
 
-SAVE_EVERY = 3
-RUN = f"""
-    --config nanogpt.yaml --model.n_layer 2 --model.n_embd 64 --model.dropout 0.1 --loss_plot null
-    --data.ctx_len 32 --data.micro_bsz 4 --data.epoch_steps 10 --data.val_tokens 512 --data.workers 2
-    --checkpoint.every_n_steps {SAVE_EVERY} --trainer.accelerator cpu --trainer.accumulate_grad_batches 2
-    --trainer.val_check_interval 6 --trainer.log_every_n_steps 1
+RUN = """
+    --config nanogpt.yaml --model.n_layer 2 --model.n_embd 32 --model.dropout 0.1 --loss_plot null
+    --data.ctx_len 16 --data.micro_bsz 2 --data.epoch_steps 10 --data.val_tokens 128 --data.tokenizer byte
+    --lr.warmup_steps 5 --lr.total_steps 300 --checkpoint.every_n_steps 3 --checkpoint.background true
+    --trainer.accelerator cpu --trainer.accumulate_grad_batches 2 --trainer.val_check_interval 6
+    --trainer.log_every_n_steps 1 --trainer.enable_progress_bar false
 """
+STRATEGIES = {"one": ("auto", 1), "ddp": ("ddp", 2), "fsdp": ("fsdp", 2), "zero3": ("deepspeed_stage_3", 2)}
+ENDLESS = 10**6
 
 
 class Attempt:
-    """One start of the command, in a child process."""
+    """One start of the command, with a child process for each rank."""
 
-    def __init__(self, folder: Path, steps: int) -> None:
-        self.folder, self.output = folder, folder.with_suffix(".txt")
-        self.started = time.time_ns()
-        self.status: int | None = None
-        self.pid = os.fork()
-        if self.pid == 0:
-            try:
-                descriptor = os.open(self.output, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
-                for stream in (sys.stdout, sys.stderr):
-                    os.dup2(descriptor, stream.fileno())
-                fit.main([*RUN.split(), "--run_dir", str(folder), "--trainer.max_steps", str(steps)])
-            except BaseException:
-                traceback.print_exc()
-                os._exit(1)
-            os._exit(0)
+    def __init__(self, folder: Path, strategy: str, steps: int = ENDLESS) -> None:
+        self.folder, self.output, self.started = folder, folder.with_suffix(".txt"), time.time_ns()
+        self.earlier_starts = start_ids(folder) | start_ids(mirror_of(folder))
+        name, ranks = STRATEGIES[strategy]
+        argv = [
+            *RUN.split(),
+            f"--trainer.strategy={name}",
+            f"--trainer.devices={ranks}",
+            f"--trainer.max_steps={steps}",
+        ]
+        argv += [f"--run_dir={folder}", f"--checkpoint.mirror={mirror_of(folder).as_uri()}"]
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            os.environ["MASTER_PORT"] = str(probe.getsockname()[1])
+        self.output.write_text("")
+        sys.stdout.flush()
+        self.running = [os.fork() or self._be_rank(rank, argv) for rank in range(ranks)]
 
-    def wait_until(self, condition: Callable[[], bool]) -> None:
-        while self.status is None and not condition():
-            time.sleep(0.0002)
-            pid, status = os.waitpid(self.pid, os.WNOHANG)
-            self.status = status if pid else None
-        if self.status:
-            sys.exit(f"An attempt failed:\n{self.output.read_text()}")
+    def _be_rank(self, rank: int, argv: list[str]) -> int:
+        try:
+            os.environ["LOCAL_RANK"], rank_zero_only.rank = str(rank), rank  # type: ignore[attr-defined]
+            descriptor = os.open(self.output, os.O_WRONLY | os.O_APPEND)
+            for stream in (sys.stdout, sys.stderr):
+                os.dup2(descriptor, stream.fileno())
+            fit.main(argv)
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
+        os._exit(0)
 
-    def wait_for(self, seconds: float) -> None:
-        end = time.monotonic() + seconds
-        self.wait_until(lambda: time.monotonic() > end)
+    def wait_until(self, condition: Callable[[], bool] = lambda: False) -> None:
+        while self.running and not condition():
+            time.sleep(0.002)
+            for pid, status in [os.waitpid(pid, os.WNOHANG) for pid in self.running]:
+                self.running = [other for other in self.running if other != pid]
+                if status:
+                    self.kill()
+                    sys.exit(f"An attempt failed:\n{self.output.read_text()}")
 
     def kill(self) -> None:
-        if self.status is not None:
-            sys.exit("The run ended before the last kill. Give more --steps.")
-        os.kill(self.pid, signal.SIGKILL)
-        os.waitpid(self.pid, 0)
+        for pid in self.running:
+            os.kill(pid, signal.SIGKILL)
+        for pid in self.running:
+            os.waitpid(pid, 0)
 
     def has_written(self, pattern: str) -> bool:
         try:
@@ -78,47 +102,18 @@ class Attempt:
             return False
 
     def is_training(self) -> bool:
-        return self.has_written("train_log.txt")
+        return bool(start_ids(self.folder) - self.earlier_starts) and self.has_written("train_log.txt")
 
     def is_saving(self) -> bool:
         return self.has_written("checkpoints/.*.ckpt.partial") or self.has_written(".*.pth.partial")
 
 
-def outcome(folder: Path, steps: int) -> dict[str, object]:
-    """All that a run leaves, without its timings."""
-    rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
-    found: dict[str, object] = {
-        "metrics.jsonl": [{k: v for k, v in row.items() if not k.endswith(("_s", "_gb"))} for row in rows],
-        "checkpoints": sorted(path.name for path in (folder / "checkpoints").iterdir()),
-    }
-    for path in (folder / f"checkpoints/step-{steps}.ckpt", folder / "checkpoints/best.ckpt", *folder.glob("*.pth")):
-        content = torch.load(path, weights_only=True)
-        found[path.name] = {name: value.numpy().tobytes() for name, value in content.get("state_dict", content).items()}
-    return found
+def start_ids(folder: Path) -> set[str]:
+    return set(Record.read(folder).ids)
 
 
-def kill_repeatedly(
-    folder: Path, steps: int, kills: int, random_numbers: random.Random, pace: tuple[float, float]
-) -> int:
-    """Returns how many kills left a half-written file."""
-    start_seconds, step_seconds = pace
-    in_saves = 0
-    for kill in range(kills):
-        attempt = Attempt(folder, steps)
-        if kill % 3 == 0:
-            deadline = time.monotonic() + random_numbers.uniform(0, start_seconds)
-            attempt.wait_until(lambda: time.monotonic() > deadline or attempt.is_training())  # noqa: B023
-        else:
-            attempt.wait_until(attempt.is_training)
-            # By rows and not by the clock, so that a change in the machine's load cannot let the run finish.
-            target = last_step(folder) + random_numbers.randint(1, max(1, steps // kills))
-            attempt.wait_until(lambda: last_step(folder) >= target)  # noqa: B023
-            attempt.wait_for(random_numbers.uniform(0, step_seconds))
-        if kill % 3 == 2:
-            attempt.wait_until(attempt.is_saving)
-        attempt.kill()
-        in_saves += attempt.is_saving()
-    return in_saves
+def mirror_of(folder: Path) -> Path:
+    return folder.with_suffix(".mirror")
 
 
 def last_step(folder: Path) -> int:
@@ -127,31 +122,99 @@ def last_step(folder: Path) -> int:
     return json.loads(whole_lines[-1])["step"] if whole_lines else 0
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--kills", type=int, default=30)
-    parser.add_argument("--steps", type=int, default=400)
-    parser.add_argument("--seed", type=int, default=0)
-    options = parser.parse_args()
-
-    with tempfile.TemporaryDirectory() as root:
-        unbroken, killed = Path(root, "unbroken"), Path(root, "killed")
-        attempt = Attempt(unbroken, options.steps)
+def kill_once(
+    folder: Path, strategy: str, moment: int, dice: random.Random, start_seconds: float
+) -> tuple[bool, float]:
+    """Returns whether the kill left a half-written file, and how long a start takes."""
+    attempt = Attempt(folder, strategy)
+    if moment == 0:
+        deadline = time.monotonic() + dice.uniform(0, start_seconds)
+        attempt.wait_until(lambda: time.monotonic() > deadline or attempt.is_training())
+    else:
         attempt.wait_until(attempt.is_training)
         start_seconds = (time.time_ns() - attempt.started) / 1e9
-        attempt.wait_until(lambda: False)
-        last_row = json.loads((unbroken / "metrics.jsonl").read_text().splitlines()[-1])
-        pace = (start_seconds, last_row["elapsed_s"] / options.steps)
+        target = last_step(folder) + dice.randint(2, 9)
+        attempt.wait_until(lambda: last_step(folder) >= target)
+        attempt.wait_until(attempt.is_saving if moment == 2 else lambda: dice.random() < 0.1)
+    attempt.kill()
+    return attempt.is_saving(), start_seconds
 
-        in_saves = kill_repeatedly(killed, options.steps, options.kills, random.Random(options.seed), pace)
-        reached = last_step(killed)
-        Attempt(killed, options.steps).wait_until(lambda: False)
-        expected, found = outcome(unbroken, options.steps), outcome(killed, options.steps)
 
-    print(f"{options.kills} kills, {in_saves} of them in a save, over steps 0 to {reached} of {options.steps}.")
+def damage_newest(folder: Path, dice: random.Random) -> bool:
+    for newest in by_step(folder.glob("checkpoints/step-*.ckpt"))[:1]:
+        path = max(newest.rglob("*.*"), key=lambda part: part.stat().st_size) if newest.is_dir() else newest
+        content = bytearray(path.read_bytes())
+        content[dice.randrange(len(content))] ^= 1 << dice.randrange(8)
+        path.write_bytes(content)
+        return True
+    return False
+
+
+def outcome(folder: Path, steps: int) -> dict[str, object]:
+    """All that a run leaves, without its timings. Earlier epochs' weights may be in the mirror alone."""
+    rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    found: dict[str, object] = {
+        "metrics.jsonl": [{k: v for k, v in row.items() if not k.endswith(("_s", "_gb"))} for row in rows],
+        "the mirror's checkpoints": sorted(path.name for path in mirror_of(folder).glob("checkpoints/*.ckpt")),
+    }
+    last, best = (folder / "checkpoints" / name for name in (f"step-{steps}.ckpt", "best.ckpt"))
+    for path in (last, best, *mirror_of(folder).glob("*.pth")):
+        content = torch.load(path / "weights.ckpt" if path.is_dir() else path, weights_only=True)
+        found[path.name] = {name: value.numpy().tobytes() for name, value in content.get("state_dict", content).items()}
+    return found
+
+
+def trial(root: Path, strategy: str, kills: range, dice: random.Random) -> None:
+    unbroken, killed = root / f"{strategy}-unbroken", root / f"{strategy}-killed"
+    counts, start_seconds, reached = Counter[str](), 1.0, 0
+    for kill in kills:
+        in_save, start_seconds = kill_once(killed, strategy, (kill + 1) % 3, dice, start_seconds)
+        reached = max(reached, last_step(killed))
+        counts["in a save"] += in_save
+        counts["damaged"] += kill % 5 == 1 and damage_newest(killed, dice)
+        if kill % 5 == 3 and killed.exists():
+            shutil.rmtree(killed)
+            counts["deleted"] += 1
+    steps = reached + 2
+    for folder in (killed, unbroken):
+        Attempt(folder, strategy, steps).wait_until()
+    expected, found = outcome(unbroken, steps), outcome(killed, steps)
+    starts = Record.read(killed).starts
+    print(
+        f"{strategy}: {len(kills)} kills over {steps} steps, {counts['in a save']} in a save; {counts['damaged']} "
+        f"checkpoints damaged, {counts['deleted']} folders deleted; the last start was at step {starts[-1]['step']}."
+    )
     if different := sorted(name for name in expected.keys() | found.keys() if expected.get(name) != found.get(name)):
         sys.exit(f"Different from the unbroken run: {', '.join(different)}")
-    print(f"The rows and all {len(found) - 2} files of weights are identical to those of the unbroken run.")
+    print(f"  The rows and all {len(found) - 2} files of weights are identical to those of the unbroken run.")
+
+
+def preload(strategies: list[str]) -> None:
+    """What each attempt would otherwise spend seconds on."""
+    names = ["torch._dynamo", "torch.distributed.checkpoint.staging", "torch.distributed.fsdp"]
+    for name in names + ["deepspeed", "torch._inductor.compile_fx"] * ("zero3" in strategies):
+        importlib.import_module(name)
+    importlib.import_module("numba.core.registry").cpu_target.target_context.refresh()
+    with redirect_stdout(io.StringIO()):
+        fit.main([*RUN.split(), "--dry_run"])
+    fit._sample = lambda run: None  # The closing sample takes longer than a run.
+    gc.freeze()
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--kills", type=int, default=100, help="In all. The strategies share them.")
+    parser.add_argument("--strategies", nargs="+", choices=list(STRATEGIES), default=list(STRATEGIES))
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args(argv)
+    preload(options.strategies)
+    dice, count = random.Random(options.seed), len(options.strategies)
+    with tempfile.TemporaryDirectory() as root:
+        for index, strategy in enumerate(options.strategies):
+            kills = range(options.kills * index // count, options.kills * (index + 1) // count)
+            trial(Path(root), strategy, kills, dice)
+    print(f"{options.kills} kills in all.")
+    gc.unfreeze()
 
 
 if __name__ == "__main__":

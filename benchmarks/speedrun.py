@@ -10,7 +10,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 TEXT = ROOT.parent / "shared" / "data" / "tinyshakespeare.txt"
-LOSS, SHARE = 1.88, 0.25
+LOSS, PEER_LOSS = 1.88, 1.93
 
 
 def fit(config: str, text: Path, device: str, *flags: str) -> tuple[float, float]:
@@ -26,20 +26,16 @@ def fit(config: str, text: Path, device: str, *flags: str) -> tuple[float, float
         return seconds, [row["val/loss"] for row in rows if "val/loss" in row][-1]
 
 
-def run(text: Path, rounds: int, device: str) -> bool:
+def run(text: Path, rounds: int, device: str) -> None:
     fit("speedrun.yaml", text, device, "--trainer.max_steps", "20")  # Fills the caches of kernels and tokens.
-    shares, losses = [], []
+    ratios = []
     for _ in range(rounds):
         (ours, loss), (peer, peer_loss) = (fit(c, text, device) for c in ("speedrun.yaml", "nanogpt-shakespeare.yaml"))
         print(
             f"speedrun {ours:.1f} s, loss {loss:.3f} vs nanogpt-shakespeare {peer:.1f} s, loss {peer_loss:.3f}",
             flush=True,
         )
-        shares.append(ours / peer)
-        losses.append(loss)
-    share = statistics.median(shares)
-    met = share <= SHARE and max(losses) <= LOSS
-    print(
-        f"{share:.2f} of the time, target {SHARE}; loss {max(losses):.3f}, target {LOSS}" + ("" if met else " MISSED")
-    )
-    return met
+        if loss > LOSS or peer_loss > PEER_LOSS:
+            raise SystemExit(f"The recipes must reach losses of {LOSS} and {PEER_LOSS}, or their times say nothing.")
+        ratios.append(peer / ours)
+    print(f"{statistics.median(ratios):.1f} times sooner")

@@ -1,16 +1,18 @@
-"""End a run whose loss is no longer a number."""
+"""End a run whose loss is no longer a number, and skip the updates that might lead there."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
-from .base import Callback, find
-from .errors import RunError
-from .progress import release_ranks
-from .ranks import from_all, largest
-from .rows import returned_loss
+from ._shared.base import report
+from ._shared.health import Guard, latest_checkpoint, weights_are_finite
+from ._shared.internals import release_ranks
+from ._shared.ranks import from_all, largest
+from ._shared.rows import add_row, returned_loss
+from ._shared.spikes import Spikes, check_skipping
+from .errors import RunError, SettingError
 
 if TYPE_CHECKING:
     from pytorch_lightning import LightningModule, Trainer
@@ -18,14 +20,24 @@ if TYPE_CHECKING:
 MAX_UNCHECKED = 1000  # Updates between checks, however rarely the run logs.
 
 
-class DivergenceGuard(Callback):
+class DivergenceGuard(Guard):
     """Raise a RunError, naming the step and the last good checkpoint, once the training loss is not finite.
 
     Losses stay on the device until the next logged step or save. Before a save the weights are checked too.
     An update that fp16's scaler skips has a finite loss and changes no weight, so it passes.
+
+    Args:
+        spike_factor: Skip an update whose gradient norm is more than this many times the median of the last 50.
+            It waits for the device at every update. None skips nothing.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, spike_factor: float | None = None) -> None:
+        if spike_factor is not None and not spike_factor > 1:
+            raise SettingError(f"spike_factor must be above 1, not {spike_factor}.")
+        self.spike_factor = spike_factor
+        self._spikes: dict[int, Spikes] = {}  # By the optimiser's place in the Trainer's list.
+        self._stepping: list[Spikes] = []
+        self._skipped = 0
         self._losses: list[tuple[int, Tensor]] = []
         self._active = False
         self._weights_checked_at: int | None = None
@@ -34,10 +46,26 @@ class DivergenceGuard(Callback):
     def on_train_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         self._losses, self._active, self._weights_checked_at = [], True, None
         self._stock_path = None
+        if trainer.global_step == 0:
+            self._spikes, self._skipped = {}, 0
+        if self.spike_factor:
+            check_skipping(trainer)
+
+    def on_before_optimizer_step(self, trainer: "Trainer", pl_module: "LightningModule", optimizer: Optimizer) -> None:
+        if self.spike_factor:
+            index = next((index for index, known in enumerate(trainer.optimizers) if known is optimizer), 0)
+            spikes = self._spikes.setdefault(index, Spikes(self.spike_factor, []))
+            spikes.before_step(trainer, optimizer)
+            self._stepping.append(spikes)
 
     def on_train_batch_end(
         self, trainer: "Trainer", pl_module: "LightningModule", outputs: Any, batch: Any, batch_idx: int
     ) -> None:
+        while self._stepping:
+            if (norm := self._stepping.pop(0).after_step(trainer)) is not None:
+                self._skipped += 1
+                report(trainer, f"Skipped the update of step {self.clock.step}: its gradient's norm is {norm:.4g}.")
+                add_row(trainer, {"skipped_updates": self._skipped, "skipped_grad_norm": norm})
         loss = returned_loss(trainer, outputs)
         if loss is not None:
             self._losses.append((self.clock.step + (not self.clock.updated), loss))
@@ -52,6 +80,15 @@ class DivergenceGuard(Callback):
     def on_train_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         self.check(trainer)
         self._active = False
+
+    def state_dict(self) -> dict[str, Any]:
+        norms = {index: spikes.norms for index, spikes in self._spikes.items()}
+        return {"norms": norms, "skipped": self._skipped} if norms else {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if self.spike_factor:
+            self._spikes = {index: Spikes(self.spike_factor, norms) for index, norms in state_dict["norms"].items()}
+            self._skipped = state_dict["skipped"]
 
     def check(self, trainer: "Trainer") -> None:
         """Check the losses since the last check, and the weights. Every rank calls this."""
@@ -75,32 +112,7 @@ class DivergenceGuard(Callback):
 
     def _fail(self, trainer: "Trainer", what: str) -> None:
         self._active = False
-        good = _run_checkpoint(trainer) or self._stock_path or trainer.ckpt_path
+        good = latest_checkpoint(trainer) or self._stock_path or trainer.ckpt_path
         where = f"The last good checkpoint is {good}." if good else "No checkpoint was saved before that."
         release_ranks(trainer)
         raise RunError(f"{what}. {where} Try a lower learning rate or a longer warm-up.")
-
-
-def check_before_saving(trainer: "Trainer") -> None:
-    """Give the Trainer's guard, if it has one, the chance to end the run first."""
-    for guard in find(trainer, DivergenceGuard):
-        guard.check(trainer)
-
-
-def weights_are_finite(trainer: "Trainer") -> bool:
-    """Whether every trained weight is finite, on every rank. Each rank reads its own shards."""
-    shards = (_own_part(weight) for weight in trainer.lightning_module.parameters() if weight.requires_grad)
-    device = trainer.strategy.root_device
-    flags = [shard.isfinite().all().to(device) for shard in shards]
-    return not largest(trainer, int(bool(flags) and not torch.stack(flags).all()))
-
-
-def _own_part(weight: Any) -> Tensor:
-    part = getattr(weight, "ds_tensor", weight).detach()  # Under ZeRO-3 the parameter itself is empty.
-    return part.to_local() if hasattr(part, "to_local") else part
-
-
-def _run_checkpoint(trainer: "Trainer") -> Path | None:
-    from .run_checkpoint import RunCheckpoint  # It imports this module.
-
-    return next((saver.latest() for saver in find(trainer, RunCheckpoint)), None)

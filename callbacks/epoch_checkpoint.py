@@ -1,23 +1,28 @@
 """Weights to keep."""
 
 import json
+import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .base import FolderCallback
-from .checkpoint_files import save_file
-from .divergence_guard import check_before_saving
+from ._shared import files
+from ._shared.base import keeps_files
+from ._shared.checkpoint_files import save_file
+from ._shared.gather import full_state_dict
+from ._shared.health import check_before_saving
+from ._shared.internals import epoch_is_whole
+from ._shared.keeper import Keeper
+from ._shared.lineage import Record, editing
+from ._shared.offers import plain_weights_of, record_of
+from ._shared.ranks import on_rank_zero
 from .errors import SettingError, require_at_least
-from .files import atomic, explain_failure
-from .gather import full_state_dict
-from .progress import epoch_is_whole
-from .ranks import on_rank_zero
 
 if TYPE_CHECKING:
     from pytorch_lightning import LightningModule, Trainer
 
 
-class EpochCheckpoint(FolderCallback):
+class EpochCheckpoint(Keeper):
     """Write the weights alone as `<prefix>-N.pth`, one ordinary file under every strategy.
 
     Args:
@@ -25,46 +30,90 @@ class EpochCheckpoint(FolderCallback):
         every_n_epochs: Write after epoch N, counted from 0, when N is a multiple of this. The last epoch is always
             written, and with 0 it is the only one.
         prefix: The start of the files' names. None takes the module's class name, in lower case.
+        keep_last: How many of the files that this run wrote to keep. None keeps all.
+        final: When the run ends, also write its weights as `<prefix>-final.pth`.
     """
 
-    def __init__(self, dirpath: str | Path | None = None, every_n_epochs: int = 1, prefix: str | None = None) -> None:
+    def __init__(
+        self,
+        dirpath: str | Path | None = None,
+        every_n_epochs: int = 1,
+        prefix: str | None = None,
+        keep_last: int | None = None,
+        final: bool = False,
+    ) -> None:
         super().__init__(dirpath)
         require_at_least(0, every_n_epochs=every_n_epochs)
+        require_at_least(1, keep_last=keep_last)
         if prefix and Path(prefix).name != prefix:
             raise SettingError(f"prefix starts a file's name, so it cannot be the path {prefix!r}. Set dirpath.")
-        self.every_n_epochs, self.prefix = every_n_epochs, prefix
-        self._unwritten: int | None = None
+        self.every_n_epochs, self.prefix, self.keep_last, self.final = every_n_epochs, prefix, keep_last, final
+        self._epoch: int | None = None  # The last that has ended,
+        self._written = False  # and whether its file is written.
 
     @property
     def state_key(self) -> str:
-        return self._generate_state_key(dirpath=str(self.dirpath), prefix=self.prefix)
+        return self.state_key_with(dirpath=str(self.dirpath), prefix=self.prefix)
 
     def setup(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
         super().setup(trainer, pl_module, stage)
         # Sharding may give the module a class of another name.
         self._stem = self.prefix or type(pl_module).__name__.lower()
-        self._unwritten = None
+        self._epoch = None
+
+    def in_the_way(self, trainer: "Trainer", record: Record) -> Iterator[Path]:
+        epochs = self._epochs(path.name for path in self.folder.iterdir())
+        yield from (self._path(epoch) for epoch in epochs if epoch >= trainer.current_epoch)
+        if self._path("final").exists():
+            yield self._path("final")
 
     def on_train_epoch_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
-        self._unwritten = trainer.current_epoch
-        if self.every_n_epochs and trainer.current_epoch % self.every_n_epochs == 0 and epoch_is_whole(trainer):
-            self._save(trainer, pl_module)
+        self._epoch = trainer.current_epoch
+        self._written = bool(self.every_n_epochs) and self._epoch % self.every_n_epochs == 0 and epoch_is_whole(trainer)
+        if self._written:
+            self._save(trainer, pl_module, [self._epoch], last=False)
 
     def on_train_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
-        if self._unwritten is not None:
-            self._save(trainer, pl_module)
+        if self._epoch is not None:
+            self._save(trainer, pl_module, [self._epoch] * (not self._written) + ["final"] * self.final, last=True)
 
-    def _save(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
-        check_before_saving(trainer)
-        weights = full_state_dict(trainer, pl_module)
-        on_rank_zero(trainer, lambda: self._write(pl_module, weights))
-        self._unwritten = None
+    def _path(self, label: int | str) -> Path:
+        return self.folder / f"{self._stem}-{label}.pth"
 
-    def _write(self, module: Any, weights: dict[str, Any]) -> None:
-        path = self.folder / f"{self._stem}-{self._unwritten}.pth"
-        with explain_failure(path):
-            if callable(getattr(module, "record", None)):
-                with atomic(self.folder / f"{self._stem}.json") as partial:
-                    partial.write_text(json.dumps(module.record(), indent=1), encoding="utf-8")
-            with atomic(path) as partial:
-                save_file(module.plain_weights(weights) if hasattr(module, "plain_weights") else weights, partial)
+    def _epochs(self, names: Iterable[str]) -> list[int]:
+        matches = (re.fullmatch(rf"{re.escape(self._stem)}-(0|[1-9]\d*)\.pth", name) for name in names)
+        return sorted(int(match[1]) for match in matches if match)
+
+    def _save(self, trainer: "Trainer", pl_module: "LightningModule", labels: list[Any], last: bool) -> None:
+        if not keeps_files(trainer):
+            return
+        if labels:
+            check_before_saving(trainer)
+            weights = full_state_dict(trainer, pl_module)
+            for label in labels:
+                on_rank_zero(trainer, lambda: self._write(trainer, self._path(label), weights))  # noqa: B023
+        on_rank_zero(trainer, lambda: self._tidy(trainer, last))
+
+    def _write(self, trainer: "Trainer", path: Path, weights: dict[str, Any]) -> None:
+        module = trainer.lightning_module
+        with files.explain_failure(path):
+            try:
+                save_file(plain_weights_of(module, weights), files.begin(path))
+                files.flush(path)
+                with self.replacing(path, self.descent.entry(trainer)):
+                    if (description := record_of(module)) is not None:
+                        with files.atomic(self.folder / f"{self._stem}.json") as partial:
+                            partial.write_text(json.dumps(description, indent=1), encoding="utf-8")
+                    files.commit(path)
+            finally:
+                files.discard(path)
+
+    def _tidy(self, trainer: "Trainer", last: bool) -> None:
+        with editing(self.folder) as record:
+            if last:  # From now on, to go on from any earlier checkpoint is to branch off.
+                record.tip = (self.descent.starts[-1][0], trainer.global_step)
+            own = self._epochs(name for name, entry in record.files.items() if entry.start is not None)
+            for path in map(self._path, own[: -self.keep_last] if self.keep_last else []):
+                if record.owns(path.name):
+                    files.remove(path)
+                    del record.files[path.name]

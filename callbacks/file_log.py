@@ -6,9 +6,10 @@ from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .files import atomic, explain_failure, sync
-from .rows import Row, RowLog
-from .run_settings import run_settings
+from ._shared.files import atomic, explain_failure, sync
+from ._shared.offers import reports_likelihood
+from ._shared.rows import Row, RowLog
+from ._shared.run_settings import run_settings
 
 if TYPE_CHECKING:
     from pytorch_lightning import LightningModule, Trainer
@@ -29,14 +30,14 @@ class FileLog(RowLog):
 
     @property
     def state_key(self) -> str:
-        return self._generate_state_key(dirpath=str(self.dirpath))
+        return self.state_key_with(dirpath=str(self.dirpath))
 
     @property
     def _metrics(self) -> Path:
         return self.folder / "metrics.jsonl"
 
     def begin(self, trainer: "Trainer") -> None:
-        step = self.clock.step
+        step, self._has_perplexity = self.clock.step, reports_likelihood(trainer.lightning_module)
         if self._metrics.exists():
             with explain_failure(self._metrics):
                 self._rewind(step)
@@ -49,8 +50,12 @@ class FileLog(RowLog):
         valid = {name: value if math.isfinite(value) else None for name, value in row.items()}  # JSON has no NaN.
         _append(self._metrics, json.dumps(valid) + "\n")
 
+    def write_text(self, trainer: "Trainer", name: str, text: str) -> None:
+        quoted = json.dumps(text, ensure_ascii=False)  # One line, which cannot pass for an epoch's.
+        _append(self.folder / "train_log.txt", f"{name} at step {self.clock.step}: {quoted}\n")
+
     def end_epoch(self, epoch: int, loss: float, rate: float, epoch_in_run: int) -> None:
-        perplexity = math.inf if loss > 700 else math.exp(loss)
+        perplexity = math.nan if not self._has_perplexity else math.inf if loss > 700 else math.exp(loss)
         line = f"{epoch} {loss:.6f} {perplexity:.4f} {rate:.8f} {datetime.now():%Y-%m-%d %H:%M:%S.%f} {epoch_in_run}\n"
         _append(self.folder / "train_log.txt", line)
 
@@ -80,5 +85,5 @@ def _step_of(line: bytes) -> int | None:
 def _append(path: Path, text: str) -> None:
     with explain_failure(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("a", encoding="utf-8") as file:
+        with path.open("a", encoding="utf-8", errors="backslashreplace") as file:
             file.write(text)

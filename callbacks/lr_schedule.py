@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from torch import Tensor
 
-from .base import Callback, report, warn
+from ._shared.base import Callback, Companion, report, warn
 from .errors import SettingError, require_at_least
 
 if TYPE_CHECKING:
@@ -14,12 +14,22 @@ if TYPE_CHECKING:
 Decay = Literal["exp", "linear", "cosine", "constant", "wsd"]
 
 
+class BuiltRates(Companion):
+    """The learning rates that the module gave its groups. A LearningRateFinder will set them all to one value."""
+
+    runs = "first"
+
+    def on_fit_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        self.rates = _rates(trainer)
+
+
 class LRSchedule(Callback):
-    """Warm the rate up, then decay it. The first parameter group gets this rate, and the others keep their ratios.
+    """Warm the learning rate up, then decay it. The first parameter group gets it, and the others keep their ratios.
 
     Args:
-        init: The peak rate, reached when the warm-up ends. None takes the optimiser's.
-        final: The rate of the last update. None takes a tenth of the peak.
+        init: The peak learning rate, reached when the warm-up ends. None takes the optimiser's, or what a
+            LearningRateFinder suggests.
+        final: The learning rate of the last update. None takes a tenth of the peak.
         warmup_steps: The updates of linear warm-up, or below 1, their fraction of the total.
         decay: The way from the peak to `final`. `exp` is a straight line if either end is 0. `wsd` holds the peak,
             and then falls in a straight line.
@@ -49,6 +59,7 @@ class LRSchedule(Callback):
         self._peak = init
         self._total: float = math.inf
         self._saved: dict[str, Any] | None = None
+        self._built: BuiltRates | None = None
 
     def rate(self, step: int, total_steps: float) -> float:
         """The rate of update `step`, counted from 0, in a run of `total_steps`."""
@@ -72,7 +83,7 @@ class LRSchedule(Callback):
     def describe(self, total_steps: float | None) -> str:
         """The schedule in one line, for a run of `total_steps`. It refuses a run whose length it needs and lacks."""
         total = self._length(total_steps)
-        peak = "the optimiser's rate" if self._peak is None else f"{self._peak:g}"
+        peak = "the optimiser's learning rate" if self._peak is None else f"{self._peak:g}"
         if self.decay == "constant":
             line = f"constant at {peak}"
         else:
@@ -85,10 +96,16 @@ class LRSchedule(Callback):
     def setup(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
         super().setup(trainer, pl_module, stage)
         self._saved = None
+        finders = any(
+            kind.__name__ == "LearningRateFinder"  # Of either Lightning package.
+            for callback in trainer.callbacks  # type: ignore[attr-defined]
+            for kind in type(callback).__mro__
+        )
+        self._built = BuiltRates.of(trainer) if finders else None
 
     def on_fit_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         # These are the rates that the module asks for. A checkpoint's are restored only later.
-        rates = [[float(group.get("initial_lr", group["lr"])) for group in o.param_groups] for o in trainer.optimizers]
+        rates = self._built.rates if self._built else _rates(trainer)
         first = next((rate for group_rates in rates for rate in group_rates if rate), 0.0)
         self._peak = first if self.init is None else self.init
         self._scales = [[rate / first if first else 1.0 for rate in group_rates] for group_rates in rates]
@@ -97,8 +114,17 @@ class LRSchedule(Callback):
             warn(trainer, f"LRSchedule overrides the module's scheduler, {name}, at every step. Remove one of them.")
 
     def on_train_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
-        self._total = self._length(self.total_steps or _run_length(trainer))
-        if self._saved and self._saved["schedule"] != self.describe(self._total):
+        if self._built:
+            self._take_found_rate(trainer, self._built.rates)
+        run_length = _run_length(trainer)
+        self._total = self._length(self.total_steps or run_length)
+        if (warmup := self._warmup(self._total)) >= run_length > 0 and not trainer.fast_dev_run:  # type: ignore[attr-defined]
+            warn(
+                trainer,
+                f"The warm-up of {warmup:,} steps is longer than the run of {run_length:,.0f}, "
+                "so the learning rate never reaches its peak. Lower warmup_steps.",
+            )
+        if self._saved and self.clock.step and self._saved["schedule"] != self.describe(self._total):
             step, rate = self.clock.step, self.rate(self.clock.step, self._total)
             report(
                 trainer,
@@ -119,10 +145,11 @@ class LRSchedule(Callback):
                     group["lr"] = rate * scales[index]
 
     def state_dict(self) -> dict[str, Any]:
-        """The schedule follows from the step. This is kept only to tell the user of a change."""
+        """The schedule follows from the step. This is kept to tell the user of a change, and for a found peak."""
         if self._peak is None or (self._needs_length and math.isinf(self._total)):
             return {}
-        return {"schedule": self.describe(self._total), "rate": self.rate(max(0, self.clock.step - 1), self._total)}
+        rate = self.rate(max(0, self.clock.step - 1), self._total)
+        return {"schedule": self.describe(self._total), "rate": rate, "peak": self._peak}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._saved = state_dict
@@ -130,6 +157,17 @@ class LRSchedule(Callback):
     @property
     def _needs_length(self) -> bool:
         return self.decay != "constant" or 0 < self.warmup_steps < 1
+
+    def _take_found_rate(self, trainer: "Trainer", built: list[list[float]]) -> None:
+        """A resumed run keeps the peak that it started with, since a finder then tries other weights."""
+        found = _rates(trainer)[0][0]
+        if self.clock.step:
+            self._peak = (self._saved or {}).get("peak", self._peak) if self.init is None else self.init
+        elif found not in (built[0][0], self.init):
+            if self.init is None:
+                self._peak = found
+            else:
+                warn(trainer, f"LRSchedule keeps its init of {self.init:g}, not the {found:g} that was found for it.")
 
     def _has_new_groups(self, trainer: "Trainer") -> bool:
         return sum(len(optimizer.param_groups) for optimizer in trainer.optimizers) > sum(map(len, self._scales))
@@ -145,6 +183,10 @@ class LRSchedule(Callback):
                 "Set the Trainer's max_steps or the schedule's total_steps, or use decay='constant'."
             )
         return total
+
+
+def _rates(trainer: "Trainer") -> list[list[float]]:
+    return [[float(group.get("initial_lr", group["lr"])) for group in o.param_groups] for o in trainer.optimizers]
 
 
 def _run_length(trainer: "Trainer") -> float:

@@ -2,21 +2,30 @@
 
 import math
 import time
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
-from . import files
-from .base import warn
-from .checkpoint_files import newest_whole, step_path, write_checkpoint
-from .divergence_guard import check_before_saving, weights_are_finite
+from ._shared import files
+from ._shared.base import keeps_files, warn
+from ._shared.checkpoint_files import FROZEN, is_whole, newest_whole, step_of, step_path
+from ._shared.checksums import is_archive
+from ._shared.health import check_before_saving, weights_are_finite
+from ._shared.internals import Place, current_metrics
+from ._shared.keeper import origin_in
+from ._shared.lineage import Entry, Record, editing, stamp_of
+from ._shared.lock import FolderLock
+from ._shared.mirror import Mirror
+from ._shared.ranks import from_all, largest, on_rank_zero
+from ._shared.resume_point import Saver
+from ._shared.rows import validation_losses
+from ._shared.writer import WithFrozen, Writer, has_plugin
 from .errors import SettingError, require_at_least
-from .progress import Place, current_metrics
-from .ranks import from_all, largest, on_rank_zero
-from .resume_point import Saver
-from .rows import VALIDATION_LOSSES
 
 if TYPE_CHECKING:
     from pytorch_lightning import LightningModule, Trainer
+
+_BEST = "checkpoints/best.ckpt"
 
 
 class RunCheckpoint(Saver):
@@ -30,7 +39,11 @@ class RunCheckpoint(Saver):
         every_n_epochs: Save after every so many epochs.
         every_n_minutes: Save when this long has passed since the last save.
         keep_last: How many checkpoints to keep, besides the best. None keeps all.
-        monitor: The validation metric whose lowest value marks `best.ckpt`. None takes `val/loss` or `val_loss`.
+        monitor: The validation metric whose best value marks `best.ckpt`. None takes `val/loss` or `val_loss`.
+        mode: Whether the lowest or the highest value is the best.
+        background: Copy the state to main memory, and write it while training goes on.
+        mirror: A URL for a second copy of the run, such as `s3://bucket/run`. An empty folder continues from it.
+        frozen_once: Write the weights that do not train once, beside the checkpoints, and not into each of them.
     """
 
     def __init__(
@@ -41,76 +54,169 @@ class RunCheckpoint(Saver):
         every_n_minutes: float | None = None,
         keep_last: int | None = 2,
         monitor: str | None = None,
+        mode: Literal["min", "max"] = "min",
+        background: bool = False,
+        mirror: str | None = None,
+        frozen_once: bool = False,
     ) -> None:
         super().__init__(dirpath)
         require_at_least(1, every_n_steps=every_n_steps, every_n_epochs=every_n_epochs, keep_last=keep_last)
         require_at_least(0, every_n_minutes=every_n_minutes)
+        if mode not in ("min", "max"):
+            raise SettingError(f"mode must be min or max, not {mode!r}.")
+        if mirror:
+            Mirror(mirror)  # It refuses a URL that cannot work.
         if every_n_steps is None and every_n_epochs is None and every_n_minutes is None:
             every_n_epochs, every_n_minutes = 1, 30
         self.every_n_steps, self.every_n_epochs, self.every_n_minutes = every_n_steps, every_n_epochs, every_n_minutes
-        self.keep_last, self.monitor = keep_last, monitor
-        self.best_loss = math.inf
+        self.keep_last, self.monitor, self.mode = keep_last, monitor, mode
+        self.background, self.mirror, self.frozen_once = background, mirror, frozen_once
+        self.best_loss = self._worst
         self._steps: list[int] = []  # Those of the checkpoints that this run wrote. No other file is ever deleted.
-        self._best_waits = False
+        self._best_waits = self._has_monitored = False
+        self._needs: str | None = None  # The file of frozen weights of the checkpoint that was loaded.
+        self._writer: Writer | None = None
+        self._mirror: Mirror | None = None
+
+    def latest(self) -> Path | None:
+        """The newest whole checkpoint, to pass to `fit` as `ckpt_path`. It warns of newer ones that are broken.
+
+        If the mirror has a newer one than the folder, it is fetched.
+        """
+        if self._writer:
+            self._writer.settle()
+        elif self.mirror:
+            with FolderLock(self.folder, wait_for_sibling=True):
+                Mirror(self.mirror).restore(self.folder)
+        return newest_whole(self._checkpoints)
+
+    def setup(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        if self.frozen_once and not has_plugin(trainer) and not isinstance(trainer.strategy.checkpoint_io, WithFrozen):
+            trainer.strategy.checkpoint_io = WithFrozen(trainer.strategy.checkpoint_io)  # type: ignore[assignment]
+        if stage != "fit" or not keeps_files(trainer):
+            return
+        if has_plugin(trainer) and (self.background or self.frozen_once):
+            warn(trainer, "The Trainer's CheckpointIO does the writing, so background and frozen_once have no effect.")
+        on_rank_zero(trainer, lambda: files.recover(self._checkpoints))
+        self._writer = Writer(self, self.background, self.frozen_once)
+        self._mirror = Mirror(self.mirror) if self.mirror and trainer.is_global_zero else None
+        self._has_monitored = False
+        if trainer.global_step == 0:
+            self.best_loss, self._steps, self._best_waits = self._worst, [], False
+
+    def on_load_checkpoint(self, trainer: "Trainer", pl_module: "LightningModule", checkpoint: dict[str, Any]) -> None:
+        self._needs = checkpoint.get(FROZEN, {}).get("file")
+        on_rank_zero(trainer, lambda: _verify(Path(trainer.ckpt_path or "")))
+
+    def in_the_way(self, trainer: "Trainer", record: Record) -> Iterator[Path]:
+        last = self.clock.step if self.descent.is_at_home(trainer, record) else -1
+        steps = ((step_of(path), path) for path in self._checkpoints.glob("step-*.ckpt"))
+        yield from (later := [path for step, path in steps if step is not None and step > last])
+        if (later or last < 0) and (self.folder / _BEST).exists():
+            yield self.folder / _BEST
+
+    def on_train_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        super().on_train_start(trainer, pl_module)
+        self._saved_at = time.monotonic()
+        self._saved_place: Place | None = None
+        if self._writer:
+            on_rank_zero(trainer, lambda: self._take_stock(trainer))
+            self.best_loss, self._steps = from_all(trainer, (self.best_loss, self._steps))[0]
+
+    def on_validation_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        if trainer.state.fn != "fit" or trainer.sanity_checking or not self._writer:
+            return
+        value = from_all(trainer, self._monitored(trainer))[0]  # Unsynced ranks must agree.
+        if value < self.best_loss if self.mode == "min" else value > self.best_loss:
+            self.best_loss, self._best_waits = value, True
+            if not self.point.between_updates:  # By the next resume point, these weights are gone.
+                self._write(trainer, step=False)
+
+    def on_resume_point(self, trainer: "Trainer", final: bool) -> None:
+        if not self._writer:
+            return
+        self._writer.advance(trainer, to_the_end=False)
+        if final:
+            self.save(trainer)
+            if self.monitor and not self._has_monitored and not math.isfinite(self.best_loss):
+                warn(trainer, f"RunCheckpoint monitors {self.monitor!r}, but no validation ran, so it kept no best.")
+        else:
+            self._write(trainer, step=self._is_due(trainer))
+
+    def save(self, trainer: "Trainer") -> Path | None:
+        """At a resume point, write its checkpoint unless that is done. Returns None if the weights are unfit."""
+        if not self._writer:
+            return None
+        self._write(trainer, step=True)
+        self._writer.advance(trainer)
+        return step_path(self._checkpoints, self.clock.step) if self._saved_place == self.point.place else None
+
+    def on_exception(self, trainer: "Trainer", pl_module: "LightningModule", exception: BaseException) -> None:
+        if isinstance(exception, KeyboardInterrupt | SystemExit):  # A stop on a signal has waited, unless told not to.
+            self._writer = self._mirror = None
+        super().on_exception(trainer, pl_module, exception)
+
+    def finish(self) -> None:
+        """Wait until the mirror has all that is saved."""
+        mirror, self._mirror = self._mirror, None
+        if mirror:
+            mirror.finish(self.folder)
+
+    def close(self) -> None:
+        try:
+            if self._writer:
+                self._writer.settle()
+            self.finish()
+        finally:
+            self._writer = None
+            super().close()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"best_loss": self.best_loss, "steps": list(self._steps), "monitor": [self.monitor, self.mode]}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        comparable = state_dict.get("monitor", [self.monitor, "min"]) == [self.monitor, self.mode]
+        self.best_loss, self._steps = state_dict["best_loss"] if comparable else self._worst, state_dict["steps"]
 
     @property
     def _checkpoints(self) -> Path:
         return self.folder / "checkpoints"
 
-    def latest(self) -> Path | None:
-        """The newest whole checkpoint, to pass to `fit` as `ckpt_path`. It warns of newer ones that are broken."""
-        return newest_whole(self._checkpoints)
+    @property
+    def _worst(self) -> float:
+        return math.inf if self.mode == "min" else -math.inf
 
-    def setup(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
-        super().setup(trainer, pl_module, stage)
-        if stage == "fit":
-            on_rank_zero(trainer, lambda: files.recover(self._checkpoints))
-            if trainer.global_step == 0:
-                self.best_loss, self._steps, self._best_waits = math.inf, [], False
+    def _take_stock(self, trainer: "Trainer") -> None:
+        """Forget the files that the checkpoint knew and this folder lacks, and enter the checkpoint in the record."""
+        with editing(self.folder) as record:
+            origin, parent = origin_in(trainer, record), self.descent.parent
+            if origin and parent and step_of(origin) is not None:
+                entry = Entry(parent.start, parent.step, stamp_of(self.folder / origin), self._needs)
+                record.files.setdefault(origin, entry)
+                record.tip = (parent.start, parent.step)
 
-    def on_train_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
-        self._saved_at = time.monotonic()
-        self._saved_place: Place | None = None
-        if trainer.global_step == 0 and any(self._checkpoints.glob("step-*.ckpt")):
-            warn(trainer, f"This run starts from step 0, and may replace the checkpoints in {self._checkpoints}.")
+        def has(name: str) -> bool:
+            return name in record.files or (self.folder / name).exists()
 
-    def on_validation_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
-        if trainer.state.fn != "fit" or trainer.sanity_checking:
-            return
+        self._steps = [step for step in self._steps if has(f"checkpoints/step-{step}.ckpt")]
+        if not has(_BEST):
+            self.best_loss = self._worst
+
+    def _monitored(self, trainer: "Trainer") -> float:
         metrics = current_metrics(trainer)
-        if self.monitor and self.monitor not in metrics:
+        names = [self.monitor, f"{self.monitor}/dataloader_idx_0"] if self.monitor else validation_losses(metrics)
+        name = next((name for name in names if name in metrics), None)
+        if name is None and self.monitor:
             raise SettingError(f"RunCheckpoint monitors {self.monitor!r}, but validation logs only {sorted(metrics)}.")
-        name = self.monitor or next((name for name in VALIDATION_LOSSES if name in metrics), None)
-        loss = from_all(trainer, float(metrics[name]) if name else math.nan)[0]  # Unsynced ranks must agree.
-        if loss < self.best_loss:
-            self.best_loss, self._best_waits = loss, True
-            if not self.point.between_updates:  # By the next resume point, these weights are gone.
-                self._save_best(trainer)
-
-    def on_resume_point(self, trainer: "Trainer", final: bool) -> None:
-        # The best goes first: a run resumed from the other would believe that it was written.
-        if self._best_waits:
-            self._save_best(trainer)
-        if final or self._is_due(trainer):
-            self.save(trainer)
-
-    def save(self, trainer: "Trainer") -> Path | None:
-        """At a resume point, write its checkpoint unless that is done. Returns None if the weights are unfit."""
-        step, path = self.clock.step, step_path(self._checkpoints, self.clock.step)
-        if self._saved_place != self.point.place:
-            if not self._is_healthy(trainer):
-                return None
-            self._steps = [*(earlier for earlier in self._steps if earlier != step), step]
-            write_checkpoint(trainer, path)
-            self._saved_place, self._saved_at = self.point.place, time.monotonic()
-            self._prune(trainer)
-        return path
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"best_loss": self.best_loss, "steps": list(self._steps)}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.best_loss, self._steps = state_dict["best_loss"], state_dict["steps"]
+        if name is None and not self._has_monitored:
+            warn(
+                trainer,
+                f"RunCheckpoint has nothing to monitor, so it keeps no best.ckpt: validation logs {sorted(metrics)}, "
+                "and neither val/loss nor val_loss. Set monitor, with mode='max' if higher is better.",
+            )
+        self._has_monitored = True
+        return float(metrics[name]) if name else math.nan
 
     def _is_due(self, trainer: "Trainer") -> bool:
         place = self.point.place
@@ -122,20 +228,42 @@ class RunCheckpoint(Saver):
         minutes = (time.monotonic() - self._saved_at) / 60
         return self.every_n_minutes is not None and bool(largest(trainer, int(minutes >= self.every_n_minutes)))
 
-    def _is_healthy(self, trainer: "Trainer") -> bool:
+    def _write(self, trainer: "Trainer", step: bool) -> None:
+        """Write the best checkpoint if it waits, and this step's if asked."""
+        assert self._writer is not None
+        best, self._best_waits = self._best_waits, False
+        step = step and self._saved_place != self.point.place
+        if not (best or step):
+            return
         check_before_saving(trainer)
-        healthy = weights_are_finite(trainer)
-        if not healthy:
+        if not weights_are_finite(trainer):
             warn(trainer, "The weights are not finite, so RunCheckpoint keeps its earlier checkpoints instead.")
-        return healthy
+            return
+        # The best goes first: a run resumed from the other would believe that it was written.
+        paths = [self.folder / _BEST] * best + [step_path(self._checkpoints, self.clock.step)] * step
+        if step:
+            self._steps = [*(earlier for earlier in self._steps if earlier != self.clock.step), self.clock.step]
+        old = self._steps[: -self.keep_last] if self.keep_last and step else []
+        self._writer.write(trainer, paths, lambda: self._after_saving(trainer, old))
+        self._steps = self._steps[len(old) :]
+        if step:
+            self._saved_place, self._saved_at = self.point.place, time.monotonic()
 
-    def _save_best(self, trainer: "Trainer") -> None:
-        self._best_waits = False
-        if self._is_healthy(trainer):
-            write_checkpoint(trainer, self._checkpoints / "best.ckpt")
+    def _after_saving(self, trainer: "Trainer", old: list[int]) -> None:
+        with editing(self.folder) as record:
+            for path in (step_path(self._checkpoints, step) for step in old):
+                name = record.name_of(path)
+                if name not in record.files or record.owns(name):
+                    entry = record.files.pop(name, None)
+                    if entry and entry.by_plugin:
+                        trainer.strategy.checkpoint_io.remove_checkpoint(path)
+                    else:
+                        files.remove(path)
+        if self._mirror:
+            self._mirror.update(self.folder)
 
-    def _prune(self, trainer: "Trainer") -> None:
-        while self.keep_last and len(self._steps) > self.keep_last:
-            oldest = step_path(self._checkpoints, self._steps.pop(0))
-            if trainer.is_global_zero:
-                files.remove(oldest)
+
+def _verify(path: Path) -> None:
+    """Refuse a damaged checkpoint. One of a kind that has no checksums passes."""
+    if ((path / "manifest.json").exists() or (path.is_file() and is_archive(path))) and not is_whole(path):
+        raise SettingError(f"{path} is damaged: it fails its checksums. Resume from an earlier checkpoint.")

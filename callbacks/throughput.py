@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .base import Callback, find
+from ._shared.base import Callback, find
+from ._shared.internals import logger_step
+from ._shared.meter import Metered
+from ._shared.offers import flops_per_token_of, shares_rows
+from ._shared.ranks import largest
+from ._shared.rows import RowRecorder
 from .errors import require_at_least
-from .meter import Meter
-from .progress import logger_step
-from .ranks import largest
-from .rows import RowRecorder
 
 if TYPE_CHECKING:
     from pytorch_lightning import LightningModule, Trainer
@@ -30,7 +31,7 @@ _PEAKS = {
 }
 
 
-class Throughput(Callback):
+class Throughput(Callback, Metered):
     """At each logged step, log `samples_per_s`, `tokens_per_s`, `peak_memory_gb` and `utilization`.
 
     Rates cover all ranks and every update since the last logged step, without validation. Utilisation needs a module
@@ -43,43 +44,37 @@ class Throughput(Callback):
     def __init__(self, peak_tflops: float | None = None) -> None:
         require_at_least(1e-9, peak_tflops=peak_tflops)
         self.peak_tflops = peak_tflops
-        self._meter: Meter | None = None
+
+    def setup(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        if shares_rows(pl_module):
+            RowRecorder.of(trainer)
 
     def on_train_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         device = trainer.strategy.root_device
         self._peak = self.peak_tflops
         if self._peak is None and device.type == "cuda":
             self._peak = known_peak(torch.cuda.get_device_name(device), str(trainer.precision))
-        self._meter = Meter(trainer)
+        super().on_train_start(trainer, pl_module)
 
     def on_train_batch_end(
         self, trainer: "Trainer", pl_module: "LightningModule", outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        assert self._meter is not None
-        self._meter.add(batch)
+        assert self.meter is not None
+        self.meter.add(batch)
         if not self.clock.logs_now(trainer):
             return
-        metrics = self._meter.read()
-        if memory := largest(trainer, _peak_bytes(self._meter.device)):
+        metrics = self.meter.read()
+        if memory := largest(trainer, _peak_bytes(self.meter.device)):
             metrics["peak_memory_gb"] = memory / 1e9
-        flops_per_token: Any = getattr(pl_module, "flops_per_token", None)
-        if self._peak and callable(flops_per_token) and "tokens_per_s" in metrics:
-            flops = metrics["tokens_per_s"] * flops_per_token(self._meter.ctx_len)
-            metrics["utilization"] = flops / (self._peak * 1e12 * trainer.world_size)
+        if self._peak and "tokens_per_s" in metrics and (flops := flops_per_token_of(pl_module, self.meter.ctx_len)):
+            metrics["utilization"] = metrics["tokens_per_s"] * flops / (self._peak * 1e12 * trainer.world_size)
         # Not through `self.log`, which takes a millisecond a value and copies each to the device.
         trainer.callback_metrics.update({name: torch.tensor(value, device="cpu") for name, value in metrics.items()})
-        for logger in trainer.loggers:
+        for logger in [] if shares_rows(pl_module) else trainer.loggers:
             logger.log_metrics(metrics, step=logger_step(trainer))
         for recorder in find(trainer, RowRecorder):
             recorder.additions = metrics
-
-    def on_validation_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
-        if self._meter:
-            self._meter.pause()
-
-    def on_validation_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
-        if self._meter:
-            self._meter.proceed()
 
 
 def known_peak(device_name: str, precision: str) -> float | None:

@@ -1,16 +1,22 @@
 """Logs on Weights & Biases."""
 
+import html
+import os
 import secrets
+import shlex
+import sys
 import warnings
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from ._shared.offers import settings_of
+from ._shared.rows import Row, RowLog
+from ._shared.run_settings import run_settings, without_secrets
 from .errors import SettingError, require_at_least
-from .rows import Row, RowLog
-from .run_settings import run_settings
 
 if TYPE_CHECKING:
     from pytorch_lightning import LightningModule, Trainer
@@ -25,7 +31,7 @@ class WandbLog(RowLog):
     Args:
         dirpath: The folder in which wandb keeps its `wandb` folder. None takes the Trainer's.
         project: The wandb project. None leaves it to wandb.
-        name: The run's name. None makes one of the vocabulary, context, depth, width and time.
+        name: The run's name. None takes `WANDB_NAME`, or makes one of the vocabulary, context, depth, width and time.
         entity: The wandb user or team.
         mode: `offline` only writes to disk. None leaves it to `WANDB_MODE`.
         timeout: The seconds to wait for the service at the start, and again at the end.
@@ -48,7 +54,7 @@ class WandbLog(RowLog):
         self.settings: dict[str, Any] | None = None
         self._identity: dict[str, str] = {}  # The run's id and name.
         self._run: Any = None
-        self._opened = self._warned = False
+        self._opened = self._warned = self._borrowed = False
 
     def setup(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
         super().setup(trainer, pl_module, stage)
@@ -58,13 +64,26 @@ class WandbLog(RowLog):
     def begin(self, trainer: "Trainer") -> None:
         self._opened = True
         self._identity = self._identity or {"id": secrets.token_hex(6), "name": _run_name(trainer.lightning_module)}
+        asked = {"id": os.environ.get("WANDB_RUN_ID"), "name": os.environ.get("WANDB_NAME")}  # As by a sweep's agent.
+        self._identity = self._identity | {key: value for key, value in asked.items() if value}
         config = run_settings(trainer, self.settings)
         try:
-            self._run = self._connect(config)
+            with _arguments_without_secrets():
+                self._run = self._connect(config)
         except Exception as error:
             self._warn(f"wandb failed ({_reason(error)}), so training goes on without it.")
 
     def write(self, trainer: "Trainer", row: Row) -> None:
+        self._log(trainer, row)
+
+    def write_text(self, trainer: "Trainer", name: str, text: str) -> None:
+        import wandb
+
+        # The text itself is for tables and the API. Only media get a panel with a slider for the step.
+        page = wandb.Html(f"<pre>{html.escape(text)}</pre>", data_is_not_path=True)
+        self._log(trainer, {"step": self.clock.step, name: text, f"{name}_view": page})
+
+    def _log(self, trainer: "Trainer", row: dict[str, Any]) -> None:
         if not self._opened:  # Validation or a test, outside `fit`.
             self.begin(trainer)
         try:
@@ -92,12 +111,15 @@ class WandbLog(RowLog):
     def _connect(self, config: dict[str, Any]) -> Any:
         import wandb
 
+        self._borrowed = wandb.run is not None and wandb.run.id == self._identity["id"]
+        if self._borrowed:  # The project has opened this very run, and will finish it.
+            return wandb.run
         mode = self.mode or wandb.setup().settings.mode
         if mode in ("offline", "dryrun", "disabled"):
             return self._start(mode, config)
         try:
             if wandb.run or wandb.login(prompt=False, verify=False):
-                return self._start(mode, config, resume="allow")
+                return self._start(mode, config)
             problem = "wandb has no login (run `wandb login`)"
         except Exception as error:
             problem = f"wandb did not accept the run ({_reason(error)})"
@@ -107,10 +129,10 @@ class WandbLog(RowLog):
             else:
                 self._identity["id"] = secrets.token_hex(6)
         run = self._start("offline", config)
-        self._warn(f"{problem}, so it logs offline. Upload later with `wandb sync {Path(run.dir).parent}`.")
+        self._warn(f"{problem}, so it logs offline. Upload later with `{_sync_command(Path(run.dir).parent)}`.")
         return run
 
-    def _start(self, mode: Any, config: dict[str, Any], resume: Any = None) -> Any:
+    def _start(self, mode: Any, config: dict[str, Any]) -> Any:
         import wandb
 
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -122,7 +144,7 @@ class WandbLog(RowLog):
             name=self.name or self._identity["name"],
             config=config,
             mode=mode,
-            resume=resume,
+            resume=None if "WANDB_RESUME" in os.environ else "allow",  # Offline too, or a sync replaces the rows.
             reinit="create_new",  # The project may have a run of its own open.
             settings=wandb.Settings(
                 console="off",
@@ -138,19 +160,33 @@ class WandbLog(RowLog):
 
     def _finish(self, exit_code: int) -> None:
         run, self._run = self._run, None
-        if run:
+        if run and not self._borrowed:
             folder = self.folder / "wandb"
             with suppress(Exception):
                 folder = Path(run.dir).parent
             try:
                 run.finish(exit_code)
             except Exception as error:
-                self._warn(f"wandb did not take every row ({_reason(error)}). Upload them with `wandb sync {folder}`.")
+                self._warn(f"wandb did not take every row ({_reason(error)}). Upload with `{_sync_command(folder)}`.")
 
     def _warn(self, message: str) -> None:
         if not self._warned:
             self._warned = True
             warnings.warn(message, stacklevel=2)
+
+
+def _sync_command(folder: Path) -> str:
+    return f"wandb sync --include-online {shlex.quote(str(folder))}"
+
+
+@contextmanager
+def _arguments_without_secrets() -> Iterator[None]:
+    """wandb records the command line, where a URL may hold a key."""
+    given, sys.argv = sys.argv, without_secrets(sys.argv)
+    try:
+        yield
+    finally:
+        sys.argv = given
 
 
 def _reason(error: Exception) -> str:
@@ -160,8 +196,7 @@ def _reason(error: Exception) -> str:
 
 def _run_name(module: Any) -> str:
     """RWKV-LM's form, such as `65 ctx64 L4 D128 2026-01-31-12-00-00`, or the class and the time."""
-    settings = getattr(module, "settings", None)
-    known = {**module.hparams, **(settings if isinstance(settings, dict) else {})}
+    known = {**module.hparams, **settings_of(module)}
     labels = {"vocab_size": "", "ctx_len": "ctx", "n_layer": "L", "n_embd": "D"}
     sizes = {label: known.get(name, getattr(module, name, None)) for name, label in labels.items()}
     parts = [f"{label}{size}" for label, size in sizes.items() if size] or [type(module).__name__]

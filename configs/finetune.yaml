@@ -1,5 +1,5 @@
 # Fine-tune any weights on your own data, with their tokenizer. It needs --weights and --data.path.
-# The data is text, or JSON Lines of prompt and completion or of chat messages.
+# The data is text, or records such as chats or prompts with their completions. `preview` shows how they are read.
 # The model and its sizes come from the weights. Add --config lora.yaml to train adapters only.
 data:
   ctx_len: 256

@@ -1,4 +1,4 @@
-# LLaMA 7B from scratch, by lit-llama's recipe: four GPUs, FSDP, and 600,000 updates at a constant rate.
+# LLaMA 7B from scratch, by lit-llama's recipe: four GPUs, FSDP, and 600,000 updates at a constant learning rate.
 # It needs --data.path. Give it tokens in LLaMA's vocabulary, such as a folder with lit-llama's train.bin and val.bin
 # (with --data.format uint16), or text with --data.tokenizer tokenizer.model.
 # Add --dry_run to see the memory that each device needs.

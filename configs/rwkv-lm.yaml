@@ -1,4 +1,4 @@
-# The defaults of RWKV-LM's train.py, whose flags you can paste after this config.
+# The defaults of RWKV-LM's train.py for RWKV-4, whose flags you can paste after this config.
 # Give your corpus with --data_file: text, .npy, raw tokens, or binidx as RWKV-LM's make_data.py writes it.
 model:
   class_path: lm_modules.RWKV

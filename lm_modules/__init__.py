@@ -8,24 +8,42 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .data.datamodule import TokenData
-    from .models.huggingface.module import HuggingFaceLM
-    from .models.llama.module import LLaMA
-    from .models.nanogpt.module import NanoGPT
-    from .models.rwkv.module import RWKV
-    from .weights.loading import load
+    from .batch import Batch as Batch
+    from .data.datamodule import TokenData as TokenData
+    from .inference.conversation import Conversation as Conversation
+    from .inference.tasks import evaluate as evaluate
+    from .inference.text import complete as complete
+    from .inference.text import stream as stream
+    from .models.huggingface.module import HuggingFaceLM as HuggingFaceLM
+    from .models.llama.module import LLaMA as LLaMA
+    from .models.module import LanguageModel as LanguageModel
+    from .models.nanogpt.module import NanoGPT as NanoGPT
+    from .models.network import Scores as Scores
+    from .models.rwkv.module import RWKV as RWKV
+    from .weights.loading import load as load
 
-__version__ = "0.1.0"
-__all__ = ["RWKV", "HuggingFaceLM", "LLaMA", "NanoGPT", "TokenData", "load"]
+__version__ = "0.2.0"
 
-_HOMES = {
+# The one place where an architecture is registered: its class, and the module that holds it.
+ARCHITECTURES = {
     "RWKV": ".models.rwkv.module",
-    "HuggingFaceLM": ".models.huggingface.module",
     "LLaMA": ".models.llama.module",
     "NanoGPT": ".models.nanogpt.module",
+    "HuggingFaceLM": ".models.huggingface.module",
+}
+
+_HOMES = ARCHITECTURES | {
+    "Batch": ".batch",
+    "LanguageModel": ".models.module",
+    "Scores": ".models.network",
     "TokenData": ".data.datamodule",
+    "Conversation": ".inference.conversation",
+    "complete": ".inference.text",
+    "stream": ".inference.text",
+    "evaluate": ".inference.tasks",
     "load": ".weights.loading",
 }
+__all__ = sorted(_HOMES)
 
 # An installation has callbacks/ and configs/ inside this package. A checkout has them beside it.
 if not Path(__file__).with_name("callbacks").is_dir():

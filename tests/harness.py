@@ -12,6 +12,9 @@ from safetensors.torch import load_file
 from torch.utils.data import DataLoader
 
 from lm_modules.callbacks import LRSchedule
+from lm_modules.commands import fit
+
+fit.SAMPLE_TOKENS = 30  # The whole closing sample would take a third of a tiny run's time.
 
 
 def quiet_trainer(**settings):

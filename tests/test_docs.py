@@ -1,15 +1,13 @@
-"""The manual's links, commands and its example of a new architecture."""
+"""The manual's links and commands."""
 
-import json
 import re
 import shlex
 
 import pytest
 import torch
 
-from lm_modules import load
-from lm_modules.commands.config_files import bundled_names
-from tests.commands.tiny import fit_args, write_corpus
+import lm_modules
+from lm_modules.commands.run.config_files import bundled_names
 from tests.conftest import ROOT
 from tests.harness import cli, read_rows
 
@@ -22,7 +20,7 @@ def blocks(page, language):
 
 
 def fit_commands():
-    for page in PAGES:
+    for page in (page for page in PAGES if page.name != "extending.md"):  # Its commands have tests of their own.
         for line in "".join(blocks(page, "(?:bash|sh)")).replace("\\\n", " ").splitlines():
             if found := re.search(r"(?:lm-modules|cli\.py|lm_modules) (fit .*)", line):
                 yield shlex.split(found[1], comments=True)
@@ -50,13 +48,8 @@ def test_every_fit_command_parses():
     commands = list(fit_commands())
     assert len(commands) > 10
     for words in commands:
-        ours = [word for word in words if not word.endswith(".yaml") or word in bundled_names()]
-        if ours == words:
-            cli("fit", "--config=rwkv.yaml", *words[1:], "--weights=null", "--print_config", *_our_class(words))
-
-
-def _our_class(words):
-    return ["--model=LLaMA"] if "mixer.Mixer" in words else []
+        if all(word in bundled_names() for word in words if word.endswith(".yaml")):
+            cli("fit", "--config=rwkv.yaml", *words[1:], "--weights=null", "--print_config")
 
 
 def test_the_readmes_python_example_runs(tmp_path, monkeypatch):
@@ -67,20 +60,8 @@ def test_the_readmes_python_example_runs(tmp_path, monkeypatch):
     assert read_rows(tmp_path / "out", "val/loss")[-1]["step"] == 20
 
 
-def test_the_example_architecture_trains_loads_and_continues_from_a_state(tmp_path, monkeypatch):
-    [source] = blocks(ROOT / "docs" / "architectures.md", "python")
-    (tmp_path / "mixer.py").write_text(source)
-    monkeypatch.syspath_prepend(tmp_path)
-    run = tmp_path / "run"
-    flags = ["--model=mixer.Mixer", "--model.grad_cp=true", "--run_dir", run, "--lr.init=2e-2", "--data.epoch_steps=30"]
-    assert "Sample" in cli(*fit_args(write_corpus(tmp_path / "words.txt"), *flags, steps=30)).out
-    loss = read_rows(run, "val/loss")[-1]["val/loss"]
-    assert loss < 2
-    scored = cli("validate", "--model=mixer.Mixer", "--weights", run, "--trainer.accelerator=cpu").out
-    assert json.loads(scored.splitlines()[-1])["val/loss"] == pytest.approx(loss, abs=1e-6)
-
-    from mixer import Mixer
-
-    model, tokens = load(run / "mixer-0.pth", Mixer), torch.randint(20, (2, 9))
-    state = model.new_state()
-    torch.testing.assert_close(torch.cat([model(part, state) for part in tokens.split(4, 1)], 1), model(tokens))
+@pytest.mark.parametrize("name", lm_modules.ARCHITECTURES)
+def test_the_page_of_models_has_every_setting(name):
+    text = (ROOT / "docs" / "models.md").read_text(encoding="utf-8")
+    sections = "".join(part for part in text.split("\n## ") if part.startswith(("Every model", name)))
+    assert [setting for setting in getattr(lm_modules, name).defaults() if f"`{setting}`" not in sections] == []

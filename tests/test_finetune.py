@@ -35,7 +35,6 @@ def metrics(*args):
 
 
 def check_fine_tuning(weights, text, held_out, folder, overlay, *flags):
-    """Returns the validation loss before and after."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     run, out = folder / "run", folder / "exported"
@@ -54,7 +53,6 @@ def check_fine_tuning(weights, text, held_out, folder, overlay, *flags):
     assert tokens[0].tolist() == from_record(model.tokenizer_record).encode(sample)
     tiny.assert_same_logits(AutoModelForCausalLM.from_pretrained(out), model, tokens)
     assert torch.equal(model.network.head.weight, load(weights).network.head.weight) == bool(overlay)
-    return before, after
 
 
 @pytest.mark.slow
@@ -104,11 +102,11 @@ def test_the_mnli_recipe_teaches_a_tiny_gptj_its_answers(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("overlay", [(), LORA], ids=["full", "lora"])
-def test_smollm2_on_tiny_shakespeare(hub, shared, tmp_path, overlay):
+def test_smollm2_on_tiny_shakespeare(hub, shared, tmp_path):
+    """All of its weights. test_tuned_chat.py gives it adapters."""
     text = (shared / "data/tinyshakespeare.txt").read_text()
     (tmp_path / "train.txt").write_text(text[:1_000_000])
     (tmp_path / "val.txt").write_text(text[-2_000:])
     weights = hub("HuggingFaceTB/SmolLM2-135M")
-    flags = ("--trainer.max_steps", 8, "--lr.final", 1e-3 if overlay else 5e-5, "--lr.init", 1e-3 if overlay else 5e-5)
-    print(*check_fine_tuning(weights, tmp_path / "train.txt", tmp_path / "val.txt", tmp_path, overlay, *flags))
+    flags = ("--trainer.max_steps", 8, "--lr.final", 5e-5, "--lr.init", 5e-5)
+    check_fine_tuning(weights, tmp_path / "train.txt", tmp_path / "val.txt", tmp_path, (), *flags)

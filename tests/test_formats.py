@@ -1,7 +1,9 @@
 """What a release stored must open in every later one.
 
 Each folder of `fixtures` holds a prepared corpus and runs stopped after 3 of 6 steps, with the losses of the unbroken
-runs in `expected.json`. Never change or regenerate one: a new format version adds a folder.
+runs in `expected.json`. Never change or regenerate one: a new format adds a folder. DeepSpeed's own
+conversion scripts are left out of its checkpoint. `format-1-lineage` has what was added to that version without
+changing it: the folder's record, and frozen weights in a file of their own.
 """
 
 import json
@@ -38,3 +40,4 @@ def test_a_stored_run_loads_and_resumes(run, tmp_path, monkeypatch):
     assert "Resuming" in cli("fit", "--config", folder / "config.yaml", "--trainer.max_steps=6", *one_process).out
     losses = [row["train/loss"] for row in read_rows(folder, "train/loss")]
     assert losses == pytest.approx(expected["losses"], abs=1e-5)
+    assert (folder / "earlier-1").exists() != (FIXTURES / run / ".lineage.json").exists()  # Whose files they are.

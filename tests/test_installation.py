@@ -64,6 +64,9 @@ def test_the_installed_program_trains_in_an_empty_folder(package, source, tmp_pa
     assert (
         run(sys.executable, "-c", "import lm_modules; print(*lm_modules.__path__)", **place) == f"{site}/lm_modules\n"
     )
+    assert "rwkv.yaml" in run(site / "bin" / "lm-modules", "--help", **place)
+    if package is git_url:  # It has the same files, which train only once here.
+        return
     output = run(site / "bin" / "lm-modules", "fit", "--config", "rwkv.yaml", "--trainer.max_steps=2", **place)
     assert "Validation loss" in output
     assert list(empty.glob("runs/rwkv-*/rwkv-0.pth"))

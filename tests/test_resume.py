@@ -12,7 +12,7 @@ from pytorch_lightning import Callback, seed_everything
 
 from lm_modules import RWKV, LLaMA, NanoGPT, TokenData
 from lm_modules.callbacks import EpochCheckpoint, FileLog, LRSchedule, RunCheckpoint
-from lm_modules.callbacks.progress import start_at
+from lm_modules.callbacks._shared.internals import start_at
 
 from .conftest import ROOT
 from .harness import cli, quiet_trainer, read_rows
@@ -186,14 +186,18 @@ def test_a_real_process_refuses_a_second_run_and_saves_on_sigterm(tmp_path):
 
 @pytest.mark.slow
 def test_killed_runs_end_with_the_weights_of_an_unbroken_one():
-    command = [sys.executable, ROOT / "benchmarks/kill.py", "--kills", "6", "--steps", "60"]
+    command = [sys.executable, ROOT / "benchmarks/kill.py", "--kills", "6", "--strategies", "one", "fsdp", "zero3"]
     result = subprocess.run(command, capture_output=True, text=True)
-    assert result.returncode == 0 and "6 kills" in result.stdout, result.stdout + result.stderr
+    assert result.returncode == 0 and "6 kills in all" in result.stdout, result.stdout + result.stderr
 
 
 PEAK = """
 import os, sys
 from lm_modules.commands import fit
+from lm_modules.strategies import cpu_heap
+
+# Count only tensors that are alive. The freed blocks that fit keeps for speed differ by a model's size between runs.
+cpu_heap.keep_freed_blocks = cpu_heap.return_large_blocks
 
 for steps in ("2", "4"):  # The second resumes the first.
     child = os.fork()

@@ -1,27 +1,46 @@
-"""`compare`: train several configs on the same batches and the same number of tokens."""
+"""`compare`: train several configs or settings on the same data and the same number of tokens, and tabulate them."""
 
 import argparse
+import itertools
 import json
 import os
 import signal
+import statistics
 import subprocess
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
+from urllib.parse import quote
 
 import lm_modules
 
+from ..callbacks._shared.files import atomic, explain_failure
+from ..callbacks._shared.lock import local_folder
+from ..callbacks._shared.output import output_may_be_lost
+from ..callbacks._shared.run_settings import without_secrets
 from ..errors import UserError, require_positive
-from .comparison import Entry, write_report
-from .run import Run
+from .run.arguments import LENGTHS, Arguments
+from .run.settled import Run
 
 # With the `data` section, these decide the batches and when they are scored. The first config sets them for all.
 _SHARED = ("accumulate_grad_batches", "val_check_interval", "check_val_every_n_epoch", "limit_val_batches")
+_NOT_SWEPT = {"seed_everything": "--seeds", "run_dir": "--run_dir", **dict.fromkeys(LENGTHS, "--tokens")}
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message[0].upper()}{message[1:]}.")
+
+
+@dataclass
+class _Entry:
+    """A row of the table."""
+
+    name: str
+    parameters: int
+    tokens_per_step: int
+    folders: list[Path]  # One run for each seed.
 
 
 def main(argv: list[str]) -> None:
@@ -32,60 +51,112 @@ def main(argv: list[str]) -> None:
         allow_abbrev=False,
     )
     parser.add_argument("--configs", nargs="+", required=True, help="Paths or bundled names.")
-    parser.add_argument("--run_dir", required=True, type=Path, help="Gets the table, the plot and each run's folder.")
+    parser.add_argument("--run_dir", required=True, help="Gets the table, the plot and each run's folder.")
     parser.add_argument("--seeds", nargs="+", type=int, help="Train each config once for each seed.")
-    parser.add_argument("--tokens", type=int, help="Each run's budget. By default, the first config's length.")
+    parser.add_argument("--tokens", type=count, help="Each run's budget. By default, the first config's length.")
+    parser.add_argument(
+        "--sweep",
+        nargs="+",
+        action="append",
+        metavar=("SETTING", "VALUE"),
+        help="Train each config with each value, as in --sweep lr.init 1e-3 3e-3. Several sweeps make a grid.",
+    )
     options, flags = parser.parse_known_args(argv)
-    compare(options.configs, options.run_dir, options.seeds, options.tokens, flags)
+    with output_may_be_lost():
+        compare(options.configs, local_folder(options.run_dir), options.seeds, options.tokens, flags, options.sweep)
 
 
-def compare(configs: list[str], run_dir: Path, seeds: list[int] | None, tokens: int | None, flags: list[str]) -> None:
+def count(text: str) -> int:
+    """A whole number, which may be written as 1e6."""
+    if not float(text).is_integer():
+        raise ValueError(text)
+    return int(float(text))
+
+
+def compare(
+    configs: list[str],
+    run_dir: Path,
+    seeds: list[int] | None,
+    tokens: int | None,
+    flags: list[str],
+    sweeps: list[list[str]] | None = None,
+) -> None:
     names = [Path(config).stem for config in configs]
     if len(set(names)) < len(names):
         raise UserError("Two configs have the same file name, which names their folder and row. Rename one.")
-    first = Run(["--config", configs[0], *flags])
+    points = _grid(sweeps or [])
+    first = Run(["--config", configs[0], *flags, *(f"--{pair}" for pair in points[0])])
     flags = flags + _shared_flags(first, tokens)
 
     # Every run is checked before the first one starts.
     entries, commands = [], []
-    for name, config in zip(names, configs, strict=True):
-        folders = []
+    for (name, config), point in itertools.product(zip(names, configs, strict=True), points):
+        labels, folders = [name, *without_secrets(point)], []
         for seed in dict.fromkeys(seeds or [first.config.seed_everything]):
-            folders.append(run_dir / name / f"seed-{seed}")
-            argv = ["--config", config, *flags, f"--seed_everything={seed}", f"--run_dir={folders[-1]}"]
+            place = "/".join([name, *(quote(label, safe="=+") for label in labels[1:]), f"seed-{seed}"])
+            folders.append(run_dir / place)
+            argv = ["--config", config, *flags, *(f"--{pair}" for pair in point)]
+            argv += [f"--seed_everything={seed}", f"--run_dir={folders[-1]}", *_own_mirror(first, place)]
             run = Run(argv)
-            _check(run, first, name)
-            if not run.is_complete(run.checkpoint()):
+            _check(run, first, " ".join(labels), same_batches=point == points[0])
+            if not run.folder.complete:
                 commands.append(argv)
-        entries.append(Entry(name, run.parameters, folders))
+        entries.append(_Entry(" ".join(labels), run.parameters, run.tokens_per_step, folders))
 
+    if first.config.dry_run or first.config.trainer.fast_dev_run:
+        for argv in commands:
+            _fit(argv)
+        print(f"\n{len(commands)} runs are left to train. Nothing was kept.")
+        return
     for number, argv in enumerate(commands, 1):
         print(f"\nRun {number} of {len(commands)}", flush=True)
         _fit(argv)
-    print(f"\n{write_report(entries, first.tokens_per_step, run_dir)}\nThe table and the plot are in {run_dir}")
+    print(f"\n{_write_report(entries, run_dir)}\nThe table and the plot are in {run_dir}")
+
+
+def _grid(sweeps: list[list[str]]) -> list[list[str]]:
+    """Every combination of the swept values, each as `name=value`."""
+    axes = {}
+    for name, *values in sweeps:
+        if not values or "=" in name:
+            raise UserError("--sweep takes a setting and then its values, as in --sweep lr.init 1e-3 3e-3.")
+        for setting, _ in Arguments.split([f"--{name}={values[0]}"]).flags:
+            if setting in _NOT_SWEPT:
+                raise UserError(f"{name} cannot be swept, since {_NOT_SWEPT[setting]} sets it for the comparison.")
+        if name in axes:
+            raise UserError(f"{name} is swept twice. Give all its values after one --sweep.")
+        axes[name] = [f"{name}={value}" for value in dict.fromkeys(values)]
+    return [list(point) for point in itertools.product(*axes.values())]
 
 
 def _shared_flags(first: Run, tokens: int | None) -> list[str]:
     if tokens is not None:
         require_positive(tokens=tokens)
-        steps = -(-tokens // first.tokens_per_step)
+        tokens += first.first_step * first.tokens_per_step
     elif first.total_steps is None:
         raise UserError("The first config has no fixed length. Give --tokens.")
     else:
-        steps = first.total_steps - first.first_step
+        tokens = first.total_steps * first.tokens_per_step
     settings = first.program.settings()
     shared: dict[str, Any] = {f"data.{key}": value for key, value in settings["data"].items()}
     shared |= {f"trainer.{key}": settings["trainer"][key] for key in _SHARED}
-    shared |= {"trainer.max_steps": steps, "trainer.max_epochs": None, "trainer.max_time": None}
+    shared |= dict.fromkeys([*LENGTHS, "trainer.max_time"]) | {"trainer.max_steps": -1, "max_tokens": tokens}
     return [f"--{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in shared.items()]
 
 
-def _check(run: Run, first: Run, name: str) -> None:
-    if (run.data.fingerprint, run.tokens_per_step) != (first.data.fingerprint, first.tokens_per_step):
-        raise UserError(f"{name} would see other batches than the first config: its tokenizer or devices differ.")
+def _own_mirror(first: Run, place: str) -> list[str]:
+    mirror = first.config.get("checkpoint.init_args.mirror")
+    return [f"--checkpoint.mirror={mirror.rstrip('/')}/{place}"] if mirror else []
+
+
+def _check(run: Run, first: Run, name: str, same_batches: bool) -> None:
+    """A sweep may change the size of the batches, and nothing may change the text that is scored."""
+    other_size = same_batches and run.tokens_per_step != first.tokens_per_step
+    if other_size or run.data.fingerprint != first.data.fingerprint:
+        raise UserError(f"{name} would see other batches than the first run: its data, tokenizer or devices differ.")
     if "file_log" not in run.callbacks:
         raise UserError(f"{name} turns file_log off, and the comparison is read from its metrics.jsonl.")
-    run.check_folder()
+    run.folder.check()
 
 
 def _fit(argv: list[str]) -> None:
@@ -104,3 +175,84 @@ def _fit(argv: list[str]) -> None:
             signal.signal(stop, handler)
     if status:
         raise SystemExit(status if status > 0 else 128 - status)
+
+
+class _Metrics:
+    """One run's rows."""
+
+    def __init__(self, folder: Path, tokens_per_step: int) -> None:
+        self.tokens_per_step = tokens_per_step
+        rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text(encoding="utf-8").splitlines()]
+        self.training = [row for row in rows if "train/loss" in row]
+        self.validation = [row for row in rows if row.get("val/loss") is not None]
+        self.best: dict[str, Any] = min(self.validation, key=lambda row: row["val/loss"], default={})
+        self.scores = {key: value for row in rows for key, value in row.items() if key.startswith("benchmark/")}
+
+    def column(self, key: str) -> list[float]:
+        return [row[key] for row in self.training if row.get(key) is not None]
+
+    def curves(self) -> list[list[float]]:
+        """Tokens, seconds, and the loss, at each validation."""
+        steps, seconds, losses = ([row[key] for row in self.validation] for key in ("step", "elapsed_s", "val/loss"))
+        return [[step * self.tokens_per_step for step in steps], seconds, losses]
+
+
+def _write_report(entries: list[_Entry], folder: Path) -> str:
+    """Write comparison.md and comparison.png, and return the table."""
+    runs = {entry.name: [_Metrics(run, entry.tokens_per_step) for run in entry.folders] for entry in entries}
+    every_run = [run for seeds in runs.values() for run in seeds]
+    unit = "bpc" if any("val/bpc" in run.best for run in every_run) else "bpb"
+    scores = list(dict.fromkeys(key for run in every_run for key in run.scores))
+    bits = "Bits per character" if unit == "bpc" else "Bits per byte"
+    head = ["Config", "Parameters", "Best validation loss", "Spread", bits, "Tokens a second", "Peak memory"]
+    head += [key.removeprefix("benchmark/").replace("/", " ") for key in scores]
+    rows = [head, *(_row(entry, runs[entry.name], unit, scores) for entry in entries)]
+    widths = [max(len(row[column]) for row in rows) for column in range(len(head))]
+    rows.insert(1, ["-" * width for width in widths])
+    table = "".join("| " + " | ".join(map(str.ljust, row, widths)) + " |\n" for row in rows)
+    with explain_failure(folder), atomic(folder / "comparison.md") as file:
+        file.write_text(table, encoding="utf-8")
+    with explain_failure(folder), atomic(folder / "comparison.png") as file:
+        _plot(runs, file)
+    return table
+
+
+def _row(entry: _Entry, seeds: list[_Metrics], unit: str, scores: list[str]) -> list[str]:
+    def mean(values: list[float | None], digits: int) -> str:
+        known = [value for value in values if value is not None]
+        return f"{statistics.mean(known):.{digits}f}" if known else ""
+
+    losses = [run.best["val/loss"] for run in seeds if run.best]
+    speeds = [speed for run in seeds for speed in run.column("tokens_per_s")]
+    peaks = [peak for run in seeds for peak in run.column("peak_memory_gb")]
+    return [
+        entry.name.replace("|", "\\|"),
+        f"{entry.parameters:,}",
+        mean(losses, 4),
+        f"± {statistics.stdev(losses):.4f}" if len(losses) > 1 else "",
+        mean([run.best.get(f"val/{unit}") for run in seeds], 3),
+        f"{statistics.median(speeds):,.0f}" if speeds else "",
+        f"{max(peaks):.2f} GB" if peaks else "",
+        *(mean([run.scores.get(key) for run in seeds], 4) for key in scores),
+    ]
+
+
+def _plot(runs: dict[str, list[_Metrics]], file: Path) -> None:
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import EngFormatter
+
+    figure = Figure(figsize=(10, 4), layout="constrained")
+    by_tokens, by_time = figure.subplots(1, 2, sharey=True)
+    for number, (name, seeds) in enumerate(runs.items()):
+        for seed, run in enumerate(seeds):
+            tokens, seconds, losses = run.curves()
+            style: dict[str, Any] = {"color": f"C{number}", "marker": ".", "linewidth": 1}
+            by_tokens.plot(tokens, losses, label=None if seed else name.replace("$", r"\$"), **style)
+            by_time.plot(seconds, losses, **style)
+    by_tokens.set(xlabel="Tokens", ylabel="Validation loss")
+    by_time.set(xlabel="Seconds")
+    by_tokens.xaxis.set_major_formatter(EngFormatter(sep=""))
+    figure.legend(loc="outside right upper")
+    for axes in (by_tokens, by_time):
+        axes.grid(alpha=0.3)
+    figure.savefig(file, format="png", dpi=100)

@@ -2,65 +2,125 @@
 
 import re
 import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 from safetensors import SafetensorError
+from torch import Tensor
 
-from ..callbacks.files import atomic
+from ..callbacks._shared.files import atomic
+from ..data.tokenizers import from_record
 from ..errors import UserError
-from ..weights.exporting import rwkv_files, save_transformers, transformers_model
-from .opening import open_model
-from .parsing import run_function
+from ..models.conversion import Converted, cast
+from ..models.module import LanguageModel
+from ..weights.adapter import write_adapter
+from ..weights.card import run_settings, write_card
+from ..weights.llama_cpp import write_gguf
+from ..weights.opened import Weights
+from ..weights.pretrained import write_pretrained
+from ..weights.upstream import write_rwkv, write_state
+from .run.opening import open_source
+from .run.parsing import run_function
+
+_FOLDERS = ("hf", "peft")  # The other formats are files.
 
 
 def export(
     weights: str,
-    format: Literal["rwkv", "hf"],
+    format: Literal["rwkv", "hf", "peft", "state", "gguf"],
     out: str,
-    dtype: Literal["float32", "bfloat16", "float16"] | None = None,
+    dtype: Literal["float32", "bfloat16", "float16", "q8_0", "Q8_0"] | None = None,
     tokenizer: str | None = None,
     model: dict[str, Any] | None = None,
+    base: str | None = None,
 ) -> None:
-    """Write weights for RWKV-LM or transformers, with any LoRA adapters merged in.
+    """Write weights for transformers, peft, llama.cpp or RWKV's programs.
 
     Args:
-        weights: A run folder, checkpoint, weight file, transformers folder or hub name.
-        format: `rwkv` writes RWKV-LM's .pth, and a .json of the settings and tokenizer beside it.
-            `hf` writes a transformers folder with safetensors and the tokenizer.
+        weights: A run folder, checkpoint, weight file, transformers or peft folder, or hub name.
+        format: `hf` writes a transformers folder, and `peft` a folder with a LoRA run's adapter alone.
+            `gguf` writes a file for llama.cpp and Ollama. `rwkv` writes RWKV-LM's .pth, and `state` a tuned RWKV state
+            alone. All but `peft` merge any adapters into the weights.
         out: The file or folder to write. Nothing is overwritten.
-        dtype: By default, that of the weights.
+        dtype: By default, that of the weights. `q8_0` quantizes a GGUF file to 8 bits.
         tokenizer: For weights that carry none: byte, world, a path or a hub name.
         model: Settings that the weights do not record, as in --model.n_head 8.
+        base: The model that an adapter or a model card names as its start. By default, the run's --weights.
     """
-    target = Path(out).expanduser()
-    if format == "rwkv" and target.suffix != ".pth":
-        raise UserError(f"RWKV's programs expect a name that ends in .pth, so give --out {target.name or 'model'}.pth.")
-    for path in [target, target.with_suffix(".json")] if format == "rwkv" else [target]:
-        if path.exists() and not (format == "hf" and path.is_dir() and not any(path.iterdir())):
-            raise UserError(f"{path} exists already. Remove it, or choose another --out.")
+    target, precision = Path(out).expanduser(), dtype and dtype.lower()
+    _check_target(target, format)
+    if precision == "q8_0" and format != "gguf":
+        raise UserError(f"Only --format gguf is quantized. For {format}, choose float32, bfloat16 or float16.")
+    if base is not None and format not in _FOLDERS:
+        raise UserError(f"--base is recorded by the formats hf and peft, and {format} has no place for it.")
 
-    empty = open_model(weights, tokenizer, model)
-    chosen = getattr(torch, dtype) if dtype else None
+    opened, empty = open_source(weights, tokenizer, model)
+    if opened.own_weights & empty.own_weights().keys():
+        _note(f"This format has no place for the subclass's own {', '.join(sorted(opened.own_weights))}.")
+    base = base or (run_settings(opened).get("weights") if opened.trained_with else weights)
+    new_folders = [folder for folder in target.absolute().parents if not folder.exists()]
     try:
-        if format == "rwkv":
-            tensors, record = rwkv_files(empty, chosen)
-            with atomic(target) as partial, atomic(target.with_suffix(".json")) as beside:
-                torch.save(tensors, partial)
-                beside.write_text(record, encoding="utf-8")
-        else:
-            result = transformers_model(empty, chosen)
-            with atomic(target.resolve()) as partial:
-                save_transformers(result, empty.tokenizer_record, partial)
+        with atomic(target.resolve()) as path:
+            _write(format, opened, empty, precision, base, path, target)
     except (OSError, RuntimeError, SafetensorError) as error:
         # On a full disk torch.save and safetensors raise their own classes.
         if isinstance(error, RuntimeError) and not re.search("file write failed|unexpected pos", str(error)):
             raise
         raise UserError(f"{target} cannot be written. Check the path and the free space. ({error})") from error
+    finally:
+        for folder in new_folders:  # A refusal leaves nothing behind.
+            with suppress(OSError):
+                folder.rmdir()
     if format == "hf" and empty.tokenizer_record is None:
-        print("These weights carry no tokenizer, so the folder has none. --tokenizer adds one.", file=sys.stderr)
+        _note("These weights carry no tokenizer, so the folder has none. --tokenizer adds one.")
+    if format == "peft" and base is None:
+        _note("The adapter does not name its base model, since no run's config lies beside the weights. --base does.")
     print(f"Wrote {target}")
+
+
+def _check_target(target: Path, format: str) -> None:
+    if format in ("rwkv", "state") and target.suffix != ".pth":
+        raise UserError(f"RWKV's programs expect a name that ends in .pth, so give --out {target.name or 'model'}.pth.")
+    for path in [target, target.with_suffix(".json")] if format == "rwkv" else [target]:
+        if path.exists() and not (format in _FOLDERS and path.is_dir() and not any(path.iterdir())):
+            raise UserError(f"{path} exists already. Remove it, or choose another --out.")
+
+
+def _write(
+    format: str, weights: Weights, model: LanguageModel, dtype: str | None, base: str | None, path: Path, target: Path
+) -> None:
+    """Write at `path` what will become `target`."""
+    tokenizer = from_record(model.tokenizer_record) if model.tokenizer_record else None
+    if format == "gguf":
+        write_gguf(weights, model, tokenizer, dtype, path)
+    elif format == "state":
+        write_state(_as(dtype, weights.tensors), path)
+    elif format == "rwkv":
+        with atomic(target.with_suffix(".json")) as record:
+            write_rwkv(model, _as(dtype, weights.tensors), path, record)
+    elif format == "hf":
+        write_pretrained(model, _as(dtype, weights.tensors), tokenizer, path)
+        write_card(weights, model, base, "transformers", path)
+    else:
+        if not weights.adapters:
+            raise UserError(
+                f"{weights.origin} holds no adapters apart from its weights. Give the folder or a checkpoint of a run "
+                "with --config lora.yaml: in its .pth files they are merged."
+            )
+        write_adapter(model, _as(dtype, weights.adapters), weights.trained_with, base, tokenizer, path)
+        write_card(weights, model, base, "peft", path)
+
+
+def _as(dtype: str | None, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+    return Converted(tensors, {name: partial(cast, name, getattr(torch, dtype)) for name in tensors} if dtype else None)
+
+
+def _note(text: str) -> None:
+    print(text, file=sys.stderr)
 
 
 def main(argv: list[str]) -> None:

@@ -1,97 +1,182 @@
 """`fit`: train a model, or continue a run that was stopped."""
 
-from contextlib import nullcontext
-from pathlib import Path
+from collections.abc import Callable
+from typing import Any
 
-from pytorch_lightning import Trainer
+from pytorch_lightning import LightningModule, Trainer
 
-from ..callbacks.final_validation import FinalValidation
-from ..callbacks.lock import FolderLock
-from ..callbacks.progress import start_at
+from ..callbacks import LRSchedule
+from ..callbacks._shared.base import Callback, FolderCallback, report
+from ..callbacks._shared.internals import force_validation, run_ends, start_at, validation_follows
+from ..callbacks._shared.output import output_may_be_lost
+from ..callbacks._shared.random_state import get_random_state, set_random_state
 from ..errors import UserError
-from ..models.generation import generate
-from ..ops.loss import IGNORE
+from ..inference.during_training import sample_text
+from ..strategies import cpu_heap
 from ..weights.loading import load
-from .program import build_trainer
-from .progress import Progress
-from .run import Run
-from .summary import summary
+from .run.assembly import check_memory, memory_errors
+from .run.progress_bar import Progress
+from .run.rwkv_lm_folder import write_initial
+from .run.scribe import early_end
+from .run.settled import Run
+from .run.summary import summary
+from .run.trainer_settings import build_trainer, lightning_errors, stock_names, user_callbacks
+from .run.wrapped_runs import settle
 
 # Parameters. The closing sample is drawn on the CPU in one process, which is no place for a model that needs sharding.
 _SMALL, _LARGEST_SAMPLED = 20_000_000, 500_000_000
+SAMPLE_TOKENS = 300  # From a small model. A larger one draws 40.
 
 
+@output_may_be_lost()
 def main(argv: list[str]) -> None:
-    run = Run(argv)
-    description = summary(run)
+    run = settle(argv)
+    schedule = run.callbacks.get("lr")
+    if schedule and run.budget_steps and run.budget_steps != run.total_steps:
+        schedule.total_steps = schedule.total_steps or run.budget_steps  # A limit on steps only interrupts such a run.
     if run.config.dry_run:
-        print(description)
-        return
+        print(summary(run))
+    elif run.program.arguments.number("train_stage") == 1:
+        check_memory(run.model, run.plan, run.layout)
+        print(f"Wrote the initial weights, {write_initial(run.model, run.folder.path)}. --train_stage 3 trains them.")
+    else:
+        _train(run)
 
+
+def _train(run: Run) -> None:
+    if "lr" in run.callbacks:
+        run.callbacks["lr"].describe(run.total_steps)  # It refuses a run without a length, before anything is written.
+    if run.total_steps is not None and run.total_steps <= run.first_step:
+        print(f"This run is complete: {run.config.weights} has had all {run.total_steps:,} of its steps.")
+        return
+    if run.plan.device.type == "cpu" and run.layout.engine in ("single", "ddp"):
+        cpu_heap.keep_freed_blocks()
     trainer = _trainer(run)
-    run.check_folder()  # The lock makes the folder, and a refused run writes nothing.
+    length = min(run.tokens_per_sample, run.model.settings.get("chunk_len") or run.tokens_per_sample)
+    check_memory(run.model, run.plan, run.layout, length * run.data.micro_bsz)
     speak = print if trainer.is_global_zero else lambda *args, **kwargs: None
-    with FolderLock(run.folder.path) if trainer.is_global_zero else nullcontext():
-        run.check_folder()  # Another run may have come and gone since.
-        speak(description, end="\n\n", flush=True)
-        checkpoint = run.checkpoint()
-        if run.is_complete(checkpoint):
-            speak(f"This run is complete: {checkpoint}")
-            speak("A larger --trainer.max_steps extends it, and a new --run_dir starts afresh.")
+    settings = run.resolved_settings()
+    with run.folder.claim(trainer, settings):
+        speak(summary(run), end="\n\n", flush=True)  # Only now is it certain where the run starts.
+        checkpoint = run.folder.checkpoint
+        if run.folder.complete:
+            speak(run.folder.complete)
             return
-        settings = run.resolved_settings()
-        if trainer.is_global_zero:
-            run.folder.start(settings)
         for log in ("file_log", "wandb_log"):
             if log in run.callbacks:
                 run.callbacks[log].settings = settings
-        if checkpoint is None:
-            start_at(trainer, run.first_step, run.config.epoch_begin)
-        else:
+        if checkpoint is not None:
             speak(f"Resuming from {checkpoint}", flush=True)
-        trainer.fit(run.model, datamodule=run.data, ckpt_path=checkpoint, weights_only=True)
+        elif run.config.trainer.fast_dev_run:
+            start_at(trainer, 0, 0)
+        else:
+            start_at(trainer, run.first_step, run.config.epoch_begin)
+        with lightning_errors(), memory_errors(run.model, run.data):
+            trainer.fit(run.model, datamodule=run.data, ckpt_path=checkpoint, weights_only=True)
         if trainer.is_global_zero:
             _report(run, trainer)
 
 
 def _trainer(run: Run) -> Trainer:
-    callbacks = [*run.callbacks.values(), FinalValidation()]
-    settings = run.trainer_settings | run.loop_settings() | {"default_root_dir": run.folder.path}
-    return build_trainer(settings, run.model, callbacks, Progress(run.total_steps), training=True)
+    ours, theirs = list(run.callbacks.values()), user_callbacks(run.trainer_settings)
+    trial = int(run.config.trainer.fast_dev_run)
+    if trial:
+        ours = [callback for callback in ours if not isinstance(callback, FolderCallback)]
+        if "lr" in run.callbacks:  # The steps of the trial are those that the run would begin with.
+            run.callbacks["lr"].total_steps = run.callbacks["lr"].total_steps or run.total_steps
+    for finder in [callback for callback in theirs if "LearningRateFinder" in stock_names(callback)]:
+        if run.layout.engine not in ("single", "ddp"):
+            raise UserError("LearningRateFinder cannot be used with FSDP or DeepSpeed: use one device, or ddp.")
+        theirs.remove(finder)
+        ours.insert(0, FoundLearningRate(finder, run.callbacks.get("lr")))
+    settings = run.trainer_settings | run.loop_settings() | {"default_root_dir": run.folder.path, "callbacks": theirs}
+    bar = Progress(min(trial, run.epoch_steps) or run.total_steps)
+    trainer = build_trainer(settings, run.model, [*ours, FinalValidation()], bar, training=True)
+    # Both make Lightning cut an epoch to some micro-batches, which need not be whole updates.
+    if trial or run.config.trainer.overfit_batches:
+        trainer.limit_train_batches = (trial or run.epoch_steps) * run.accumulation
+    return trainer
 
 
 def _report(run: Run, trainer: Trainer) -> None:
     print(f"\nFinished at step {trainer.global_step:,}.")
-    if "val/loss" in trainer.callback_metrics:
-        loss = float(trainer.callback_metrics["val/loss"])
-        derived = run.data.derived_metrics({"val/loss": loss})
+    if reason := early_end(trainer):
+        print(reason)
+    metrics = {name: float(value) for name, value in trainer.callback_metrics.items() if value.numel() == 1}
+    if "val/loss" in metrics:
+        derived = run.data.derived_metrics(metrics) if run.model.reports_likelihood else {}
         bits = [(f"val/bp{unit[0]}", unit) for unit in ("character", "byte")]
         more = next((f", {derived[key]:.3f} bits per {unit}" for key, unit in bits if key in derived), "")
-        print(f"Validation loss {loss:.4f}{more}")
-    if sample := _sample(run, run.folder.path):
+        print(f"Validation loss {metrics['val/loss']:.4f}{more}")
+    if run.config.trainer.fast_dev_run:
+        print("This was a fast_dev_run, so nothing is kept.")
+        return
+    if sample := _sample(run):
         print(f"\nSample:\n{sample}")
     print(f"\nFiles are in {run.folder.path.absolute()}")
 
 
-def _sample(run: Run, folder: Path) -> str | None:
+def _sample(run: Run) -> str | None:
     """Text from the weights as they were saved, since no one rank holds a sharded model."""
-    tokenizer = run.data.tokenizer
-    if tokenizer is None or run.parameters > (_SMALL if run.plan.sharded else _LARGEST_SAMPLED):
+    if not run.model.tokenizer_record or run.parameters > (_SMALL if run.plan.sharded else _LARGEST_SAMPLED):
         return None
     try:
-        model = load(folder, type(run.model), **run.trust)
+        model = load(run.folder.path, type(run.model), **run.trust)
     except UserError:  # The run saves nothing there.
         return None
-    prompt = _opening(run)
-    length = 300 if run.parameters <= _SMALL else 40
-    tokens = generate(
-        model, prompt, length, temperature=0.8, seed=run.config.seed_everything, vocab_size=tokenizer.vocab_size
-    )
-    return tokenizer.decode([*prompt, *tokens])
+    batch = next(iter(run.data.val_dataloader() or run.data.train_dataloader()))
+    return sample_text(model, batch, SAMPLE_TOKENS if run.parameters <= _SMALL else 40, seed=run.config.seed_everything)
 
 
-def _opening(run: Run) -> list[int]:
-    """A prompt from the corpus: the start of its first window, or the whole prompt of its first example."""
-    inputs, targets = next(iter(run.data.val_dataloader() or run.data.train_dataloader()))
-    masked = int((targets[0] != IGNORE).int().argmax())
-    return inputs[0, : masked + 1 if run.data.has_answers else 16].tolist()
+class FinalValidation(Callback):
+    """Validate after the run's last update, when Lightning's intervals would not.
+
+    A longer run would not validate here, so the random state is put back, and extending the run stays exact.
+    """
+
+    def __init__(self) -> None:
+        self._undo: Callable[[], None] | None = None
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        if self.clock.updated and run_ends(trainer) and not validation_follows(trainer):
+            self._random_state = get_random_state(trainer.strategy.root_device)
+            self._undo = force_validation(trainer)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._undo:
+            self._undo()
+            self._undo = None
+            set_random_state(self._random_state, trainer.strategy.root_device)
+
+
+class FoundLearningRate(Callback):
+    """Run a LearningRateFinder once in a run's life, and make what it finds the schedule's peak.
+
+    On its own it would search again at every resume, and give all parameter groups one learning rate, which the
+    schedule would then replace.
+    """
+
+    def __init__(self, finder: Any, schedule: LRSchedule | None) -> None:
+        self.finder, self.schedule = finder, schedule
+        self.found: float | None = None
+
+    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
+        before, rates = pl_module.learning_rate, [group["lr"] for group in trainer.optimizers[0].param_groups]
+        if trainer.ckpt_path is None:
+            self.finder.on_fit_start(trainer, pl_module)
+            if self.finder.optimal_lr and (suggestion := self.finder.optimal_lr.suggestion()):
+                report(trainer, f"LearningRateFinder suggests a learning rate of {suggestion:.3g}.")
+            self.found = None if pl_module.learning_rate == before else pl_module.learning_rate
+        if self.found is None:
+            return
+        for group, rate in zip(trainer.optimizers[0].param_groups, rates, strict=True):
+            group["lr"] = rate * self.found / before
+        if schedule := self.schedule:
+            schedule.final = schedule.final and schedule.final * self.found / (schedule.init or before)
+            schedule.init = self.found
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"found": self.found}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.found = state_dict["found"]

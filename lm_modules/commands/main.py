@@ -1,9 +1,13 @@
 """The entry point: choose the subcommand, and turn mistakes into short messages. It imports no torch."""
 
+import atexit
+import gc
+import io
 import sys
 import warnings
 from collections.abc import Sequence
 from importlib import import_module
+from types import ModuleType
 
 from .. import __version__
 from ..errors import UserError
@@ -13,14 +17,18 @@ COMMANDS = {
     "validate": "Score weights on a corpus, or on their run's validation split",
     "test": "Score weights on a corpus, or on their run's test split",
     "generate": "Continue a prompt",
-    "export": "Write weights for RWKV-LM or transformers",
+    "evaluate": "Run lm-eval's benchmarks on weights",
+    "chat": "Talk to a model",
+    "export": "Write weights for llama.cpp, transformers, peft or RWKV's programs",
+    "preview": "Show examples as they are trained on",
     "prepare": "Tokenize text ahead of time, into binidx",
     "compare": "Train several configs on the same batches and tabulate the results",
+    "cache": "Show or prune the cache of prepared data",
 }
 
 
 def usage() -> str:
-    from .config_files import bundled_names
+    from .run.config_files import bundled_names
 
     commands = "\n".join(f"  {name:<10}{purpose}" for name, purpose in COMMANDS.items())
     return (
@@ -48,13 +56,30 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
 
 
+def _load(command: str) -> ModuleType:
+    """Importing torch and Lightning makes millions of lasting objects. Collecting among them only costs seconds."""
+    name = f"{__package__}.{command}"
+    if "torch" in sys.modules:  # Some other program has called `main`, and the collector is its own.
+        return import_module(name)
+    gc.disable()
+    try:
+        return import_module(name)
+    finally:
+        gc.freeze()
+        gc.enable()
+        atexit.register(gc.unfreeze)  # Triton reports what outlives the interpreter as leaks.
+
+
 def _run(command: str, arguments: list[str]) -> int:
+    module = _load(command)
     from ..callbacks.errors import RunError, SettingError
 
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal's encoding may lack what a model writes.
+        sys.stdout.reconfigure(errors="backslashreplace")
     formatter = warnings.formatwarning
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"  # Without a line of our source.
     try:
-        import_module(f".{command}", __package__).main(arguments)
+        module.main(arguments)
     except (UserError, SettingError) as error:
         return _fail(error, 2)
     except RunError as error:

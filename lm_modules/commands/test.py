@@ -1,6 +1,6 @@
 """`test`: score weights on a corpus, or on their run's test split."""
 
-from .scoring import score
+from .run.scoring import score
 
 
 def main(argv: list[str]) -> None:

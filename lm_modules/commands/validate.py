@@ -1,6 +1,6 @@
 """`validate`: score weights on a corpus, or on their run's validation split."""
 
-from .scoring import score
+from .run.scoring import score
 
 
 def main(argv: list[str]) -> None:

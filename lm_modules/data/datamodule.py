@@ -2,31 +2,44 @@
 
 import math
 import os
-from collections.abc import Mapping
+import re
+import warnings
+from collections.abc import Mapping, MutableMapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from pytorch_lightning import LightningDataModule
+import numpy as np
+from pytorch_lightning import LightningDataModule, Trainer
 
 from ..errors import UserError, require_positive
-from .corpus import Corpus
-from .fields import Fields, label_key
-from .loader import Position, TrainLoader
-from .sampling import EvaluationLoader, Sampler
-from .settings import Settings
-from .summary import describe
+from .batches.contents import Settings
+from .batches.corpus import Corpus
+from .batches.loader import Position, TrainLoader
+from .batches.sampling import EvaluationLoader, Sampler
+from .examples.encoder import READING
+from .examples.fields import Fields, label_key
+from .files.download import without_keys
 from .tokenizers import Tokenizer
-from .vocabulary import Pretrained
+from .tokenizers.vocabulary import Pretrained
+
+# How records become rows. Unlike the files and their format, these carry over from a run to another corpus.
+READING_SETTINGS = (
+    *("text_key", "prompt_template", "answer_template", "label_words"),
+    *("pack", "pairs", "chat_template", "end_token", "score_end", "as_chat"),
+)
 
 
 class TokenData(LightningDataModule):
-    """Batches of (inputs, targets) from text, records or token files.
+    """Batches from text, records or token files. Each is a `Batch`, which unpacks as (inputs, targets).
 
     Args:
-        path: A file, a folder, a glob, a binidx prefix, an http(s) URL, or a list of them.
-        val_path: Validation data, in place of the end of `path`.
-        format: auto, text, jsonl, parquet, numpy, binidx, llmc, uint8, uint16, uint32, or RWKV-LM's utf-8 and utf-16le.
-        tokenizer: char, byte, world, a path or a hub name. By default the weights' or the files' own, else char.
+        path: A file, a folder, a glob, a binidx prefix, a URL (http, s3, gs, ...), or a list of them.
+        val_path: Validation data, in place of the end of `path`. With {NAME: path}, each set has a loss of its own.
+        format: auto, text, jsonl, csv, tsv, parquet, arrow, numpy, binidx, llmc, uint8, uint16, uint32, or
+            RWKV-LM's utf-8 and utf-16le.
+        tokenizer: char, byte, world, bpe:SIZE, a path or a hub name. By default the weights' or the files' own, else
+            char.
         ctx_len: Tokens in a sample.
         micro_bsz: Samples in one forward pass on one device.
         epoch_steps: Updates in an epoch.
@@ -42,12 +55,19 @@ class TokenData(LightningDataModule):
         prompt_template: The prompt of an example, with fields of the record in braces.
         answer_template: Its answer, which alone is scored.
         label_words: The word for each value of the answer's fields. Rows whose value maps to null are left out.
+        pack: Fill each row with several examples or documents, none of which sees another.
+        pairs: Keep the chosen and the rejected answer of each preference pair, for DPO. A sample is then a pair.
+        chat_template: A Jinja chat template in place of the tokenizer's: a file, a tokenizer's folder, or the template.
+        end_token: The token that ends a document or an answer, where the tokenizer names none, or another.
+        score_end: Whether an answer's end token is scored too. Turn it off to test one-word answers.
+        as_chat: Make each prompt and answer a user's and an assistant's message, in the chat template.
+        magic_prime: Draw the first so many windows in RWKV-LM's order, in place of the seeded one.
     """
 
     def __init__(
         self,
         path: str | Path | list[str | Path] | None = None,
-        val_path: str | Path | list[str | Path] | None = None,
+        val_path: str | Path | list[str | Path] | dict[str, str | Path | list[str | Path]] | None = None,
         format: str = "auto",
         tokenizer: str | Path | None = None,
         ctx_len: int = 1024,
@@ -65,37 +85,83 @@ class TokenData(LightningDataModule):
         prompt_template: str | None = None,
         answer_template: str | None = None,
         label_words: dict[Any, str | None] | None = None,
+        pack: bool = False,
+        pairs: bool = False,
+        chat_template: str | None = None,
+        end_token: str | None = None,
+        score_end: bool = True,
+        as_chat: bool = False,
+        magic_prime: int | None = None,
     ) -> None:
+        seed = int(os.environ.get("PL_GLOBAL_SEED", 42)) if seed is None else seed
+        arguments = {name: _plain(value) for name, value in locals().items() if name not in ("self", "__class__")}
         super().__init__()
+        self.save_hyperparameters(arguments)
+        sets = val_path.items() if isinstance(val_path, Mapping) else ()
+        val_paths: dict[str | None, list[str]] = {str(name): _names(paths) for name, paths in sets}
+        if val_path and not isinstance(val_path, Mapping):
+            val_paths[None] = _names(val_path)
         words = {label_key(value): word for value, word in label_words.items()} if label_words else None
         self.settings = Settings(
             paths=_names(path),
-            val_paths=_names(val_path),
+            val_paths=val_paths,
             mix=mix,
             format=(format or "auto").lower(),
             encoding=encoding,
-            fields=Fields(text_key, prompt_template, answer_template, words),
+            fields=Fields(
+                text_key,
+                prompt_template,
+                answer_template,
+                words,
+                chat_template=chat_template and str(chat_template),
+                end_token=end_token,
+                pairs=pairs,
+                score_end=score_end,
+                as_chat=as_chat,
+            ),
             tokenizer=None if tokenizer is None else str(tokenizer),
             vocab_size=vocab_size,
             ctx_len=ctx_len,
             val_fraction=val_fraction,
             val_tokens=val_tokens,
             test_fraction=test_fraction,
+            pack=pack,
+            magic_prime=magic_prime,
         )
         self.ctx_len, self.micro_bsz, self.epoch_steps, self.workers = ctx_len, micro_bsz, epoch_steps, workers
-        self.seed = int(os.environ.get("PL_GLOBAL_SEED", 42)) if seed is None else seed
+        self.seed, self.rows_per_sample = seed, self.settings.rows_per_sample
         self._position = Position()
-        self._pretrained: Pretrained | None = None
-        self._whole = False
         self._corpus: Corpus | None = None
+        self._may_branch = self._branched = False
+        self._cycle = 0
+
+    @property
+    def hparams_initial(self) -> MutableMapping[str, Any]:  # type: ignore[override]
+        """What loggers get. Lightning merges it with the module's, which has a vocab_size and a ctx_len of its own."""
+        return {"data": dict(super().hparams_initial)}
 
     def adopt(self, tokenizer_record: dict[str, Any] | None, vocab_size: int) -> None:
         """Read text as the weights that the run starts from do. If they name no tokenizer, the settings must."""
-        self._pretrained, self._corpus = Pretrained(tokenizer_record, vocab_size), None
+        self._change(pretrained=Pretrained(tokenizer_record, vocab_size))
+
+    def add_tokens(self, tokens: Sequence[str]) -> None:
+        """Give the tokenizer these strings as tokens of their own."""
+        self._change(added_tokens=tuple(tokens))
 
     def score_all(self) -> None:
         """Make all of `path` the validation and test split."""
-        self._whole, self._corpus = True, None
+        self._change(score_all=True)
+
+    def score_documents(self) -> None:
+        """Score a whole document a row, however long, in place of windows."""
+        self._change(score_documents=True)
+
+    def branch(self) -> None:
+        """Let a checkpoint of other data load. This data then starts at its first sample."""
+        self._may_branch = True
+
+    def _change(self, **settings: Any) -> None:
+        self.settings, self._corpus = replace(self.settings, **settings), None
 
     def open(self) -> Corpus:
         """Find, check and if need be tokenize the data. Of several processes, one does the work."""
@@ -103,16 +169,40 @@ class TokenData(LightningDataModule):
             require_positive(**{"data.micro_bsz": self.micro_bsz, "data.epoch_steps": self.epoch_steps})
             if self.workers < 0:
                 raise UserError(f"data.workers must be at least 0, not {self.workers}.")
-            self._corpus = Corpus(self.settings, self._pretrained, self._whole)
+            self._corpus = Corpus(self.settings)
         return self._corpus
 
     def prepare_data(self) -> None:
         self.open()
 
     def setup(self, stage: str | None = None) -> None:
-        # Lightning warns of a missing or empty loader, unless validation is turned off.
-        if not self.open().val and self.trainer and stage == "fit":
-            self.trainer.limit_val_batches = 0
+        sets = self.open().val
+        if not (self.trainer and stage == "fit"):
+            return
+        trainer = self.trainer
+        self._keep_updates_whole(trainer)
+        if not sets:  # Lightning warns of a missing or empty loader, unless validation is turned off.
+            trainer.limit_val_batches = 0
+        elif not (trainer.fast_dev_run or self._cycle):  # type: ignore[attr-defined]
+            count = _batches(trainer.limit_val_batches, len(self.val_dataloader()))
+            if 0 < count < len(sets):
+                warnings.warn(f"trainer.limit_val_batches reaches only {count} of {len(sets)} sets.", stacklevel=2)
+
+    def _keep_updates_whole(self, trainer: Trainer) -> None:
+        """Lightning's limits count micro-batches, and it makes a smaller update of what is left at an epoch's end."""
+        accumulation = trainer.accumulate_grad_batches
+        length = self.epoch_steps * accumulation
+        self._cycle = _batches(trainer.overfit_batches, length)  # type: ignore[attr-defined]
+        count = _batches(trainer.limit_train_batches, length)
+        whole = -(-count // accumulation) * accumulation
+        if count == whole or trainer.fast_dev_run:  # type: ignore[attr-defined]
+            return
+        if not self._cycle:
+            raise UserError(
+                f"trainer.limit_train_batches gives {count} batches, and an update accumulates {accumulation}. "
+                f"Use a multiple of that, such as {whole}, or shorten data.epoch_steps."
+            )
+        trainer.limit_train_batches = whole
 
     @property
     def vocab_size(self) -> int:
@@ -131,37 +221,58 @@ class TokenData(LightningDataModule):
         return sum(rows.tokens for rows in self.open().train)
 
     @property
+    def samples_per_pass(self) -> int:
+        """The windows, examples, packed rows or pairs of the training split."""
+        return self.open().samples_per_pass
+
+    @property
     def tokens_per_sample(self) -> int:
         """What the logs count for a sample. The mean length of examples, unlike their padding, suits any batch size."""
         return self.open().tokens_per_sample
 
     @property
     def has_answers(self) -> bool:
+        """Whether every example has an answer, and none is a plain document."""
         return self.open().has_answers
 
     @property
     def fingerprint(self) -> str:
-        """Changes with the content, the tokenizer and the split, and with nothing else."""
+        """Changes with the content, the tokenizer, the split and the packing, and with nothing else."""
         return self.open().fingerprint
 
+    @property
+    def reading_note(self) -> str:
+        """Why a run that an earlier release began on these files may meet other tokens now. Empty if it cannot."""
+        formats = {source.format for source in self.open().contents.sources}
+        if not (formats - {"text"} or (formats and self.tokenizer and self.tokenizer.start_ids)):
+            return ""
+        return (
+            "If the files are unchanged, the cause is that this release reads such files more exactly than the one "
+            "that began the run (chats, start and end tokens, CSV, Arrow), so its place in the data is lost. "
+            "Go on from its weights with --weights RUN --run_dir NEW, or finish it with that release."
+        )
+
     def describe(self) -> str:
-        return describe(self.open())
+        return self.open().describe()
 
     def derived_metrics(self, row: Mapping[str, float]) -> dict[str, float]:
         """From `tokens`, the passes over the corpus. From each loss, the bits per byte and per character."""
         derived = {}
-        if "tokens" in row and self.open().train:
-            derived["passes"] = row["tokens"] / self.tokens_per_sample / sum(map(len, self.open().train))
-        for split in ("train", "val", "test"):
-            if f"{split}/loss" in row:
-                for name, size in zip(("bpb", "bpc"), self.open().text_per_target(split), strict=True):
+        if "tokens" in row and self.samples_per_pass:
+            # After a branch, the run's tokens include those of other data.
+            samples = self._position.sample or 0 if self._branched else row["tokens"] / self.tokens_per_sample
+            derived["passes"] = samples / self.samples_per_pass
+        for key, loss in row.items():
+            if match := re.fullmatch(r"((train|val|test)/(?:(.+)/)?)loss", key):
+                for unit, size in zip(("bpb", "bpc"), self.open().text_per_target(match[2], match[3]), strict=True):
                     if size:
-                        derived[f"{split}/{name}"] = row[f"{split}/loss"] / math.log(2) / size
+                        derived[match[1] + unit] = loss / math.log(2) / size
         return derived
 
     def train_dataloader(self) -> TrainLoader:
-        sampler = Sampler(self.open().train, self.settings.weights, self.seed, self.ctx_len)
-        return TrainLoader(sampler, self.trainer, self._position, self.micro_bsz, self.epoch_steps, self.workers)
+        sampler = Sampler(self.open().train, self.open().weights, self.seed, self.settings)
+        sizes = self.micro_bsz, self.epoch_steps, self.workers, self._cycle
+        return TrainLoader(sampler, self.trainer, self._position, *sizes)
 
     def val_dataloader(self) -> Any:
         return self._evaluation_loader("val")
@@ -170,25 +281,49 @@ class TokenData(LightningDataModule):
         return self._evaluation_loader("test")
 
     def _evaluation_loader(self, split: str) -> Any:
-        if not (corpora := self.open().split(split)):
+        if not (sets := self.open().split(split)):
             return []  # No loaders, so Lightning skips the loop.
         layout = (self.trainer and self.trainer.distributed_sampler_kwargs) or {"num_replicas": 1, "rank": 0}
-        return EvaluationLoader(corpora, self.ctx_len, self.micro_bsz, layout["num_replicas"], layout["rank"])
+        return EvaluationLoader(sets, self.settings, self.micro_bsz, layout["num_replicas"], layout["rank"])
 
     def state_dict(self) -> dict[str, Any]:
-        return {**self._position.state_dict(), "fingerprint": self.fingerprint}
+        date = self.tokenizer and self.tokenizer.date
+        known = {"fingerprint": self.fingerprint, "reading": READING, "date": date, "branched": self._branched}
+        return self._position.state_dict() | known
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        training = self.trainer is None or self.trainer.state.fn == "fit"  # A checkpoint may be scored on any data.
-        if training and state_dict.get("fingerprint", self.fingerprint) != self.fingerprint:
+        if state_dict.get("fingerprint", self.fingerprint) == self.fingerprint:
+            if self.tokenizer and state_dict.get("date", self.tokenizer.date) != self.tokenizer.date:
+                self._change(date=state_dict["date"])
+            self._branched = state_dict.get("branched", False)
+            self._position.load_state_dict(state_dict)
+        elif self._may_branch:
+            self._position.sample, self._position.fixed, self._branched = 0, True, True
+        elif self.trainer is None or self.trainer.state.fn == "fit":  # A checkpoint may be scored on any data.
+            note = self.reading_note if state_dict.get("reading") != READING else ""
             raise UserError(
-                "The checkpoint was trained on other data: the content, the tokenizer or the split differs. "
-                "To start a new run from its weights, use --weights, or `lm_modules.load` in Python."
+                "The checkpoint was trained on other data: the content, the tokenizer, the split or data.pack differs. "
+                + (note or "To start a new run from its weights, use --weights, or `lm_modules.load` in Python.")
             )
-        self._position.load_state_dict(state_dict)
+
+
+def _batches(limit: float, length: int) -> int:
+    """What one of Lightning's limits, a count or a fraction, leaves of a loader."""
+    return min(limit, length) if isinstance(limit, int) else int(limit * length)
 
 
 def _names(paths: str | Path | list[str | Path] | None) -> list[str]:
     if not paths:
         return []
     return [str(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
+
+
+def _plain(value: Any) -> Any:
+    """A setting as a checkpoint that loads no code can hold it, without any key in a URL."""
+    if isinstance(value, Mapping):
+        return {label_key(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    return value if value is None or isinstance(value, int | float) else without_keys(str(value))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..errors import UserError
@@ -34,15 +35,29 @@ class Converted(Mapping[str, Tensor]):
         return len(self.stored)
 
 
+def unconverted(tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+    """Tensors of the same names and shapes, which cost nothing to look at."""
+    return unconverted(tensors.stored) if isinstance(tensors, Converted) else tensors
+
+
+def replaced(tensors: Mapping[str, Tensor], new: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+    """`tensors | new`, without reading any."""
+    if not isinstance(tensors, Converted):
+        return {**tensors, **new}
+    changes = {name: change for name, change in tensors.changes.items() if name not in new}
+    return type(tensors)(replaced(tensors.stored, new), changes)
+
+
+def rename(name: str, parts: Mapping[str, str], backwards: bool = False) -> str:
+    """Replace whole dotted parts of a name, in the table's order: keys by values, or `backwards`."""
+    name = f".{name}."
+    for old, new in parts.items():
+        name = name.replace(f".{new}.", f".{old}.") if backwards else name.replace(f".{old}.", f".{new}.")
+    return name[1:-1]
+
+
 def renamed(tensors: Mapping[str, Tensor], parts: Mapping[str, str], backwards: bool = False) -> dict[str, Tensor]:
-    """Replace whole dotted parts of each name, in the table's order: keys by values, or `backwards`."""
-    result = {}
-    for name, tensor in tensors.items():
-        name = f".{name}."
-        for old, new in parts.items():
-            name = name.replace(f".{new}.", f".{old}.") if backwards else name.replace(f".{old}.", f".{new}.")
-        result[name[1:-1]] = tensor
-    return result
+    return {rename(name, parts, backwards): tensor for name, tensor in tensors.items()}
 
 
 def count_blocks(tensors: Mapping[str, Tensor]) -> int:
@@ -66,3 +81,11 @@ def require_heads(n_head: Any) -> int:
     if not isinstance(n_head, int) or n_head < 1:
         raise UserError(f"n_head must be a whole number of at least 1, not {n_head!r}.")
     return n_head
+
+
+def cast(name: str, dtype: torch.dtype, tensor: Tensor) -> Tensor:
+    """Floating-point values in another type, unless they would overflow."""
+    result = tensor.to(dtype) if tensor.is_floating_point() else tensor
+    if result.dtype != tensor.dtype and result.isinf().sum() > tensor.isinf().sum():
+        raise UserError(f"{name} has values too large for {dtype}. Choose bfloat16 or float32.")
+    return result

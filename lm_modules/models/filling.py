@@ -1,12 +1,32 @@
 """Give values to a network that was built on the meta device, one tensor at a time."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import torch
 from torch import Tensor, nn
 
 Rule = Callable[[str, torch.Size, torch.Generator], Tensor]
+Values = Callable[[str, torch.Size], Tensor]  # From a tensor's name and shape to its whole value, on the CPU.
+
+_empty = ContextVar("empty", default=False)
+
+
+@contextmanager
+def empty() -> Iterator[None]:
+    """Build language models without values, for a strategy to fill. Any other module is built as usual."""
+    token = _empty.set(True)
+    try:
+        yield
+    finally:
+        _empty.reset(token)
+
+
+def fills_later() -> bool:
+    """Whether a model that is built now stays empty."""
+    return _empty.get() or torch.get_default_device().type == "meta"
 
 
 def seeded_value(rule: Rule, seed: int, name: str, shape: torch.Size) -> Tensor:
@@ -23,7 +43,7 @@ def seeded_value(rule: Rule, seed: int, name: str, shape: torch.Size) -> Tensor:
         torch.set_default_dtype(dtype)
 
 
-def fill(network: nn.Module, value_of: Callable[[str, torch.Size], Tensor]) -> None:
+def fill(network: nn.Module, value_of: Values) -> None:
     """Replace the contents of each meta tensor. The tensor objects stay, so tied weights stay tied."""
     for name, tensor in [*network.named_parameters(), *network.named_buffers()]:
         if tensor.is_meta:

@@ -1,27 +1,30 @@
 """The LightningModule that every architecture shares: its settings, weights, optimiser and checkpoint record."""
 
+import copy
 import inspect
+import warnings
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, ClassVar, Literal
 
 import torch
 from pytorch_lightning.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..errors import UserError, require_positive
+from ..batch import Batch, positions_of
+from ..errors import UserError
 from . import lora
-from .filling import fill, seeded_value
-from .network import Network, State, whole_shape
-from .optimizer import build_optimizer
+from .filling import Values, fill, fills_later, seeded_value
+from .network import Network, Scores, State, whole_shape
+from .objectives import preference_loss
+from .optimizer import base_rate, build_optimizer, check_optimizer
+from .protocols import KnowsTokenizer, OwnsGradients, PlacesModel
+from .settings import check_settings, subclass_arguments
 from .steps import Steps
 
 FORMAT_VERSION = 1
 RECORD_KEY = "lm_modules"
-
-# Settings that change how a model trains, and not what its weights compute.
-TRAINING_SETTINGS = frozenset(
-    {"weight_decay", "betas", "adam_eps", "optimizer", "dropout", "grad_cp", "compile", "lora_rank", "lora_alpha"}
-)
+OWN = "own."  # Among plain weights, this marks a subclass's own tensors.
 
 
 class LanguageModel(Steps):
@@ -33,14 +36,22 @@ class LanguageModel(Steps):
         weight_decay: The decay, which reaches matrices only.
         betas: Adam's two averaging factors.
         adam_eps: Adam's epsilon.
-        optimizer: `muon` trains the blocks' matrices with Muon and the rest with AdamW.
+        optimizer: `adamw`; `muon`, for the blocks' matrices beside AdamW for the rest; or any optimiser's
+            `class_path` and `init_args`.
         grad_cp: Recompute each block's activations in the backward pass, to save memory.
         compile: Run the blocks through `torch.compile`.
         lora_rank: Freeze the weights and train LoRA adapters of this rank. 0 trains the weights themselves.
         lora_alpha: The adapters' output is scaled by `lora_alpha / lora_rank`.
+        lora_targets: The projections that get adapters, by the ends of their names. By default, all in the blocks.
+        lora_dropout: The share of an adapter's input that training drops.
+        frozen_dtype: `bfloat16` halves the memory of the blocks' frozen matrices. It needs `bf16-mixed` precision.
+        added_tokens: Strings to add to the tokenizer of the weights, each as one token with an embedding of its own.
+        objective: `lm` predicts each next token. `dpo` learns from pairs of a chosen and a rejected answer.
+        dpo_beta: How strongly DPO holds the model to the weights that it started from.
     """
 
     architecture: ClassVar[str]  # The name under which checkpoints record the class.
+    rows_to_loggers = True  # Our callbacks give a Trainer's loggers the rows of metrics.jsonl.
 
     def __init__(
         self,
@@ -49,21 +60,19 @@ class LanguageModel(Steps):
         weight_decay: float = 0.1,
         betas: tuple[float, float] = (0.9, 0.95),
         adam_eps: float = 1e-8,
-        optimizer: Literal["adamw", "muon"] = "adamw",
+        optimizer: str | dict[str, Any] = "adamw",
         grad_cp: bool = False,
         compile: bool = False,
         lora_rank: int = 0,
         lora_alpha: float = 16.0,
+        lora_targets: list[str] | None = None,
+        lora_dropout: float = 0.0,
+        frozen_dtype: Literal["bfloat16"] | None = None,
+        added_tokens: list[str] | None = None,
+        objective: Literal["lm", "dpo"] = "lm",
+        dpo_beta: float = 0.1,
     ) -> None:
         super().__init__()
-        require_positive(vocab_size=vocab_size, ctx_len=ctx_len)
-        if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
-            raise UserError(f"betas must be two numbers from 0 up to 1, not {list(betas)}.")
-        if optimizer not in ("adamw", "muon"):
-            raise UserError(f"optimizer must be adamw or muon, not {optimizer!r}.")
-        for name, value in {"weight_decay": weight_decay, "adam_eps": adam_eps, "lora_rank": lora_rank}.items():
-            if value < 0:
-                raise UserError(f"{name} must not be negative, and is {value}.")
         self.vocab_size, self.ctx_len = vocab_size, ctx_len
         self.settings: dict[str, Any] = {
             "vocab_size": vocab_size,
@@ -71,34 +80,72 @@ class LanguageModel(Steps):
             "weight_decay": weight_decay,
             "betas": list(betas),
             "adam_eps": adam_eps,
-            "optimizer": optimizer,
+            "optimizer": check_optimizer(optimizer),
             "grad_cp": bool(grad_cp),
             "compile": compile,
             "lora_rank": lora_rank,
             "lora_alpha": lora_alpha,
+            "lora_targets": lora_targets,
+            "lora_dropout": lora_dropout,
+            "frozen_dtype": frozen_dtype,
+            "added_tokens": added_tokens,
+            "objective": objective,
+            "dpo_beta": dpo_beta,
         }
+        check_settings(self.settings)
+        self._known = set(self.settings)  # Any other setting is a subclass's own.
+        self.settings = subclass_arguments(self) | self.settings
+        self.learning_rate = base_rate(self.settings["optimizer"])  # Under the name that Lightning's tuner sets.
         self.tokenizer_record: dict[str, Any] | None = None
-        self.source: Mapping[str, Tensor] | None = None  # Weights to start from, by the network's names.
+        self.generation: dict[str, Any] = {}  # As in transformers' generation_config.json.
+        self.source: Mapping[str, Tensor] | None = None  # Weights to start from, by the names of `plain_weights`.
         self.seed = int(torch.randint(2**62, (), device="cpu"))
-        self._compiled = False
+        self._compiled = self._own_weights_read = False
 
     @classmethod
     def defaults(cls) -> dict[str, Any]:
-        """Every setting that the class takes, with those that it hands to its bases, and each one's default."""
+        """Every setting that the class takes, with those that it hands to its bases, and each one's default or None."""
         bases = [base for base in reversed(cls.__mro__) if issubclass(base, LanguageModel)]
         parameters = (item for base in bases for item in inspect.signature(base).parameters.values())
-        return {item.name: item.default for item in parameters if item.kind is not item.VAR_KEYWORD}
+        named = (item for item in parameters if item.kind not in (item.VAR_KEYWORD, item.VAR_POSITIONAL))
+        return {item.name: None if item.default is item.empty else item.default for item in named}
 
     def build(self, network_class: Callable[..., Network], **settings: Any) -> None:
-        """Make the network and fill it, unless the caller builds on the meta device to have it filled later."""
+        """Make the network and fill it, unless the caller builds it empty to have it filled later."""
         self.settings.update(settings)
+        self._known.update(settings)
+        self.save_hyperparameters()  # Here it finds only what a LightningCLI hands down, such as the class's path.
+        self.save_hyperparameters(dict(self.settings))
+        if self.settings["objective"] == "dpo" and settings.get("dropout"):
+            warnings.warn(f"DPO trains without dropout, so the model's {settings['dropout']} is off.", stacklevel=2)
+            settings["dropout"] = 0.0
         with torch.device("meta"):
             self.network = network_class(vocab_size=self.vocab_size, **settings)
+            if self.settings["objective"] == "dpo":
+                self._prepare_for_dpo()
             if self.settings["lora_rank"]:
-                lora.add_adapters(self.network, self.settings["lora_rank"], self.settings["lora_alpha"])
+                self._add_adapters()
         self.network.grad_cp = self.settings["grad_cp"]
-        if torch.get_default_device().type != "meta":
+        if not fills_later():
             self.materialize()
+
+    def _prepare_for_dpo(self) -> None:
+        for layer in self.network.modules():
+            if isinstance(layer, nn.Dropout):  # transformers' models have no one setting for it.
+                layer.p = 0.0
+        if not self.settings["lora_rank"]:
+            self.reference = copy.deepcopy(self.network).requires_grad_(False)
+
+    def _add_adapters(self) -> None:
+        adapters = (self.settings[f"lora_{name}"] for name in ("rank", "alpha", "targets", "dropout"))
+        lora.add_adapters(self.network, *adapters)
+        if self.settings["added_tokens"]:
+            for weight in lora.vocabulary_matrices(self.network).values():
+                weight.requires_grad_(True)
+        if self.settings["frozen_dtype"]:
+            for layer in self.network.blocks.modules():
+                if (isinstance(layer, nn.Linear) or lora.is_transposed(layer)) and not layer.weight.requires_grad:
+                    layer.to(torch.bfloat16)
 
     def initial_tensor(self, name: str, shape: torch.Size) -> Tensor:
         """One whole tensor of the network, on the CPU: from `source`, else from the seed and the name alone."""
@@ -109,25 +156,85 @@ class LanguageModel(Steps):
             return self.source[name]
         return seeded_value(self.network.initial_value, self.seed, name, shape)
 
+    def networks(self) -> list[tuple[Network, Values]]:
+        """Every network in this module, such as a frozen teacher's, with the source of its first values."""
+        found: list[tuple[Network, Values]] = []
+        parts = list(self.children())
+        for part in parts:
+            if isinstance(part, LanguageModel):
+                found += part.networks()
+            elif isinstance(part, Network):
+                is_copy = isinstance(self.network, type(part))
+                fresh = partial(seeded_value, part.initial_value, self.seed)
+                found.append((part, self.initial_tensor if is_copy else fresh))
+            else:
+                parts += part.children()
+        return found
+
+    def own_weights(self) -> dict[str, nn.Parameter]:
+        """The trainable parameters that a subclass keeps outside its networks."""
+        own = self._own_tensors()
+        return {name: weight for name, weight in self.named_parameters() if name in own}
+
+    def _own_tensors(self) -> dict[str, Tensor]:
+        """Those and their buffers. What is frozen comes from the subclass's constructor, and is not the model's."""
+        networks = tuple(f"{name}." for name, part in self.named_modules() if isinstance(part, Network))
+        trained = {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
+        trained = {name: weight for name, weight in trained.items() if not name.startswith(networks)}
+        owners = {name.partition(".")[0] for name in trained}
+        buffers = {name: x for name, x in self.named_buffers() if "." not in name or name.partition(".")[0] in owners}
+        return trained | {name: buffer for name, buffer in buffers.items() if not name.startswith(networks)}
+
     def materialize(self) -> None:
         """Give a value to every tensor that is still on the meta device."""
-        fill(self.network, self.initial_tensor)
+        self._read_own_weights()
+        for network, value_of in self.networks():
+            fill(network, value_of)
+        if left := [name for name, weight in self.named_parameters() if weight.is_meta]:
+            raise UserError(
+                f"{left[0]} has no value, since it was built on the meta device. "
+                "Build this model under lm_modules.models.filling.empty(), which empties only its networks."
+            )
+
+    def _read_own_weights(self) -> None:
+        if self.source is not None and not self._own_weights_read:  # Later, they may have been trained.
+            self._own_weights_read = True
+            for name, tensor in self._own_tensors().items():
+                if OWN + name in self.source:
+                    tensor.detach().copy_(self.source[OWN + name])
 
     def cpu(self) -> "LanguageModel":
         """Lightning calls this after any error. On a model that is still empty, it would fail and hide that error."""
         return self if any(weight.is_meta for weight in self.parameters()) else super().cpu()
 
-    def setup(self, stage: str) -> None:
-        datamodule = getattr(self.trainer, "datamodule", None)
-        self.tokenizer_record = self.tokenizer_record or getattr(datamodule, "tokenizer_record", None)
-        if stage == "fit" and (layout := self.trainer.distributed_sampler_kwargs):
+    def _prepare(self, stage: str) -> None:
+        trainer = self.trainer
+        if not self.tokenizer_record:
+            self._take_tokenizer()
+        if self.settings["frozen_dtype"] and not str(trainer.precision).startswith("bf16"):
+            raise UserError(f"frozen_dtype bfloat16 needs --trainer.precision bf16-mixed, not {trainer.precision}.")
+        if stage == "fit" and trainer.precision == "bf16-true" and not isinstance(trainer.strategy, OwnsGradients):
+            warnings.warn(
+                "Under bf16-true, an update below 0.2% of a weight is lost to rounding, so at a low learning rate "
+                "most weights never move. Use bf16-mixed, which keeps them in float32.",
+                stacklevel=2,
+            )
+        if stage == "fit" and (layout := trainer.distributed_sampler_kwargs):
             # Every rank fills its share of the same weights, and each replica draws its own dropout.
-            self.seed = self.trainer.strategy.broadcast(self.seed)
+            for model in self.modules():
+                if isinstance(model, LanguageModel):
+                    model.seed = trainer.strategy.broadcast(model.seed)
             torch.manual_seed(self.seed + layout["rank"])
+
+    def _take_tokenizer(self) -> None:
+        datamodule = self.trainer.datamodule  # type: ignore[attr-defined]
+        if isinstance(datamodule, KnowsTokenizer):
+            self.tokenizer_record = datamodule.tokenizer_record or self.tokenizer_record
 
     def configure_model(self) -> None:
         strategy = self._strategy()
-        if hasattr(strategy, "place_model"):
+        self._read_own_weights()
+        if isinstance(strategy, PlacesModel):
             strategy.place_model(self)
         elif isinstance(strategy, DeepSpeedStrategy | FSDPStrategy | ModelParallelStrategy):
             ours = "deepspeed.DeepSpeed" if isinstance(strategy, DeepSpeedStrategy) else "fsdp.FSDP"
@@ -152,11 +259,38 @@ class LanguageModel(Steps):
     def configure_optimizers(self) -> torch.optim.Optimizer:
         # A fused optimiser unscales fp16 gradients in its own step, which is too late for clipping.
         scaled = getattr(self.trainer.precision_plugin, "scaler", None) is not None
-        return build_optimizer(self.network, self.settings, fused=not scaled)
+        others = [(name, weight) for name, weight in self.named_parameters() if not name.startswith("network.")]
+        return build_optimizer(self.network, self.settings, not scaled, self.learning_rate, others)
 
-    def forward(self, tokens: Tensor, state: State | None = None) -> Tensor:
-        """Logits [batch, time, vocab] for tokens [batch, time]. A `state` continues from earlier calls."""
-        return self.network(tokens, state=state)
+    def forward(self, tokens: Tensor, state: State | None = None, positions: Tensor | None = None) -> Tensor:
+        """Logits [batch, time, vocab] for tokens [batch, time].
+
+        A `state` continues from earlier calls. `positions` are as in `Batch`, whose own inputs bring theirs along.
+        """
+        return self.network(tokens, state=state, **_placed(tokens, positions))
+
+    def log_probs(
+        self, inputs: Tensor, targets: Tensor, state: State | None = None, positions: Tensor | None = None
+    ) -> Tensor:
+        """Each target's log-probability, [batch, time], and 0 where it is masked. It never holds all the logits."""
+        return -self.network(inputs, targets, state, per_token=True, **_placed(inputs, positions)).loss
+
+    def loss(self, batch: Batch) -> Scores:
+        """The objective, summed over what counts in the batch. Override it to train on another."""
+        batch = Batch.of(batch)
+        if self.settings["objective"] == "dpo":
+            return preference_loss(batch, self.log_probs, self._reference_log_probs, self.settings["dpo_beta"])
+        return self.network(batch.inputs, batch.targets, **_placed(batch.inputs, batch.positions))
+
+    def _reference_log_probs(self, inputs: Tensor, targets: Tensor) -> Tensor:
+        if not self.settings["lora_rank"]:
+            return -self.reference(inputs, targets, per_token=True).loss
+        with lora.without_adapters(self.network):
+            return self.log_probs(inputs, targets)
+
+    @property
+    def reports_likelihood(self) -> bool:
+        return type(self).loss is LanguageModel.loss and self.settings["objective"] == "lm"
 
     def new_state(self) -> State:
         """The state before the first token."""
@@ -170,11 +304,18 @@ class LanguageModel(Steps):
         return weights + self.network.attention_flops(ctx_len)
 
     def plain_weights(self, state_dict: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """This module's state dict under the network's own names, with any adapters merged in."""
-        tensors = {name.removeprefix("network."): tensor for name, tensor in state_dict.items()}
+        """This module's state dict under the network's own names, with any adapters merged in.
+
+        A subclass's trained tensors are kept under `own.`. A second model, such as a teacher, is left out.
+        """
+        own = {OWN + name: state_dict[name] for name in self._own_tensors() if name in state_dict}
+        tensors = {name.removeprefix("network."): x for name, x in state_dict.items() if name.startswith("network.")}
+        tensors = tensors or dict(state_dict)  # They have the network's names already.
+        if self.settings["frozen_dtype"]:  # Merged in bfloat16, most of what the adapters learnt would be lost.
+            tensors = {name: x.float() if x.is_floating_point() else x for name, x in tensors.items()}
         if self.settings["lora_rank"]:
-            return lora.merge(self.network, tensors, self.settings["lora_alpha"] / self.settings["lora_rank"])
-        return tensors
+            tensors = lora.merge(self.network, tensors, self.settings["lora_alpha"] / self.settings["lora_rank"])
+        return tensors | own
 
     def record(self) -> dict[str, Any]:
         """All that is needed beside the weights to rebuild and use this model, as plain data."""
@@ -182,12 +323,18 @@ class LanguageModel(Steps):
             "format_version": FORMAT_VERSION,
             "architecture": self.architecture,
             "settings": dict(self.settings),
+            "own_settings": [name for name in self.settings if name not in self._known],
+            "own_weights": list(self.own_weights()),
             "tokenizer": self.tokenizer_record,
+            "generation": self.generation,
         }
 
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+    def _add_record(self, checkpoint: dict[str, Any]) -> None:
         checkpoint[RECORD_KEY] = self.record()
-        checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY] = checkpoint[RECORD_KEY]["settings"]  # For load_from_checkpoint.
+        checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY] = {**self.hparams, **self.settings}  # For load_from_checkpoint.
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self._add_record(checkpoint)  # Lightning calls no callback when it saves the weights alone.
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         version = checkpoint.get(RECORD_KEY, {}).get("format_version", FORMAT_VERSION)
@@ -196,6 +343,15 @@ class LanguageModel(Steps):
                 f"This checkpoint has format version {version}, and this lm-modules reads up to {FORMAT_VERSION}. "
                 "Upgrade lm-modules."
             )
+        record = checkpoint.get(RECORD_KEY, {})
+        self.tokenizer_record = self.tokenizer_record or record.get("tokenizer")
+        self.generation = self.generation or record.get("generation") or {}
+
+
+def _placed(tokens: Tensor, positions: Tensor | None) -> dict[str, Any]:
+    """The network's `positions`, if there are any. One that overrides `forward` need not take them otherwise."""
+    positions = positions_of(tokens) if positions is None else positions
+    return {} if positions is None else {"positions": positions}
 
 
 def _is_matrix(parameter: Tensor) -> bool:

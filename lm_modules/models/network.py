@@ -1,36 +1,33 @@
 """What every architecture's network has in common. Nothing here knows of Lightning."""
 
-from collections import defaultdict
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
+from ..batch import positions_of
+from ..errors import UserError
 from ..ops.linear import Linear
-from ..ops.loss import linear_cross_entropy, linear_scores
+from ..ops.loss import cross_entropy, linear_cross_entropy, linear_token_losses, scored_rows, token_losses
+from .state import State, recomputed
 
-
-@dataclass
-class State:
-    """What a network remembers of the tokens that it has read. A call advances it in place.
-
-    Attributes:
-        position: The number of tokens read so far.
-        memory: A dict for each part of the network, by block number or by name: recurrent state or keys and values.
-    """
-
-    position: int = 0
-    memory: defaultdict[int | str, dict[str, Any]] = field(default_factory=lambda: defaultdict(dict))
+__all__ = ["Head", "Network", "Scores", "State", "recomputed", "scores_of", "whole_shape"]
 
 
 class Scores(NamedTuple):
-    """A network's result on a batch with targets."""
+    """The result on a batch with targets.
 
-    loss: Tensor  # Summed over the targets that are not masked.
-    predictions: Tensor | None = None  # [batch, time]; only when gradients are off.
-    metrics: dict[str, Tensor] | None = None  # Further scalars to log.
+    Attributes:
+        loss: Summed over what counts, not averaged. The training step divides by the count of the whole update.
+        predictions: The likeliest token at each scored target, [batch, time]. Only when gradients are off.
+        metrics: Further scalars to log, each a mean over what counts in this batch.
+        count: How many things the loss is summed over. By default, the targets that are not masked.
+    """
+
+    loss: Tensor
+    predictions: Tensor | None = None
+    metrics: dict[str, Tensor] | None = None
+    count: Tensor | int | None = None  # type: ignore[assignment]
 
 
 class Head(Linear):
@@ -39,16 +36,28 @@ class Head(Linear):
     The loss is computed in `forward` because sharding engines gather a weight only while its module runs.
     """
 
+    # Finding the scored targets waits for an accelerator, so training there does it only for data with many masks.
+    expects_masks = False
+
     def __init__(self, n_embd: int, vocab_size: int, logit_penalty: float = 0.0) -> None:
         super().__init__(n_embd, vocab_size, bias=False)
         self.logit_penalty = logit_penalty
 
-    def forward(self, hidden: Tensor, targets: Tensor | None = None) -> Any:
+    def forward(self, hidden: Tensor, targets: Tensor | None = None, per_token: bool = False) -> Any:
         if targets is None:
             return super().forward(hidden)
-        if torch.is_grad_enabled():
-            return Scores(linear_cross_entropy(hidden, self.weight, targets, self.logit_penalty))
-        return Scores(*linear_scores(hidden, self.weight, targets))
+        if per_token or not torch.is_grad_enabled():
+            losses, predictions = linear_token_losses(hidden, self.weight, targets)
+            return Scores(losses if per_token else losses.sum(), predictions)
+        if (hidden.is_cpu or self.expects_masks) and not torch.compiler.is_compiling():
+            hidden, targets, _ = scored_rows(hidden, targets)
+        return Scores(linear_cross_entropy(hidden, self.weight, targets, self.logit_penalty))
+
+
+def scores_of(logits: Tensor, targets: Tensor, per_token: bool, logit_penalty: float = 0.0) -> Scores:
+    """What `Head` gives, for a network that has to hold all its logits."""
+    loss = token_losses(logits, targets) if per_token else cross_entropy(logits, targets, logit_penalty)
+    return Scores(loss, None if torch.is_grad_enabled() else logits.argmax(-1))
 
 
 class Network(nn.Module):
@@ -62,17 +71,56 @@ class Network(nn.Module):
     head: Head
     grad_cp = False
     max_positions: int | None = None  # The longest sequence that it can read, if there is a limit.
+    separates_documents = False  # Whether `features` takes `positions`, and lets no document see the one before.
 
     def forward(
-        self, tokens: Tensor, targets: Tensor | None = None, state: State | None = None, last_only: bool = False
+        self,
+        tokens: Tensor,
+        targets: Tensor | None = None,
+        state: State | None = None,
+        last_only: bool = False,
+        positions: Tensor | None = None,
+        per_token: bool = False,
     ) -> Any:
-        """Return `Scores` if there are targets, else logits [batch, time, vocab], with time = 1 if `last_only`."""
-        hidden = self.features(tokens, state)
+        """Logits [batch, time, vocab] for tokens [batch, time], or `Scores` if there are targets.
+
+        Args:
+            tokens: Token ids.
+            targets: The token that follows each, or -100.
+            state: What earlier calls have read. It is advanced.
+            last_only: Give the logits of the last token alone.
+            positions: Each token's place in its document. By default those of the `Batch` that `tokens` are the
+                inputs of, or else each row goes on from `state`.
+            per_token: Give the loss at each target, [batch, time], in place of their sum.
+        """
+        if positions is None and not torch.compiler.is_compiling():  # The module has looked, outside the graph.
+            positions = positions_of(tokens)
+        if positions is None and state is not None and state.positions is not None:
+            positions = state.positions[:, None] + torch.arange(tokens.shape[1], device=tokens.device)
+        if positions is not None and not self.separates_documents:
+            raise UserError(f"{type(self).__name__} cannot keep the documents of a row apart. Turn data.pack off.")
+        result = self.read(tokens, targets, state, last_only, positions, per_token)
         if state is not None:
             state.position += tokens.shape[1]
-        return self.head(hidden[:, -1:] if last_only else hidden, targets)
+            state.positions = None if positions is None else positions[:, -1] + 1
+        return result
 
-    def features(self, tokens: Tensor, state: State | None) -> Tensor:
+    def read(
+        self,
+        tokens: Tensor,
+        targets: Tensor | None,
+        state: State | None,
+        last_only: bool,
+        positions: Tensor | None,
+        per_token: bool,
+    ) -> Any:
+        """The work of `forward`. A network whose logits are more than `head` of its `features` overrides this."""
+        # The optional arguments are passed only when they say something, since not every subclass takes them.
+        hidden = self.features(tokens, state) if positions is None else self.features(tokens, state, positions)
+        hidden = hidden[:, -1:] if last_only else hidden
+        return self.head(hidden, targets, per_token) if per_token else self.head(hidden, targets)
+
+    def features(self, tokens: Tensor, state: State | None, positions: Tensor | None = None) -> Tensor:
         """The head's input, [batch, time, width]."""
         raise NotImplementedError
 
@@ -97,11 +145,8 @@ class Network(nn.Module):
         return "torch's fused attention"
 
     def run_block(self, block: nn.Module, *inputs: Any) -> Any:
-        """Call a block, and with `grad_cp` recompute its activations in the backward pass."""
-        if self.grad_cp and self.training and torch.is_grad_enabled():
-            # The check compares shapes, and ZeRO-3 has emptied the weights again by the time that it runs.
-            return checkpoint(block, *inputs, use_reentrant=False, determinism_check="none")
-        return block(*inputs)
+        """Call a block, with or without its memory. With `grad_cp`, recompute its activations in the backward pass."""
+        return recomputed(block, *inputs) if self.grad_cp and self.training else block(*inputs)
 
 
 def whole_shape(parameter: Tensor) -> torch.Size:

@@ -1,23 +1,28 @@
-"""The one training step, and evaluation, for every architecture."""
+"""The one training step, and evaluation, around any objective."""
 
-from collections.abc import Sequence
+import warnings
+from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any
 
 import torch
-from pytorch_lightning import LightningModule
+from pytorch_lightning import Callback, LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..ops.loss import IGNORE
-from .network import Network, Scores
-from .update import Gradients, Update, mean_over_ranks
+from ..batch import IGNORE, Batch
+from ..errors import UserError
+from .network import Head, Network, Scores
+from .protocols import MarksAnswers, OwnsGradients
+from .update import Gradients, Sums, Update
 
 
 class Steps(LightningModule):
-    """Lightning's loop hooks over a network. Batches are (inputs, targets), and -100 masks a target.
+    """Lightning's steps around `loss`.
 
-    Each update logs `train/loss` and `train/grad_norm`. Evaluation logs a loss that is weighted by token.
-    A strategy whose engine owns the gradients supplies `scale_gradients(factor)` and `gradient_norm()`.
+    Each update logs `train/loss` and `train/grad_norm`. Evaluation logs the mean loss over all its batches and ranks.
+    The work between the steps is done by the callback `StepHooks`, so a subclass may override any hook without
+    calling `super()`.
     """
 
     network: Network
@@ -25,108 +30,196 @@ class Steps(LightningModule):
     def __init__(self) -> None:
         with torch.device("cpu"):  # Lightning takes `self.device` from here, and an empty model is filled on the CPU.
             super().__init__()
-        self._update: Update | None = None  # None outside a Trainer.
+        self._update: Update | None = None  # None outside a Trainer's automatic optimisation.
         self._metrics: dict[str, Tensor] = {}
-        self._tallies: list[dict[str, Tensor]] = []
+        self._tallies: defaultdict[str, Sums] = defaultdict(Sums)  # By the pattern of their metrics' names.
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "_current_fx_name":  # Lightning sets this some 40 times a step, and torch's own way is slow.
-            self.__dict__[name] = value
-        else:
-            super().__setattr__(name, value)
+    @LightningModule.trainer.setter  # type: ignore[attr-defined]
+    def trainer(self, trainer: Any) -> None:
+        LightningModule.trainer.fset(self, trainer)  # type: ignore[attr-defined]
+        if isinstance(trainer, Trainer) and not any(isinstance(each, StepHooks) for each in trainer.callbacks):  # type: ignore[attr-defined]
+            trainer.callbacks = [StepHooks(), *trainer.callbacks]  # type: ignore[attr-defined]
 
-    def on_train_start(self) -> None:
-        self._update = Update()
+    def loss(self, batch: Batch) -> Scores:
+        """The objective, summed over what counts in this batch."""
+        raise NotImplementedError
 
-    def on_train_end(self) -> None:
-        self._update = None
+    @property
+    def reports_likelihood(self) -> bool:
+        """Whether the loss is the cross-entropy of the targets, from which perplexity and bits follow."""
+        raise NotImplementedError
 
-    def on_fit_start(self) -> None:
-        self.train()  # Lightning leaves the mode as it finds it, and `load` returns a model for evaluation.
+    def _prepare(self, stage: str) -> None:
+        """What `setup` would do, were that hook not left to subclasses."""
 
-    def training_step(self, batch: Sequence[Tensor], batch_idx: int = 0) -> Tensor:
-        """The batch's mean cross-entropy. Its gradient also holds the batch's share of the update, and any penalty."""
-        inputs, targets = batch
-        scores: Scores = self.network(inputs, targets)
-        count = (targets != IGNORE).sum().float()
+    def _take_tokenizer(self) -> None:
+        """Note the DataModule's tokenizer as the model's."""
+
+    def _add_record(self, checkpoint: dict[str, Any]) -> None:
+        """What `on_save_checkpoint` does, also where a subclass has overridden that."""
+
+    def training_step(self, batch: Any, batch_idx: int = 0) -> Tensor:
+        """The batch's mean loss. Its gradient also holds the batch's share of the update, and any penalty."""
+        scores, count = self._score(Batch.of(batch))
         mean = scores.loss / count.clamp(min=1)
         if self._update is None:
             return mean
-        self._metrics = {name: value.detach() for name, value in (scores.metrics or {}).items()}
-        share = self._update.add(scores.loss, count)
+        share = self._update.share(scores.loss, count, scores.metrics or {})
         return mean.detach() + (share - share.detach())
-
-    def optimizer_step(self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Any = None) -> None:
-        optimizer.step(closure=optimizer_closure)
-        if hasattr(self.trainer.strategy, "gradient_norm"):
-            self._metrics["grad_norm"] = self.trainer.strategy.gradient_norm()
-        for name, value in self._metrics.items():
-            self._log_update(f"train/{name}", value)
-        self._update = Update()
-
-    def _log_update(self, name: str, value: Any) -> None:
-        """`self.log`, which takes a millisecond a call, with a short cut through Lightning's private results."""
-        results, key = self.trainer._results, f"optimizer_step.{name}"
-        if results is not None and key in results and isinstance(value, Tensor):
-            results.update_metrics(key, value, 1)
-        else:
-            self.log(name, value, batch_size=1)
-
-    def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
-        assert self._update is not None
-        accumulation = self.trainer.accumulate_grad_batches
-        self._metrics["loss"], factor = self._update.close(accumulation)
-        if hasattr(self.trainer.strategy, "scale_gradients"):
-            self.trainer.strategy.scale_gradients(factor)
-            return
-        gradients = Gradients(optimizer)
-        if accumulation > 1:
-            gradients.scale(factor)
-        self._metrics["grad_norm"] = gradients.norm()
 
     def clip_gradients(
         self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
     ) -> None:
-        """Clip with the norm that is already known. Lightning's own would compute it again, and fails on DTensors."""
-        if gradient_clip_algorithm == "value" or "grad_norm" not in self._metrics:
+        """Clip with the norm that is logged. Lightning's own would compute it again, and fails on DTensors."""
+        if gradient_clip_val is not None and not gradient_clip_val >= 0:
+            raise UserError(f"gradient_clip_val must be at least 0, not {gradient_clip_val}.")
+        if isinstance(self.trainer.strategy, OwnsGradients):
+            return
+        gradients = Gradients(optimizer)
+        norm = self._metrics["grad_norm"] = gradients.norm().to(self.device)
+        if gradient_clip_algorithm == "value":
             super().clip_gradients(optimizer, gradient_clip_val, gradient_clip_algorithm)
         elif gradient_clip_val:
-            Gradients(optimizer).scale((gradient_clip_val / (self._metrics["grad_norm"] + 1e-6)).clamp(max=1))
+            gradients.scale((gradient_clip_val / (norm + 1e-6)).clamp(max=1))
 
-    def on_validation_epoch_start(self) -> None:
-        self._tallies = []
+    def validation_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int | None = None) -> None:
+        batch = Batch.of(batch)
+        scores, count = self._score(batch)
+        sums = {name: value * count for name, value in (scores.metrics or {}).items()}
+        if scores.predictions is not None:
+            sums["_answers"], sums["_right"] = _right_answers(batch, scores.predictions)
+        for pattern in ("{}", *self._patterns(batch, dataloader_idx)):
+            self._tallies[pattern].add({"_count": count, "loss": scores.loss, **sums})
 
-    def validation_step(self, batch: Sequence[Tensor], batch_idx: int = 0) -> None:
-        inputs, targets = batch
-        scores: Scores = self.network(inputs, targets)
-        counted = targets != IGNORE
-        tokens, answered = counted.sum(), counted.any(1)
-        right = ((scores.predictions == targets) | ~counted).all(1) & answered
-        extras = {name: value * tokens for name, value in (scores.metrics or {}).items()}
-        self._tallies.append(
-            {"tokens": tokens, "rows": answered.sum(), "right": right.sum(), "loss": scores.loss, **extras}
-        )
+    def test_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int | None = None) -> None:
+        Steps.validation_step(self, batch, batch_idx, dataloader_idx)
 
-    def on_validation_epoch_end(self) -> None:
-        self._log_tallies("val")
+    def _score(self, batch: Batch) -> tuple[Scores, Tensor]:
+        scores = self.loss(batch)
+        if not isinstance(scores, Scores) or scores.loss.ndim:
+            raise UserError(
+                f"{type(self).__name__}.loss must return Scores(total), with one number: the sum over the batch."
+            )
+        count = (batch.targets != IGNORE).sum() if scores.count is None else scores.count
+        return scores, torch.as_tensor(count, dtype=torch.float32, device=scores.loss.device)
 
-    on_test_epoch_start = on_validation_epoch_start
-    test_step = validation_step
+    def _patterns(self, batch: Batch, loader: int | None) -> list[str]:
+        """How this batch's set names its own metrics: after its source or its loader's key, else as Lightning does."""
+        name: Any = batch.source
+        if name is None and loader is not None:
+            loaders = self.trainer.test_dataloaders if self.trainer.testing else self.trainer.val_dataloaders
+            if not isinstance(loaders, Mapping):
+                return [f"{{}}/dataloader_idx_{loader}"]
+            name = list(loaders)[loader]
+        return [] if name is None else [f"{name}/{{}}"]
 
-    def on_test_epoch_end(self) -> None:
-        self._log_tallies("test")
+    def _close_update(self, optimizer: Optimizer) -> None:
+        """Make the accumulated gradient that of the mean over the update."""
+        update, self._update = self._update, None
+        if not update:  # A subclass's own `training_step` made this one.
+            return
+        accumulation, strategy = self.trainer.accumulate_grad_batches, self.trainer.strategy
+        self._metrics, factor = update.close(accumulation)
+        if isinstance(strategy, OwnsGradients):
+            strategy.scale_gradients(factor)
+        elif accumulation > 1:
+            Gradients(optimizer).scale(factor)
 
     def _log_tallies(self, split: str) -> None:
-        if not self._tallies:
+        datamodule = self.trainer.datamodule  # type: ignore[attr-defined]
+        has_answers = isinstance(datamodule, MarksAnswers) and datamodule.has_answers
+        for pattern, sums in self._tallies.items():
+            totals = sums.over_ranks(exact=True)
+            metrics = {name: total / totals["_count"] for name, total in totals.items() if not name.startswith("_")}
+            if self.reports_likelihood:
+                metrics["ppl"] = metrics["loss"].exp()
+            if has_answers and "_right" in totals:
+                metrics["accuracy"] = totals["_right"] / totals["_answers"]
+            named = {f"{split}/{pattern.replace('{}', name)}": value for name, value in metrics.items()}
+            self.log_dict(named, sync_dist=True, batch_size=1, add_dataloader_idx=False)
+        self._tallies.clear()
+
+
+class StepHooks(Callback):
+    """The shared step's work between its batches. It comes first, so other hooks see final gradients and metrics."""
+
+    def __init__(self) -> None:
+        self._module: Steps | None = None  # None under a module that only holds one of ours.
+        self._stepped = False
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._module = pl_module if isinstance(pl_module, Steps) else None
+        if self._module:
+            self._module._prepare(stage)
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not (module := self._module):
             return
-        names = list(self._tallies[0])
-        table = torch.stack([torch.stack([tally[name].float() for name in names]) for tally in self._tallies])
-        sums = table.cpu().double().sum(0).float().to(self.device)  # Not every device has float64.
-        totals = dict(zip(names, mean_over_ranks(sums), strict=True))
-        tokens, rows, right = totals.pop("tokens"), totals.pop("rows"), totals.pop("right")
-        metrics = {name: total / tokens for name, total in totals.items()}
-        metrics["ppl"] = metrics["loss"].exp()
-        if getattr(getattr(self.trainer, "datamodule", None), "has_answers", False):
-            metrics["accuracy"] = right / rows  # An answer is right if each of its tokens is the likeliest.
-        self.log_dict({f"{split}/{name}": value for name, value in metrics.items()}, sync_dist=True, batch_size=1)
-        self._tallies = []
+        module._update, module._metrics = None, {}
+        others = [child for child in module.children() if child is not module.network]
+        frozen = [child for child in others if {weight.requires_grad for weight in child.parameters()} == {False}]
+        if not module.training:  # Lightning leaves the mode as it finds it, and `load` gives a model for evaluation.
+            module.train()
+            for child in frozen:
+                child.eval()
+        if frozen:
+            warnings.filterwarnings("ignore", r"Found \d+ module\(s\) in eval mode")
+        datamodule = trainer.datamodule  # type: ignore[attr-defined]
+        if isinstance(module.network.head, Head):
+            module.network.head.expects_masks = isinstance(datamodule, MarksAnswers) and datamodule.has_answers
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._module:  # Only now has a checkpoint told the data which date its chat template goes by.
+            self._module._take_tokenizer()
+
+    def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        if self._module and self._module._update is None and self._module.automatic_optimization:
+            self._module._update = Update()
+
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
+        if self._module:
+            self._module._close_update(optimizer)
+            self._stepped = True
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        if self._module and self._stepped:
+            metrics, self._module._metrics, self._stepped = self._module._metrics, {}, False
+            if isinstance(trainer.strategy, OwnsGradients):
+                metrics["grad_norm"] = trainer.strategy.gradient_norm()
+            for name, value in metrics.items():
+                self._module.log(f"train/{name}", value, batch_size=1)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._module:
+            self._module._update = None
+
+    def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._module:
+            self._module._tallies.clear()
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._module:
+            self._module._log_tallies("test" if trainer.testing else "val")
+
+    on_test_epoch_start = on_validation_epoch_start
+    on_test_epoch_end = on_validation_epoch_end
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        self.describe_weights(checkpoint)
+
+    def describe_weights(self, checkpoint: dict[str, Any]) -> None:
+        if self._module:
+            self._module._add_record(checkpoint)
+
+
+def _right_answers(batch: Batch, predictions: Tensor) -> tuple[Tensor, Tensor]:
+    """The examples that have an answer, and those in which each of its tokens is the likeliest."""
+    starts = torch.zeros_like(batch.targets, dtype=torch.bool) if batch.positions is None else batch.positions == 0
+    starts[:, 0] = True
+    example = starts.flatten().cumsum(0) - 1
+    scored = batch.targets != IGNORE
+    answered, wrong = (
+        torch.zeros_like(example).index_add_(0, example, flags.flatten().long()) > 0
+        for flags in (scored, scored & (predictions != batch.targets))
+    )
+    return answered.sum(), (answered & ~wrong).sum()

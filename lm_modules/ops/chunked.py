@@ -4,31 +4,48 @@ Decays are only ever multiplied together, and never divided by each other, so no
 `reference.py` states what each function computes.
 """
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .opaque import Op, empty_state, opaque
+from .documents import side_by_side
+from .opaque import Op, opaque
+from .reference import empty_state
 
 CHUNK = 64  # Tokens. A power of two.
 
 
-def wkv4(w: Tensor, u: Tensor, k: Tensor, v: Tensor, state: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    return _run(_wkv4_op, [w, u, k], v, state)
+def wkv4(
+    w: Tensor, u: Tensor, k: Tensor, v: Tensor, state: Tensor | None = None, lengths: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    return _run(_wkv4_op, [w, u, k], v, state, lengths)
 
 
-def wkv6(r: Tensor, k: Tensor, v: Tensor, w: Tensor, u: Tensor, state: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    return _run(_wkv6_op, [r, k, w, u], v, state)
+def wkv6(
+    r: Tensor, k: Tensor, v: Tensor, w: Tensor, u: Tensor, state: Tensor | None = None, lengths: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    return _run(_wkv6_op, [r, k, w, u], v, state, lengths)
 
 
 def wkv7(
-    r: Tensor, w: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, state: Tensor | None = None
+    r: Tensor,
+    w: Tensor,
+    k: Tensor,
+    v: Tensor,
+    a: Tensor,
+    b: Tensor,
+    state: Tensor | None = None,
+    lengths: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    return _run(_wkv7_op, [r, w, k, a, b], v, state)
+    return _run(_wkv7_op, [r, w, k, a, b], v, state, lengths)
 
 
-def _run(op: Op, others: list[Tensor], v: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
-    y, state = op([x.float() for x in (*others, v, empty_state(v) if state is None else state)])
+def _run(
+    op: Op, others: list[Tensor], v: Tensor, state: Tensor | None, lengths: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    y, state = op([x.float() for x in (*others, v, empty_state(v, lengths) if state is None else state)], lengths)
     return y.to(v.dtype), state
 
 
@@ -149,4 +166,4 @@ def _from_chunks(x: Tensor, shape: torch.Size) -> Tensor:
     return x.unflatten(1, (shape[0], -1)).permute(1, 0, 3, 2, 4).flatten(1, 2)[:, : shape[1]]
 
 
-_wkv4_op, _wkv6_op, _wkv7_op = (opaque(f"chunked{f.__name__}", f) for f in (_wkv4, _wkv6, _wkv7))
+_wkv4_op, _wkv6_op, _wkv7_op = (opaque(f"chunked{f.__name__}", partial(side_by_side, f)) for f in (_wkv4, _wkv6, _wkv7))

@@ -12,13 +12,13 @@ from .cpu import recurrences as cpu
 NAMES = {cpu: "Numba", fla: "fla-core", chunked: "chunked PyTorch"}
 
 
-def backend(op: str, v: Tensor) -> ModuleType:
+def backend(op: str, v: Tensor, lengths: Tensor | None = None) -> ModuleType:
     """The module whose function `op` runs on values like these."""
     if v.dtype == torch.float64:  # The others would lose the precision that was asked for.
         return reference
     if v.is_cpu:
         return cpu
-    return fla if v.is_cuda and fla.usable(op, v.device, v.dtype, tuple(v.shape[2:])) else chunked
+    return fla if v.is_cuda and fla.usable(op, v.device, v.dtype, tuple(v.shape[2:]), lengths is not None) else chunked
 
 
 def kernel_name(op: str, device: torch.device) -> str:
@@ -28,15 +28,26 @@ def kernel_name(op: str, device: torch.device) -> str:
     return f"{op} ({NAMES[chosen]})"
 
 
-def wkv4(w: Tensor, u: Tensor, k: Tensor, v: Tensor, state: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    return backend("wkv4", v).wkv4(w, u, k, v, state)
+def wkv4(
+    w: Tensor, u: Tensor, k: Tensor, v: Tensor, state: Tensor | None = None, lengths: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    return backend("wkv4", v, lengths).wkv4(w, u, k, v, state, lengths)
 
 
-def wkv6(r: Tensor, k: Tensor, v: Tensor, w: Tensor, u: Tensor, state: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    return backend("wkv6", v).wkv6(r, k, v, w, u, state)
+def wkv6(
+    r: Tensor, k: Tensor, v: Tensor, w: Tensor, u: Tensor, state: Tensor | None = None, lengths: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    return backend("wkv6", v, lengths).wkv6(r, k, v, w, u, state, lengths)
 
 
 def wkv7(
-    r: Tensor, w: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, state: Tensor | None = None
+    r: Tensor,
+    w: Tensor,
+    k: Tensor,
+    v: Tensor,
+    a: Tensor,
+    b: Tensor,
+    state: Tensor | None = None,
+    lengths: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    return backend("wkv7", v).wkv7(r, w, k, v, a, b, state)
+    return backend("wkv7", v, lengths).wkv7(r, w, k, v, a, b, state, lengths)

@@ -1,6 +1,6 @@
 """The element-wise work between the networks' matrix products.
 
-Each function here is the definition. In float32 on a CPU, a kernel of the same name does its work in one pass over
+Each function here is the definition. On a CPU, a kernel of the same name does its work in one pass over
 memory, and keeps no intermediate result for the backward pass. Under `torch.compile` the compiler fuses instead.
 """
 
@@ -49,14 +49,18 @@ def fused(home: str, only_with_grad: bool = False) -> Callable[[Function], Funct
 
 
 @fused("blend")
-def blend(x: Tensor, last: Tensor, shares: Tensor, offsets: Tensor | None) -> tuple[Tensor, ...]:
+def blend(
+    x: Tensor, last: Tensor, shares: Tensor, offsets: Tensor | None, starts: Tensor | None = None
+) -> tuple[Tensor, ...]:
     """Move each position of x [B, T, C] towards the one before it, once for each row of `shares` [J, C].
 
-    `last` [B, C] comes before the first position. `offsets` [J, B, T, C] are added to the shares.
+    `last` [B, C] comes before the first position. `offsets` [J, B, T, C] are added to the shares. Where `starts`
+    [B, T], in float32, is 1, a document starts, and zeros come before it.
     """
     if torch.is_autocast_enabled(x.device.type):  # The products that read the results would round them anyway.
         x, last, shares = (tensor.to(torch.get_autocast_dtype(x.device.type)) for tensor in (x, last, shares))
-    step = torch.cat([last[:, None], x[:, :-1]], 1) - x
+    before = torch.cat([last[:, None], x[:, :-1]], 1)
+    step = (before if starts is None else before.masked_fill(starts[..., None] != 0, 0)) - x
     shares = shares if offsets is None else shares[:, None, None] + offsets
     return tuple(torch.addcmul(x, share, step) for share in shares.unbind())
 

@@ -2,8 +2,9 @@
 
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +14,18 @@ from pytorch_lightning.strategies import DDPStrategy, DeepSpeedStrategy
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ..callbacks._shared.gather import zero_at_rest
 from ..errors import UserError
 from ..models.filling import fill
 from ..models.module import LanguageModel
-from . import checkpoints, cpu_heap, deepspeed_adam, deepspeed_config, deepspeed_cpu
+from . import checkpoints, cpu_heap, deepspeed_config, deepspeed_cpu, internals, optimizers, zero_shards
+from .background import BackgroundSaves
 from .launcher import Launching
 
-_TAG = "checkpoint"  # The engine's subfolder, under Lightning's name for it.
 _LOSS_SCALING = ("loss_scale", "initial_scale_power", "loss_scale_window", "hysteresis", "min_loss_scale")
 
 
-class DeepSpeed(Launching, DeepSpeedStrategy):
+class DeepSpeed(Launching, BackgroundSaves, internals.OpenDeepSpeedStrategy):
     """Runs a language model on DeepSpeed's engine, on GPUs or CPU processes.
 
     Lightning decides which micro-batch ends an update, as under every other strategy. The engine's own count would
@@ -50,6 +52,8 @@ class DeepSpeed(Launching, DeepSpeedStrategy):
         config = deepspeed_config.read(config, stage, offload_optimizer, offload_parameters)
         deepspeed_cpu.import_deepspeed()
         super().__init__(config=config, timeout=timeout)
+        self._vouched_for = bool(config.get("zero_allow_untested_optimizer"))
+        self._for_this_update = ExitStack()
 
     @classmethod
     def replacing(cls, stock: DeepSpeedStrategy) -> "DeepSpeed":
@@ -57,7 +61,7 @@ class DeepSpeed(Launching, DeepSpeedStrategy):
         config = deepspeed_config.read(stock.config)
         config["fp16"] = {name: getattr(stock, name) for name in _LOSS_SCALING} | config.get("fp16", {})
         strategy = cls(config=config)
-        strategy._timeout, strategy._process_group_backend = stock._timeout, stock.process_group_backend
+        internals.copy_group_settings(stock, strategy)
         return strategy
 
     @property
@@ -75,9 +79,10 @@ class DeepSpeed(Launching, DeepSpeedStrategy):
 
     def setup_distributed(self) -> None:
         DDPStrategy.setup_distributed(self)  # Lightning's process group, which it also closes at exit.
-        self._init_deepspeed_distributed()
+        self.join_process_group()
+        zero_shards.process_group().set_timeout(internals.timeout_of(self))
 
-    def _format_config(self) -> None:
+    def complete_config(self) -> None:
         model: Any = self.lightning_module
         trainer = model.trainer
         accumulation = trainer.accumulate_grad_batches
@@ -98,7 +103,7 @@ class DeepSpeed(Launching, DeepSpeedStrategy):
 
     @contextmanager
     def model_sharded_context(self) -> Iterator[None]:
-        self._init_config_if_needed()
+        self.ensure_config()
         yield  # Without `zero.Init` as a context, which would also take over the tensors of `initial_tensor`.
 
     def place_model(self, model: LanguageModel) -> None:
@@ -109,18 +114,26 @@ class DeepSpeed(Launching, DeepSpeedStrategy):
             return
         half = {"bf16": torch.bfloat16, "16": torch.float16}.get(self.precision_plugin.precision.split("-")[0])
         first: Any = None
-        for name, weight in model.network.named_parameters():
-            if hasattr(weight, "ds_id"):
-                continue
-            holder = nn.ParameterList([weight])
-            fill(holder, lambda _, shape, name=name: model.initial_tensor(name, shape))  # type: ignore[misc]
+
+        def divide(weight: nn.Parameter) -> None:
+            nonlocal first
             weight.data = weight.data.to(half or torch.float32)
             if first is None:
-                deepspeed.zero.Init(holder, config_dict_or_path=self.config, dtype=weight.dtype)
+                deepspeed.zero.Init(nn.ParameterList([weight]), config_dict_or_path=self.config, dtype=weight.dtype)
                 first = weight
             else:
                 first.convert_to_zero_parameters([weight])
+
+        for network, value_of in model.networks():
+            for name, weight in network.named_parameters():
+                if not zero_shards.is_divided(weight):
+                    fill(nn.ParameterList([weight]), lambda _, shape: value_of(name, shape))  # noqa: B023
+                    divide(weight)
         model.materialize()
+        for weight in model.parameters():  # Those that a subclass keeps outside its networks.
+            if not zero_shards.is_divided(weight):
+                divide(weight)
+                zero_shards.keep_gathered(weight)
         for buffer in model.buffers():  # The engine does not move a model that is already divided.
             buffer.data = buffer.data.to(self.root_device)
 
@@ -134,13 +147,11 @@ class DeepSpeed(Launching, DeepSpeedStrategy):
                 )
             self.deepspeed_engine.set_gradient_accumulation_boundary(True)
 
-    def _init_optimizers(self) -> tuple[Optimizer, Any]:
-        optimizer, scheduler = super()._init_optimizers()
-        if not isinstance(optimizer, torch.optim.AdamW):
-            raise UserError("ZeRO flattens the weights, so Muon would be wrong under it. Use AdamW.")
-        if self.root_device.type == "cuda":
-            optimizer = deepspeed_adam.compiled_adam(optimizer, "optimizer" in deepspeed_config.offloaded(self.config))
-        return optimizer, scheduler
+    def adapt_optimizer(self, optimizer: Optimizer, has_scheduler: bool) -> Optimizer:
+        optimizers.check_for_zero(optimizer, self._vouched_for)
+        if self.root_device.type != "cuda" or has_scheduler:  # A scheduler would go on steering the old one.
+            return optimizer
+        return optimizers.compiled_adam(optimizer, "optimizer" in deepspeed_config.offloaded(self.config))
 
     @property
     def handles_gradient_accumulation(self) -> bool:
@@ -162,8 +173,13 @@ class DeepSpeed(Launching, DeepSpeedStrategy):
         optimizer = self.deepspeed_engine.optimizer
         optimizer.override_loss_scale(optimizer.loss_scale / float(factor))
 
+    def skip_update_above(self, limit: float) -> None:
+        """Make the coming update change nothing, unless its gradient's norm is at most `limit`."""
+        self._for_this_update.enter_context(zero_shards.skipping(self.deepspeed_engine.optimizer, limit))
+
     def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
-        result = super().optimizer_step(*args, **kwargs)
+        with self._for_this_update:
+            result = super().optimizer_step(*args, **kwargs)
         self.deepspeed_engine.optimizer.custom_loss_scaler = False  # The end of `override_loss_scale`.
         return result
 
@@ -177,30 +193,58 @@ class DeepSpeed(Launching, DeepSpeedStrategy):
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
         folder = Path(self.broadcast(filepath))
-        self.deepspeed_engine.save_checkpoint(str(folder), tag=_TAG)
+        with zero_shards.written_by(self.deepspeed_engine, self.write_file):
+            self.deepspeed_engine.save_checkpoint(str(folder), tag=zero_shards.TAG)
         if self.is_global_zero:
             layout = {key: self.config["zero_optimization"].get(key) for key in ("stage", "sub_group_size")}
-            checkpoints.write_meta(checkpoint, folder, engine="DeepSpeed", ranks=self.world_size, **layout)
+            meta = checkpoints.meta_of(checkpoint, engine="DeepSpeed", ranks=self.world_size, **layout)
+            self.write_file(meta, folder / checkpoints.META)
         self.barrier()
 
     def load_checkpoint(self, checkpoint_path: str | Path, weights_only: bool | None = None) -> dict[str, Any]:
-        folder = Path(checkpoint_path)
-        checkpoint = checkpoints.read_meta(folder, "DeepSpeed")
-        stage, ranks, size = (checkpoint[checkpoints.SHARDS_KEY][key] for key in ("stage", "ranks", "sub_group_size"))
-        if ranks != self.world_size:
-            cause = (
-                f"was saved on {ranks} ranks, and DeepSpeed cannot divide its optimiser state among {self.world_size}"
-            )
-            checkpoints.refuse(folder, cause, f"{ranks} ranks")
-        if (stage == 3) != self.zero_stage_3:
-            cause = f"was saved at ZeRO stage {stage}, which lays out the optimiser state in another way"
-            checkpoints.refuse(folder, cause, f"--trainer.strategy deepspeed_stage_{stage}")
-        if stage == 3 and size != self.config["zero_optimization"]["sub_group_size"]:
-            checkpoints.refuse(folder, "has its optimiser state in pieces of another size", f'"sub_group_size": {size}')
-        super().load_checkpoint(str(folder))
-        if optimizer := self.deepspeed_engine.basic_optimizer:
-            deepspeed_adam.adopt_state(optimizer)
+        path, engine = Path(checkpoint_path), self.deepspeed_engine
+        checkpoint = checkpoints.read_meta(path) if path.is_dir() else None
+        if checkpoint and self._has_layout_of(path, checkpoint[checkpoints.SHARDS_KEY]):
+            with zero_shards.written_by(engine, self.write_file):
+                super().load_checkpoint(str(path))  # Each rank reads only its own files.
+        else:
+            checkpoint = self._load_whole_tensors(checkpoints.open_saved(path))
+        if self._trains:
+            engine.optimizer.clip_grad = engine.gradient_clipping()  # The checkpoint's would replace this run's.
+            optimizers.adopt_state(engine.optimizer.optimizer)
         return checkpoint
+
+    @property
+    def _trains(self) -> bool:
+        """After a `fit`, `optimizers` still holds that engine's while another one scores."""
+        return self.lightning_module is not None and self.lightning_module.trainer.state.fn == "fit"
+
+    def _has_layout_of(self, folder: Path, shards: dict[str, Any]) -> bool:
+        same = shards.get("ranks") == self.world_size and (shards["stage"] == 3) == self.zero_stage_3
+        return same and self._trains and zero_shards.fits(self.deepspeed_engine, folder)
+
+    def _load_whole_tensors(self, saved: checkpoints.Saved) -> dict[str, Any]:
+        """Take this rank's pieces out of a checkpoint that another layout or strategy wrote."""
+        import deepspeed
+
+        assert self.lightning_module is not None
+        weights = saved.weights_for(self.lightning_module)
+        filler = zero_shards.Filler(self.deepspeed_engine) if self._trains else None
+        if filler:
+            saved.check_groups([len(names) for names in filler.groups])
+        with zero_at_rest(self.deepspeed_engine), torch.no_grad():
+            for name, whole in saved.in_turn(weights):
+                with deepspeed.zero.GatheredParameters([weights[name]], modifier_rank=0):
+                    weights[name].copy_(whole)
+                if filler:
+                    filler.put_weight(name.partition("/")[2], whole)
+            if filler:
+                states = saved.in_turn(filter(checkpoints.place_in_optimizer, saved.tensors))
+                for name, value in chain(saved.scalars.items(), states):
+                    if place := checkpoints.place_in_optimizer(name):
+                        filler.put_state(*place, value)
+                filler.finish(saved.param_groups or [])
+        return saved.rest
 
 
 def _validate(config: dict[str, Any]) -> None:

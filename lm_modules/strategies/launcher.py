@@ -16,8 +16,8 @@ from contextlib import suppress
 from typing import Any
 
 import torch.distributed as dist
-from lightning_fabric.utilities.distributed import _set_num_threads_if_needed
-from pytorch_lightning.strategies.launchers import _SubprocessScriptLauncher
+
+from .internals import ChoosesLauncher, ScriptLauncher
 
 _PARENT = "LM_MODULES_LAUNCHER_PID"
 
@@ -27,21 +27,24 @@ _HEAD_START = 3.0  # For rank 0 to report an error that every rank has met, so t
 _GRACE = 10.0  # For a process to end by itself.
 
 
-class Launcher(_SubprocessScriptLauncher):
-    """Runs the same command once for each further rank."""
+class Launcher(ScriptLauncher):
+    """Runs the same command once for each further rank. `launch` may be called again, and then starts none."""
+
+    _has_parent = False
 
     def launch(self, function: Callable[..., Any], *args: Any, trainer: Any = None, **kwargs: Any) -> Any:
         self.cluster_environment.validate_settings(num_devices=self.num_processes, num_nodes=self.num_nodes)
         parent = os.environ.pop(_PARENT, None)
+        self._has_parent |= bool(parent)
         if parent and os.name == "posix":
             threading.Thread(target=_follow, args=(int(parent),), daemon=True).start()
         elif not self.cluster_environment.creates_processes_externally and self.num_processes * self.num_nodes > 1:
             self._start()
-        _set_num_threads_if_needed(num_processes=self.num_processes)
+        self.divide_threads()
         try:
             return function(*args, **kwargs)
         except Exception as error:
-            if parent:
+            if self._has_parent:
                 time.sleep(_HEAD_START)
             # A collective fails when its peer has gone. Say which rank that was, not how the socket closed.
             from_collective = type(error) is RuntimeError or isinstance(error, dist.DistError)
@@ -54,7 +57,7 @@ class Launcher(_SubprocessScriptLauncher):
     def _start(self) -> None:
         os.environ[_PARENT] = str(os.getpid())
         try:
-            self._call_children_scripts()
+            self.start_other_ranks()
         finally:
             del os.environ[_PARENT]
         threading.Thread(target=self._watch, daemon=True).start()
@@ -98,10 +101,8 @@ def _follow(parent: int) -> None:
     os._exit(1)
 
 
-class Launching:
+class Launching(ChoosesLauncher):
     """Gives a parallel strategy our launcher."""
 
-    _launcher: Any
-
-    def _configure_launcher(self: Any) -> None:
-        self._launcher = Launcher(self.cluster_environment, self.num_processes, self.num_nodes)
+    def make_launcher(self: Any) -> Launcher:
+        return Launcher(self.cluster_environment, self.num_processes, self.num_nodes)

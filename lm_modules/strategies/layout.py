@@ -21,6 +21,7 @@ from ..errors import UserError
 from . import deepspeed_config
 from .deepspeed import DeepSpeed
 from .fsdp import FSDP
+from .internals import mesh_sizes
 
 Engine = Literal["single", "ddp", "fsdp", "deepspeed"]
 
@@ -135,8 +136,8 @@ def _count(settings: dict[str, Any], device_type: str, distributed: bool) -> tup
     if nodes < 1:
         raise UserError(f"trainer.num_nodes must be at least 1, not {nodes}.")
 
-    if launched := _launched():
-        launcher, per_node, world_size = launched
+    if started := launched():
+        launcher, per_node, world_size = started
         if devices not in (None, per_node) or nodes not in (1, world_size // per_node):
             raise UserError(
                 f"{launcher} started {world_size} processes, {per_node} on each node, but trainer.devices is {asked} "
@@ -148,7 +149,7 @@ def _count(settings: dict[str, Any], device_type: str, distributed: bool) -> tup
     return devices or (_CPU_PROCESSES if distributed else 1), nodes
 
 
-def _launched() -> tuple[str, int, int] | None:
+def launched() -> tuple[str, int, int] | None:
     """The launcher that has started every rank, if one has, with the processes on each node and in all."""
     if TorchElasticEnvironment.detect():
         return "torchrun", int(os.environ["LOCAL_WORLD_SIZE"]), int(os.environ["WORLD_SIZE"])
@@ -173,7 +174,7 @@ def _deepspeed_config(strategy: Any) -> dict[str, Any]:
 def _tensor_parallel_size(strategy: Any, devices: int, nodes: int) -> int:
     if not isinstance(strategy, ModelParallelStrategy):
         return devices if strategy == "tensor_parallel" else 1
-    size, replicas = strategy._tensor_parallel_size, strategy._data_parallel_size
+    size, replicas = mesh_sizes(strategy)
     if size == "auto":
         size = devices if replicas == "auto" else max(devices * nodes // replicas, 1)
     if size < 1 or devices * nodes % size or replicas not in ("auto", devices * nodes // size):

@@ -6,18 +6,18 @@ from typing import Any
 
 import torch
 from pytorch_lightning.accelerators import MPSAccelerator
-from pytorch_lightning.plugins import CheckpointIO, ClusterEnvironment, MixedPrecision, Precision
+from pytorch_lightning.plugins import CheckpointIO, ClusterEnvironment, MixedPrecision, Precision, TorchCheckpointIO
 from pytorch_lightning.plugins.environments import LightningEnvironment, TorchElasticEnvironment
 from pytorch_lightning.strategies import Strategy
 
 from ..errors import UserError
 from ..models.module import LanguageModel
-from . import deepspeed_config, tensor_parallel
+from . import deepspeed_config, optimizers, tensor_parallel
 from .checkpoints import WholeCheckpointIO
 from .ddp import DDP
 from .deepspeed import DeepSpeed
 from .fsdp import FSDP
-from .layout import Layout, device_indices, plugins_of, read_layout
+from .layout import Layout, device_indices, launched, plugins_of, read_layout
 from .memory import bytes_per_device
 
 
@@ -116,11 +116,17 @@ def _check(layout: Layout, settings: dict[str, Any], model: LanguageModel, train
     if layout.engine in ("fsdp", "deepspeed"):
         if layout.precision == "64-true":
             raise UserError("FSDP and DeepSpeed do not run in float64. Use --trainer.strategy ddp.")
-        if training and model.settings["optimizer"] == "muon":
-            raise UserError(
-                "Muon needs whole matrices, and this strategy gives each rank a part. "
-                "Use --model.optimizer adamw, or --trainer.strategy ddp."
-            )
+        engine, choice = "ZeRO" if layout.deepspeed else "FSDP", model.settings["optimizer"]
+        for plugin in plugins_of(settings):
+            if isinstance(plugin, CheckpointIO) and type(plugin) is not TorchCheckpointIO:
+                raise UserError(
+                    f"{engine} writes its own shards, and would never call the plugin {type(plugin).__name__}. "
+                    "Remove it; checkpoint.background and checkpoint.mirror work under every strategy."
+                )
+        if training and choice == "muon" and engine == "ZeRO":  # Under FSDP, ours gathers each matrix.
+            optimizers.check_name("Muon", engine)
+        elif training and not isinstance(choice, str):
+            optimizers.check_name(choice["class_path"].rpartition(".")[2], engine)
     if layout.deepspeed is not None:
         if layout.device_type == "cpu" and layout.precision.startswith("16"):
             raise UserError("DeepSpeed has no fp16 on a CPU. Use --trainer.precision bf16-mixed.")
@@ -146,6 +152,14 @@ def _check_hardware(layout: Layout, indices: list[int] | None) -> None:
     if not found:
         raise UserError(f"torch finds no {layout.device_type} device. Use --trainer.accelerator cpu.")
     needed = max(indices) + 1 if indices else layout.devices
+    if needed > found and (started := launched()):
+        hint = f"Start {found} on each node, or give each node more GPUs."
+        if started[0] == "SLURM":
+            hint = (
+                f"Every task must see all the GPUs of its node: ask for --gpus-per-node={needed}, "
+                "in place of --gpus-per-task and --gpu-bind."
+            )
+        raise UserError(f"{started[0]} started {needed} processes on each node, and this one sees {found} GPUs. {hint}")
     if needed > found:
         raise UserError(f"This run needs {needed} GPUs on each node, and torch finds {found}. Lower trainer.devices.")
     if layout.engine == "deepspeed" and indices and indices != list(range(layout.devices)):

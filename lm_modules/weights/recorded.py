@@ -10,17 +10,33 @@ import torch
 from torch import Tensor
 
 from ..errors import UserError
-from ..models.module import FORMAT_VERSION, LanguageModel
+from ..models import lora
+from ..models.filling import empty
+from ..models.module import FORMAT_VERSION, OWN, LanguageModel
 from ..models.rwkv import mapping as rwkv
-from .weights import Weights
+from .architectures import registered
+from .opened import Weights
 
-# What a file may not pass on: adapters are merged, compiling suits one machine, and only the user can trust code.
-_NOT_INHERITED = ("lora_rank", "lora_alpha", "compile", "trust_remote_code")
+_LORA = ("lora_rank", "lora_alpha", "lora_targets", "lora_dropout", "frozen_dtype")
+# What a file may not pass on: adapters are merged, tokens have been added, an objective belongs to its data and
+# learning rates to their run, compiling suits one machine, and only the user can trust code.
+_NOT_INHERITED = (
+    *(*_LORA, "added_tokens", "objective", "dpo_beta", "state_tuning"),
+    *("emb_lr_scale", "head_lr_scale", "compile", "trust_remote_code"),
+)
+_RECORD = {
+    "architecture": str,
+    "settings": dict,
+    "tokenizer": dict | None,
+    "own_settings": list | None,
+    "own_weights": list | None,
+    "generation": dict | None,
+}
 
 
 def record_beside(path: Path) -> dict[str, Any] | None:
-    """The record in `name.json` for `name.pth`, or in `prefix.json` for `prefix-N.pth`."""
-    for stem in dict.fromkeys([path.stem, re.sub(r"-\d+$", "", path.stem)]):
+    """The record in `name.json` for `name.pth`, or in `prefix.json` for `prefix-N.pth` and `prefix-final.pth`."""
+    for stem in dict.fromkeys([path.stem, re.sub(r"-(\d+|final)$", "", path.stem)]):
         beside = path.with_name(f"{stem}.json")
         if beside.is_file():
             try:
@@ -36,45 +52,79 @@ def open_recorded(
     path: Path, record: Any, tensors: Mapping[str, Tensor], model_class: type[LanguageModel] | None, trusted: bool
 ) -> Weights:
     """`tensors` are a module's state dict, or its plain weights."""
+    _check_record(path, record)
+    found = _find_class(path, record["architecture"], model_class)
+    plain = registered().get(found.architecture, found)
+    recorded, own = record["settings"], record.get("own_settings")
+    own = frozenset(recorded.keys() - plain.defaults().keys() if own is None else own)  # Version 0.1 did not say.
+    if unknown := recorded.keys() - own - found.defaults().keys():
+        raise UserError(
+            f"{path} has the setting {min(unknown)}, which this {found.__name__} lacks. Upgrade lm-modules."
+        )
+    settings = {name: x for name, x in recorded.items() if name in found.defaults() and name not in _NOT_INHERITED}
+    if isinstance(settings.get("optimizer"), dict):  # It names a class to import.
+        del settings["optimizer"]
+    if trusted and "trust_remote_code" in recorded:
+        settings["trust_remote_code"] = True
+
+    weights = Weights(path, found, settings, tensors, record["tokenizer"], trained_with=recorded, own_settings=own)
+    weights.generation = record.get("generation") or {}
+    try:
+        if any(name.startswith("network.") for name in tensors):
+            _read_state_dict(weights, plain)
+        else:
+            _read_plain_weights(weights)
+        trained = record.get("own_weights")
+        if trained is None:  # All that is not part of a second model.
+            trained = [name for name in weights.beside if ".network." not in name]
+        weights.own_weights = frozenset(trained) & frozenset(weights.beside)
+    except (KeyError, TypeError, AttributeError, RuntimeError) as error:
+        raise UserError(f"The weights in {path} do not match the settings recorded with them ({error}).") from error
+    return weights
+
+
+def _check_record(path: Path, record: Any) -> None:
     version = record.get("format_version") if isinstance(record, dict) else None
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise UserError(
             f"{path} has format version {version}, and this lm-modules reads up to {FORMAT_VERSION}. "
             "Upgrade lm-modules."
         )
-    kinds = {"architecture": str, "settings": dict, "tokenizer": dict | None}
-    if not isinstance(version, int) or not all(isinstance(record.get(key), kind) for key, kind in kinds.items()):  # type: ignore[arg-type]
+    if not isinstance(version, int) or not all(isinstance(record.get(key), kind) for key, kind in _RECORD.items()):  # type: ignore[arg-type]
         raise UserError(f"The record of the model in {path} is damaged.")
 
-    found = _find_class(path, record["architecture"], model_class)
-    if unknown := record["settings"].keys() - found.defaults().keys():
-        raise UserError(
-            f"{path} has the setting {min(unknown)}, which this {found.__name__} lacks. Upgrade lm-modules."
-        )
-    settings = {name: value for name, value in record["settings"].items() if name not in _NOT_INHERITED}
-    if trusted and "trust_remote_code" in record["settings"]:
-        settings["trust_remote_code"] = True
 
-    try:
-        if all(name.startswith("network.") for name in tensors):
-            adapters = {name: record["settings"][name] for name in ("lora_rank", "lora_alpha")}
-            with torch.device("meta"), torch.random.fork_rng(devices=[]):
-                model = found(**settings, **adapters)
-            tensors = model.plain_weights(tensors)
-        if record["architecture"] == "rwkv":
-            tensors = rwkv.from_file(tensors)
-    except (KeyError, TypeError, AttributeError, RuntimeError) as error:
-        raise UserError(f"The weights in {path} do not match the settings recorded with them ({error}).") from error
-    return Weights(path, found, settings, tensors, record["tokenizer"])
+def _read_state_dict(weights: Weights, plain: type[LanguageModel]) -> None:
+    """`plain` shows the network's layout without running a subclass's constructor, which may load other files."""
+    tensors, weights.beside = _split(weights.tensors, "network.")
+    recorded = weights.trained_with
+    settings = {name: x for name, x in weights.settings.items() if name in plain.defaults()}
+    settings |= {name: recorded[name] for name in (*_LORA, "added_tokens") if name in recorded}
+    with empty(), torch.random.fork_rng(devices=[]):
+        network = plain(**settings).network
+    weights.tensors = tensors
+    if recorded["lora_rank"]:
+        weights.tensors = lora.merged(network, tensors, recorded["lora_alpha"] / recorded["lora_rank"])
+        weights.adapters = {name: tensors[name] for name, x in network.named_parameters() if x.requires_grad}
+
+
+def _read_plain_weights(weights: Weights) -> None:
+    weights.beside, tensors = _split(weights.tensors, OWN)
+    weights.tensors = rwkv.from_file(tensors) if weights.model_class.architecture == "rwkv" else tensors
+
+
+def _split(tensors: Mapping[str, Tensor], prefix: str) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """Those that have the prefix, without it, and the others."""
+    inside = {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+    return inside, {name: tensor for name, tensor in tensors.items() if not name.startswith(prefix)}
 
 
 def _find_class(path: Path, architecture: str, wanted: type[LanguageModel] | None) -> type[LanguageModel]:
-    """A class of that architecture among those imported. A file never names a module to import."""
-    if getattr(wanted, "architecture", None) == architecture:
-        assert wanted is not None
+    """A class of that architecture: the one asked for, ours, or one that is imported. A file never names a module."""
+    if wanted is not None and getattr(wanted, "architecture", None) == architecture:
         return wanted
-    classes = [LanguageModel]
-    for known in classes:  # Breadth first, so ours come before any that derive from them.
+    classes = [*registered().values(), LanguageModel]
+    for known in classes:  # Breadth first, so a class comes before any that derive from it.
         if getattr(known, "architecture", None) == architecture:
             return known
         classes += known.__subclasses__()

@@ -3,23 +3,22 @@
 import json
 import os
 import resource
-import subprocess
+import signal
 import sys
 from contextlib import contextmanager
 from functools import partial
 from itertools import count
-from pathlib import Path
 
 import pytest
 import pytorch_lightning as pl
 import torch
 
-from lm_modules.callbacks import EpochCheckpoint, FileLog, RunCheckpoint, files, run_checkpoint
-from lm_modules.callbacks.checkpoint_files import is_whole
+from lm_modules.callbacks import EpochCheckpoint, FileLog, RunCheckpoint, run_checkpoint
+from lm_modules.callbacks._shared import files
+from lm_modules.callbacks._shared.lock import FolderLock
 from lm_modules.callbacks.errors import RunError, SettingError
-from lm_modules.callbacks.lock import FolderLock
 
-from .strangers import At, Regressor, fit, points, same_weights, saved
+from .strangers import At, Regressor, fit, points, saved
 
 
 class Scripted(Regressor):
@@ -89,7 +88,7 @@ def test_pruning_spares_the_best_the_weights_and_other_files_across_a_resume(tmp
     run(5)
     (tmp_path / "checkpoints/step-1.ckpt").write_text("the user's own")
     run(10)
-    assert saved(tmp_path) == [".lock", "best.ckpt", "scripted-0.pth", "scripted-1.pth", *steps(1, 10)]
+    assert saved(tmp_path) == [".lineage.json", ".lock", "best.ckpt", "scripted-0.pth", "scripted-1.pth", *steps(1, 10)]
     assert step_of(tmp_path / "checkpoints/best.ckpt") == 4
 
 
@@ -100,32 +99,11 @@ def test_another_metric_can_mark_the_best(tmp_path):
         fit(tmp_path / "typo", [RunCheckpoint(monitor="eror")], Scripted, val=points, max_epochs=1)
 
 
-def test_a_truncated_checkpoint_gives_way_to_the_previous_one_with_a_warning(tmp_path):
-    saver = RunCheckpoint(tmp_path, every_n_steps=3)
-    whole = fit(tmp_path, [saver], max_steps=6)
-    newest = saver.latest()
-    os.truncate(newest, newest.stat().st_size - 30)
-    with pytest.warns(UserWarning, match="step-6.ckpt is damaged"):
-        previous = saver.latest()
-    assert previous.name == "step-3.ckpt"
-    assert same_weights(whole, fit(tmp_path, [saver], max_steps=6, ckpt_path=previous))
-    assert saver.latest() == newest
-
-
-def test_a_folder_is_whole_only_with_all_its_files(tmp_path):
-    (tmp_path / "shard").write_bytes(b"12345")
-    assert not is_whole(tmp_path)
-    (tmp_path / "manifest.json").write_text(json.dumps({"version": 1, "sizes": {"shard": 5}}))
-    assert is_whole(tmp_path)
-    os.truncate(tmp_path / "shard", 4)
-    assert not is_whole(tmp_path)
-
-
 @pytest.mark.parametrize(("saver", "name"), [(RunCheckpoint, "step-10.ckpt"), (EpochCheckpoint, "regressor-1.pth")])
 def test_a_full_disk_gives_a_clear_error_and_spares_earlier_files(tmp_path, capsys, saver, name):
     with room_for(1000) as fill_disk, pytest.raises(RunError, match=f"Could not write .*{name}: File too large"):
         fit(tmp_path, [saver(), At(7, fill_disk)], max_epochs=3)
-    [earlier] = [path for path in tmp_path.rglob("*") if path.is_file() and path.name != ".lock"]
+    [earlier] = [path for path in tmp_path.rglob("*") if path.is_file() and path.name not in (".lock", ".lineage.json")]
     assert earlier.name in ("step-5.ckpt", "regressor-0.pth") and torch.load(earlier, weights_only=True)
 
 
@@ -133,7 +111,7 @@ def test_starting_afresh_among_checkpoints_warns(tmp_path):
     fit(tmp_path, [RunCheckpoint()], max_steps=3)
     with pytest.warns(UserWarning, match="starts from step 0"):
         fit(tmp_path, [RunCheckpoint(every_n_steps=1, keep_last=1)], max_steps=2)
-    assert saved(tmp_path) == steps(2, 3)
+    assert saved(tmp_path) == steps(2) and saved(tmp_path / "earlier-1") == steps(3)
 
 
 @pytest.mark.parametrize(
@@ -199,25 +177,25 @@ def test_data_is_synced_before_the_rename_and_the_folder_after(tmp_path, monkeyp
     assert synced == [((tmp_path / "a").stat().st_ino, False), (tmp_path.stat().st_ino, True)]
 
 
-HOLDER = """
-import sys, types
-sys.modules["alone"] = types.ModuleType("alone")  # Skip the package's import of Lightning.
-sys.modules["alone"].__path__ = [sys.argv[1]]
-from alone.lock import FolderLock
-with FolderLock(sys.argv[2]):
-    print("held", flush=True)
-    input()
-"""
-
-
 @contextmanager
 def other_run(folder):
-    command = [sys.executable, "-c", HOLDER, Path(files.__file__).parent, folder]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+    """A process that tries to hold the folder until it is killed. Yields whether it does."""
+    reading, writing = os.pipe()
+    child = os.fork()
+    if not child:
         try:
-            yield process.stdout.readline() == b"held\n"
+            with FolderLock(folder):
+                os.write(writing, b"held")
+                signal.pause()
         finally:
-            process.kill()
+            os._exit(0)
+    os.close(writing)
+    try:
+        yield os.read(reading, 4) == b"held"
+    finally:
+        os.close(reading)
+        os.kill(child, signal.SIGKILL)
+        os.waitpid(child, 0)
 
 
 def test_a_second_run_in_a_folder_is_refused_until_the_first_is_killed(tmp_path):

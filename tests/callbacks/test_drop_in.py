@@ -7,13 +7,14 @@ import signal
 import subprocess
 import sys
 from functools import partial
+from importlib import metadata
 
 import pytest
 import pytorch_lightning as pl
 import yaml
 from torch.utils.data import DataLoader
 
-from lm_modules import callbacks
+from lm_modules import __version__, callbacks
 from lm_modules.callbacks import EpochCheckpoint, FileLog, LRSchedule
 
 from ..conftest import ROOT
@@ -134,3 +135,26 @@ def test_a_projects_own_command_line_takes_them_from_yaml(tmp_path, monkeypatch,
     assert json.loads(result.stdout.splitlines()[-1]) == []
     assert column(tmp_path, "lr")[-1] == pytest.approx(1e-4) and saved(tmp_path) == ["step-20.ckpt"]
     assert all(any(tmp_path.glob(name)) for name in ("loss.png", "boringmodel-0.pth", "wandb/offline-run-*"))
+
+
+@pytest.mark.slow
+def test_the_folder_installs_alone_and_needs_only_what_lightning_brings(tmp_path, monkeypatch):
+    source = shutil.copytree(ROOT / "callbacks", tmp_path / "source", ignore=shutil.ignore_patterns("__pycache__"))
+    options = ["--no-deps", "--no-index", "--no-build-isolation", "--no-compile", "--target", site := tmp_path / "site"]
+    subprocess.run([sys.executable, "-m", "pip", "install", "--quiet", *options, source], check=True)
+    [found] = metadata.distributions(path=[str(site)])
+    assert found.version == __version__ and {path.name for path in site.glob("*[!o]")} == {"lm_callbacks"}
+    ours = {path.relative_to(ROOT / "callbacks") for path in (ROOT / "callbacks").rglob("*.py")}
+    assert {path.relative_to(site / "lm_callbacks") for path in site.rglob("*.py")} == ours
+
+    declared = {re.match(r"[\w-]+", line)[0].replace("-", "_") for line in found.requires}
+    text = "\n".join(path.read_text() for path in site.rglob("*.py"))
+    imported = set(re.findall(r"^ *(?:import|from) ([a-z]\w+)[\w.]*(?: import .*| as \w+)?$", text, re.MULTILINE))
+    lightnings = {"pytorch_lightning", "torch", "fsspec", "lightning_utilities", "deepspeed"}
+    assert imported - set(sys.stdlib_module_names) - lightnings == declared
+
+    monkeypatch.syspath_prepend(site)
+    import lm_callbacks
+
+    fit(tmp_path, [lm_callbacks.FileLog(), lm_callbacks.RunCheckpoint()], max_steps=2)
+    assert column(tmp_path, "step") == [1, 2] and saved(tmp_path) == ["step-2.ckpt"]

@@ -1,7 +1,9 @@
 """FileLog, LossPlot and Throughput, and the rows that they share."""
 
+import csv
 import json
 import math
+from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
 from itertools import count
@@ -13,8 +15,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader
 
 from lm_modules import callbacks
-from lm_modules.callbacks import FileLog, LossPlot, LRSchedule, RunCheckpoint, Throughput, loss_plot, meter
-from lm_modules.callbacks.run_settings import run_settings
+from lm_modules.callbacks import FileLog, LossPlot, LRSchedule, RunCheckpoint, Throughput, loss_plot
+from lm_modules.callbacks._shared import meter, offers
+from lm_modules.callbacks._shared.rows import add_row, add_text
+from lm_modules.callbacks._shared.run_settings import run_settings, without_secrets
 from lm_modules.callbacks.throughput import known_peak
 
 from .strangers import QUIET, At, Regressor, column, fit, points, rows
@@ -193,6 +197,123 @@ def test_recorded_settings_are_plain_and_hold_no_secret(tmp_path):
         "tokenizer": "byte",
         "plugin": "<object>",
     }
+
+
+@pytest.mark.parametrize(
+    ("url", "shown"),
+    [
+        ("s3://AKIA:ab/c+d@bucket/run", "s3://<hidden>@bucket/run"),
+        ("https://me:p@ss@example.org/a", "https://<hidden>@example.org/a"),
+        ("zip://a.txt::ftp://me:pass@example.org/a.zip", "zip://a.txt::ftp://<hidden>@example.org/a.zip"),
+        (
+            "https://example.org/a?AWSAccessKeyId=a&password=b",
+            "https://example.org/a?AWSAccessKeyId=<hidden>&password=<hidden>",
+        ),
+        *((url, url) for url in ("hf://datasets/owner/name@main/a.txt", "http://localhost:80/a@b", "owner/name@v1")),
+    ],
+)
+def test_no_key_in_a_url_is_shown(url, shown):
+    assert without_secrets(url) == shown
+
+
+def test_a_dataclass_is_counted_and_a_sample_may_be_two_rows(tmp_path):
+    @dataclass
+    class Rows:
+        input_ids: torch.Tensor
+
+        def __getitem__(self, key):
+            return getattr(self, key)
+
+    class Pairs(pl.LightningDataModule):
+        tokens_per_sample, rows_per_sample = 11, 2
+
+        def train_dataloader(self):
+            return iter([Rows(torch.zeros(4, 8, dtype=torch.long))] * 2)
+
+    fit(tmp_path, [FileLog()], Bigram, Pairs, max_steps=2)
+    assert column(tmp_path, "tokens") == [22, 44]
+
+
+class Scorer(pl.Callback):
+    """Spends an hour on a benchmark and a sample after the second update."""
+
+    def __init__(self, clock):
+        self.clock = clock
+
+    def on_train_batch_end(self, trainer, *_):
+        if trainer.global_step == 2:
+            with meter.off_the_clock(trainer):
+                self.clock.now += 3600
+            add_row(trainer, {"benchmark/quiz/acc": 0.25, "benchmark/$_$/perplexity": 90.0})
+            add_text(trainer, "sample", "two\n3 lines")
+
+
+def test_another_callback_adds_rows_texts_and_curves_off_the_clock(tmp_path, monkeypatch):
+    clock, plot = Seconds(monkeypatch), LossPlot()
+    fit(tmp_path, [clock, Scorer(clock), FileLog(), Throughput(), plot], Bigram, texts, max_steps=3)
+    assert [(row["step"], row["benchmark/quiz/acc"]) for row in rows(tmp_path, "benchmark/quiz/acc")] == [(2, 0.25)]
+    assert column(tmp_path, "tokens_per_s") == [16] * 3
+    assert 'sample at step 2: "two\\n3 lines"' in (tmp_path / "train_log.txt").read_text().splitlines()
+    assert plot.state_dict()["points"]["benchmark/quiz/acc"] == [(2, 0.25)] and (tmp_path / "loss.png").exists()
+
+
+def test_each_of_two_validation_loaders_reaches_the_rows_and_the_plot(tmp_path, monkeypatch):
+    class Twice(Regressor):
+        def validation_step(self, batch, batch_idx, dataloader_idx):
+            self.log("val_loss", self.global_step + dataloader_idx / 2)
+
+    monkeypatch.setattr(LossPlot, "_draw", lambda _: None)
+    plot, names = LossPlot(), [f"val_loss/dataloader_idx_{index}" for index in (0, 1)]
+    fit(tmp_path, [FileLog(), plot], Twice, val=lambda: [points(), points()], max_epochs=2)
+    assert [[row[name] for name in names] for row in rows(tmp_path, names[0])] == [[5, 5.5], [10, 10.5]]
+    assert plot.state_dict()["points"][names[1]] == [(5, 5.5), (10, 10.5)]
+
+
+def csv_rows(logger):
+    with open(f"{logger.log_dir}/metrics.csv") as file:
+        return [{name: float(text) for name, text in row.items() if text} for row in csv.DictReader(file)]
+
+
+def test_loggers_get_the_files_rows_once_if_the_module_asks_and_else_keep_their_own(tmp_path, monkeypatch):
+    class Asks(Bigram):
+        rows_to_loggers = True
+
+    def run(folder, model, *used):
+        logger = pl.loggers.CSVLogger(folder)
+        options = {"max_steps": 6, "log_every_n_steps": 2, "val_check_interval": 3, "logger": logger}
+        trainer = fit(folder, list(used), model, texts, partial(texts, 1), **options)
+        trainer.validate(trainer.lightning_module, texts(1), verbose=False)
+        return csv_rows(logger)
+
+    clock = Seconds(monkeypatch)
+    assert run(tmp_path, Asks, clock, Scorer(clock), FileLog(), Throughput()) == rows(tmp_path, "step")
+    assert column(tmp_path, "step", of="step") == [2, 2, 3, 4, 6, 6, 6]
+    assert run(tmp_path / "with", Bigram, clock, FileLog()) == run(tmp_path / "without", Bigram)
+
+
+def test_a_fast_dev_run_leaves_no_file(tmp_path):
+    fit(tmp_path, [getattr(callbacks, name)() for name in callbacks.__all__], val=points, fast_dev_run=3)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_common_name_is_an_offer_only_in_the_documented_form():
+    class Stranger(Regressor):
+        settings, flops_per_token = "fast", 7
+
+        def record(self, name, value):
+            raise AssertionError
+
+    class Offering(Regressor):
+        settings = {"width": 8}
+
+        def record(self):
+            return {"kind": "regressor"}
+
+    stranger, layered = Stranger(), Regressor()
+    layered.record = torch.nn.Linear(1, 1)
+    assert offers.record_of(stranger) is offers.record_of(layered) is offers.flops_per_token_of(stranger, 8) is None
+    assert offers.settings_of(stranger) is stranger.hparams
+    assert (offers.record_of(Offering()), offers.settings_of(Offering())) == ({"kind": "regressor"}, {"width": 8})
 
 
 def test_the_plot_is_drawn_during_the_run_and_spans_a_resume(tmp_path, monkeypatch):

@@ -2,6 +2,7 @@ import math
 from functools import partial
 
 import pytest
+import pytorch_lightning as pl
 import torch
 from torch.utils.data import DataLoader
 
@@ -128,7 +129,7 @@ def test_a_resumed_run_reports_a_changed_schedule_and_only_that(tmp_path, capsys
 def test_describe():
     schedule = LRSchedule(6e-4, 1e-5, 0.1, "cosine")
     assert schedule.describe(2000) == "cosine from 0.0006 to 1e-05 over 2,000 steps, with 200 of warm-up"
-    assert LRSchedule(decay="constant").describe(math.inf) == "constant at the optimiser's rate"
+    assert LRSchedule(decay="constant").describe(math.inf) == "constant at the optimiser's learning rate"
 
 
 @pytest.mark.parametrize(
@@ -139,3 +140,32 @@ def test_describe():
 def test_impossible_settings_are_named(bad):
     with pytest.raises(SettingError, match=next(iter(bad))):
         LRSchedule(**bad)
+
+
+@pytest.mark.parametrize(("warmup", "warns"), [(4, False), (5, True), (500, True)])
+def test_a_warm_up_that_outlasts_the_run_is_pointed_out(tmp_path, recwarn, warmup, warns):
+    fit(tmp_path, [LRSchedule(warmup_steps=warmup)], max_steps=5)
+    assert any("never reaches its peak" in str(warning.message) for warning in recwarn) == warns
+
+
+class Tunable(Regressor):
+    learning_rate = 0.01
+
+    def __init__(self):
+        super().__init__(rates=(0.01, 0.03))
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_finders_suggestion_becomes_the_peak_and_the_groups_keep_their_ratios(tmp_path, order):
+    finder = pl.callbacks.LearningRateFinder(min_lr=1e-4, num_training_steps=15, early_stop_threshold=None)
+    used = [finder, LRSchedule(final=0), FileLog(), RunCheckpoint()][::order]
+    trainer = fit(tmp_path, used, Tunable, max_steps=3, max_epochs=9)
+    found = finder.optimal_lr.suggestion()
+    assert found != 0.01 and column(tmp_path, "lr") == pytest.approx([found, found / 2, 0])
+    assert applied(trainer, 1)[-3:] == pytest.approx([3 * found, 1.5 * found, 0])
+
+
+def test_a_given_peak_stands_against_a_finder_with_a_warning(tmp_path):
+    finder = pl.callbacks.LearningRateFinder(min_lr=1e-4, num_training_steps=15, early_stop_threshold=None)
+    with pytest.warns(UserWarning, match="keeps its init of 0.5"):
+        assert applied(fit(tmp_path, [finder, LRSchedule(0.5)], Tunable, max_steps=1, max_epochs=9))[-1] == 0.5

@@ -9,8 +9,9 @@ import torch
 from torch.utils.data import DataLoader
 
 from lm_modules.callbacks import FileLog, LRSchedule, RunCheckpoint
+from lm_modules.callbacks._shared.base import UpdateClock, find
 from lm_modules.callbacks.errors import SettingError
-from lm_modules.callbacks.final_validation import FinalValidation
+from lm_modules.commands.fit import FinalValidation
 
 from .strangers import At, Regressor, Stream, TwoOptimizers, column, fit, points, rows, same_weights, saved
 
@@ -81,7 +82,7 @@ def test_resuming_from_any_step_gives_the_unbroken_run(tmp_path, options, recwar
         return fit(folder, callbacks, **{"model": noisy, "train": shuffled, "val": points, **options, **more})
 
     whole = run(tmp_path / "whole", logger=Steps())
-    last = whole.callbacks[0].step
+    last = find(whole, UpdateClock)[0].step
     assert len(saved(tmp_path / "whole")) == last + 1
     for step in range(1, last):
         folder = shutil.copytree(tmp_path / "whole", tmp_path / str(step))

@@ -73,7 +73,8 @@ def test_a_signal_in_the_last_update_lets_the_run_complete(tmp_path):
     assert fit(tmp_path, [GracefulStop(), send(signal.SIGTERM, 30)], **RUN).state.finished
 
 
-def test_slurm_requeues_after_the_save_and_the_job_resumes_exactly(tmp_path, monkeypatch):
+def test_slurm_requeues_after_the_save_and_the_job_resumes_exactly(tmp_path, monkeypatch, request):
+    request.addfinalizer(partial(signal.signal, signal.SIGHUP, signal.signal(signal.SIGHUP, signal.SIG_DFL)))  # nohup.
     unbroken = fit(tmp_path, [], **RUN)
     scontrol = tmp_path / "scontrol"
     scontrol.write_text(f'#!/bin/sh\necho "$@" $(ls {tmp_path}/checkpoints) > {tmp_path}/called\n')
@@ -87,6 +88,7 @@ def test_slurm_requeues_after_the_save_and_the_job_resumes_exactly(tmp_path, mon
     assert (tmp_path / "called").read_text() == "requeue 77 step-3.ckpt\n"
     requeued = fit(tmp_path, [GracefulStop()], plugins=plugins, **RUN)  # Lightning finds its own file.
     assert len(requeued.lightning_module.losses) == 20 and same_weights(requeued, unbroken)
+    assert not list(tmp_path.glob("hpc_ckpt_*"))  # The next job must not take it for its own.
 
 
 def spoil_weights(batch):

@@ -4,13 +4,17 @@ import gzip
 import json
 import os
 import re
+import shlex
 import struct
+import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 from lm_modules.callbacks import FileLog, RunCheckpoint, WandbLog
+from lm_modules.callbacks._shared.rows import add_text
 
 from .strangers import At, Regressor, fit, points, rows
 
@@ -141,6 +145,8 @@ def test_offline_it_writes_file_logs_rows_and_a_resume_keeps_the_run(tmp_path, m
 
     monkeypatch.setenv("WANDB_API_KEY", KEY)
     monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setattr(sys, "argv", ["train.py", f"--data=https://me:{KEY}@127.0.0.1/a.txt"])
+    monkeypatch.delenv("WANDB__DISABLE_META")
     starts = []
     for max_steps in (6, 8):
         saver = RunCheckpoint(tmp_path)
@@ -150,6 +156,7 @@ def test_offline_it_writes_file_logs_rows_and_a_resume_keeps_the_run(tmp_path, m
     (first, early), (second, late) = starts
     assert ours(early + late) == rows(tmp_path, "step") and len(early + late) == 9
     assert (first.run_id, first.display_name, "trial") == (second.run_id, second.display_name, second.project)
+    assert second.resume  # Otherwise its sync would replace the first part.
     assert re.fullmatch(r"65 ctx64 L4 D128 \d{4}(-\d\d){5}", first.display_name)
     config = {item.key: json.loads(item.value_json) for item in first.config.update}
     assert config["model"]["n_layer"] == 4 and config["trainer"]["max_steps"] == 6
@@ -198,6 +205,33 @@ def test_a_service_that_fails_during_the_run_holds_up_nothing(tmp_path, monkeypa
     assert "did not take every row" in message
     [(_, history)] = on_disk(tmp_path, "run-*")
     assert ours(history) == rows(tmp_path) and len(history) == 3
+    service.fault = None
+    subprocess.run([sys.executable, "-m", *shlex.split(message.split("`")[1])], check=True, timeout=120)
+    assert [[row["step"] for row in history] for history in service.histories.values()] == [[1, 2, 3]]
+
+
+def test_a_sweeps_trial_gets_its_id_name_settings_and_texts(tmp_path, monkeypatch):
+    (tmp_path / "trial.yaml").write_text("wandb_version: 1\nlr.init: {value: 0.25}\n")
+    agent = {"MODE": "offline", "RUN_ID": "trial7", "NAME": "seven", "SWEEP_ID": "sweep1"}
+    for name, value in (agent | {"SWEEP_PARAM_PATH": tmp_path / "trial.yaml"}).items():
+        monkeypatch.setenv(f"WANDB_{name}", str(value))
+    fit(tmp_path, [WandbLog(), At(2, lambda trainer: add_text(trainer, "sample", "<b>Hi"))], max_steps=2)
+    [(run, history)] = on_disk(tmp_path)
+    assert (run.run_id, run.display_name, run.sweep_id) == ("trial7", "seven", "sweep1")
+    assert {item.key: item.value_json for item in run.config.update}["lr.init"] == "0.25"
+    assert [(row["step"], row.get("sample")) for row in history] == [(1, None), (1, "<b>Hi"), (2, None)]
+    assert ["&lt;b&gt;Hi" in page.read_text() for page in tmp_path.glob("wandb/offline-*/**/*.html")] == [True]
+
+
+def test_it_writes_into_the_run_that_the_project_opened_under_the_same_id(tmp_path, monkeypatch):
+    import wandb
+
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_RUN_ID", "trial8")
+    with wandb.init(dir=tmp_path) as run:
+        fit(tmp_path, [WandbLog()], max_steps=2)
+        run.log({"step": 3})
+    assert [[row["step"] for row in history] for _, history in on_disk(tmp_path)] == [[1, 2, 3]]
 
 
 def test_it_leaves_the_projects_own_run_alone(tmp_path, monkeypatch):

@@ -1,13 +1,16 @@
 """RWKV-LM's flags."""
 
+import math
 import shlex
+import shutil
 
+import numpy as np
 import pytest
 import torch
 import yaml
 
 from lm_modules import load
-from lm_modules.commands.aliases import ALIASES
+from lm_modules.commands.run.arguments import RWKV_LM_FLAGS
 from tests.commands.tiny import QUICK, write_corpus
 from tests.harness import cli, read_rows
 
@@ -16,6 +19,19 @@ PASTED = """
 --epoch_steps 2 --epoch_count 3 --epoch_begin 0 --epoch_save 2 --micro_bsz 3 --n_layer 2 --n_embd 32 --pre_ffn 0
 --head_qk 0 --lr_init 8e-4 --lr_final 1e-5 --warmup_steps 0 --beta1 0.8 --beta2 0.98 --adam_eps 1e-7 --grad_cp 0
 --data_workers 0 --accelerator cpu --devices 1 --num_nodes 1 --precision fp32 --strategy auto"""
+
+# What the scripts for RWKV-7 have in common, at a size for a CPU: 16 updates of 5,040 tokens make an epoch.
+TODAY = """
+--wandb "" --proj_dir out --data_file tokens.npy --vocab_size 32 --my_testing x070 --ctx_len 2 --n_layer 2 --n_embd 16
+--head_size 8 --my_exit_tokens 100800 --magic_prime 50021 --lr_final 6e-5 --warmup_steps 2 --beta1 0.9 --beta2 0.99
+--num_nodes 1 --accelerator cpu --devices 1 --epoch_begin 0 --epoch_save 1 --grad_cp 0 --precision fp32
+--train_stage 1 --epoch_count 1 --micro_bsz 1 --lr_init 1e-5 --adam_eps 1e-8 --weight_decay 0"""
+STAGE_3 = """
+--load_model 0 --train_stage 3 --epoch_count 999999 --micro_bsz 2520 --lr_init 6e-4 --adam_eps 1e-18
+--weight_decay 0.001 --kernel @rwkv3 --head_chunk 0 --ds_bucket_mb 2 --enable_progress_bar True"""
+MORE = (
+    STAGE_3 + " --random_seed 7 --dim_att 0 --dim_ffn 48 --grad_clip 0.5 --load_partial 0 --accumulate_grad_batches 2"
+)
 
 
 @pytest.fixture(autouse=True)
@@ -45,7 +61,8 @@ def test_the_recipe_has_the_scripts_defaults():
 
 
 def test_every_flag_reaches_its_setting():
-    assert {word[2:] for word in shlex.split(PASTED) if word.startswith("--")} == {*ALIASES, "epoch_begin"}
+    typed = {word[2:] for word in shlex.split(PASTED + TODAY + MORE) if word.startswith("--")}
+    assert typed == {*RWKV_LM_FLAGS, "epoch_begin"}
     found = settings(
         "--pre_ffn=1", "--head_qk=8", "--grad_cp=1", "--wandb=mine", "--precision=tf32", "--data_workers=2"
     )
@@ -87,3 +104,79 @@ def test_epoch_begin_goes_on_in_the_old_folder_as_if_those_epochs_had_passed(tmp
     lines = [line.split() for line in (out / "train_log.txt").read_text().splitlines() if line[0].isdigit()]
     assert [(line[0], line[-1]) for line in lines] == [("0", "0"), ("1", "1"), ("2", "2"), ("3", "0"), ("4", "1")]
     assert "is complete" in fit(*again).out
+
+
+def today(flags="", *more, config="rwkv7-lm.yaml", status=0):
+    np.save("tokens.npy", np.arange(100_100, dtype=np.uint16) % 31)
+    quick = ["--trainer.log_every_n_steps=1", "--loss_plot=null"]
+    return cli("fit", "--config", config, *shlex.split(TODAY + " " + flags), *quick, *more, status=status)
+
+
+def test_todays_flags_reach_their_settings_after_either_recipe():
+    found = yaml.safe_load(cli("fit", "--config=rwkv7-lm.yaml", "--print_config").out)["model"]["init_args"]
+    assert [found[key] for key in ("version", "adam_eps", "weight_decay")] == [7, 1e-18, 0]
+    more = ["--train_stage=0", "--load_model=", "--my_testing=x052", "--print_config"]
+    found = yaml.safe_load(today(MORE, *more, config="rwkv-lm.yaml").out)
+    model = {"version": 5, "n_ffn": 48, "head_size": 8, "weight_decay": 0.001}
+    assert model.items() <= found["model"]["init_args"].items()
+    trainer = {"gradient_clip_val": 0.5, "accumulate_grad_batches": 2, "max_epochs": None, "enable_progress_bar": True}
+    assert trainer.items() <= found["trainer"].items()
+    assert (found["seed_everything"], found["max_tokens"], found["data"]["magic_prime"]) == (7, 100800, 50021)
+
+
+@pytest.mark.parametrize(
+    "flags, words",
+    [
+        ("--dim_att 32", "--dim_att is 32"),
+        ("--my_testing x080", "x070"),
+        ("--micro_bsz 11", "40,320"),
+        ("--train_stage 3", "Run --train_stage 1 first"),
+    ],
+)
+def test_what_cannot_have_its_meaning_is_refused(flags, words, tmp_path):
+    assert words in today(flags, status=2).err
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.slow
+def test_the_prepare_and_run_scripts_work_in_turn(tmp_path):
+    out = tmp_path / "out"
+    today()
+    assert [path.name for path in out.glob("*.pth")] == ["rwkv-init.pth"]
+    initial = (out / "rwkv-init.pth").read_bytes()
+
+    result = today(STAGE_3, "--trainer.max_steps=17")
+    assert "rwkv-init.pth" in result.out
+    assert result.out.count("--head_chunk") == 1
+    assert "16 steps an epoch" in result.out
+    assert "Resuming" in today(STAGE_3).out
+    cosine = [6e-5 + 5.4e-4 * (1 + math.cos(math.pi * step / 17)) / 2 for step in range(18)]
+    assert column(out, "lr")[2:] == pytest.approx(cosine)
+    assert column(out, "tokens")[-1] == 100800
+    final = load(out / "rwkv-final.pth")
+    assert final.settings["version"] == 7
+    torch.testing.assert_close(final.state_dict(), load(out).state_dict(), atol=0, rtol=0)
+    assert (out / "rwkv-init.pth").read_bytes() == initial
+    assert "is complete" in today(STAGE_3).out
+
+    theirs = tmp_path / "theirs"  # As RWKV-LM leaves a folder.
+    theirs.mkdir()
+    for name in ("rwkv-init.pth", "rwkv-0.pth"):
+        shutil.copy(out / name, theirs)
+    assert "theirs/rwkv-0.pth" in today(STAGE_3, "--proj_dir=theirs").out
+    assert column(theirs, "step") == [17, 18, 19, 20]
+    assert column(theirs, "lr") == column(out, "lr")[16:]
+    assert column(theirs, "train/loss")[0] == pytest.approx(column(out, "train/loss")[16], rel=1e-6)
+    assert (theirs / "rwkv-final.pth").is_file()
+
+
+@pytest.mark.slow
+def test_load_partial_keeps_the_initial_values_of_what_the_file_lacks(tmp_path):
+    today("--proj_dir small --random_seed 1")
+    today("--proj_dir fresh --n_layer 3")
+    grown = "--proj_dir grown --n_layer 3 --load_model small/rwkv-init.pth"
+    assert "n_layer 2, not 3" in today(grown, status=2).err
+    today(grown, "--load_partial=1")
+    small, fresh, found = (torch.load(f"{name}/rwkv-init.pth") for name in ("small", "fresh", "grown"))
+    torch.testing.assert_close(found, fresh | small, atol=0, rtol=0)
+    assert not torch.equal(small["emb.weight"], fresh["emb.weight"])

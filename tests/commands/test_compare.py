@@ -1,5 +1,6 @@
 """`compare`, with real training processes."""
 
+import json
 import signal
 import statistics
 import subprocess
@@ -8,6 +9,7 @@ import sys
 import pytest
 
 from lm_modules import load
+from lm_modules.commands import compare
 from tests.commands.tiny import QUICK, write_corpus
 from tests.conftest import ROOT
 from tests.harness import cli, read_rows
@@ -30,7 +32,7 @@ def args(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_runs_share_batches_and_budget_and_resume_after_a_signal(args, tmp_path):
+def test_runs_share_batches_and_budget_and_resume_after_a_signal(args, tmp_path, monkeypatch):
     args += ["--seeds", "1", "2", "--tokens=6400"]
     with subprocess.Popen([sys.executable, ROOT / "cli.py", *args], stderr=subprocess.PIPE, text=True) as process:
         next(line for line in process.stderr if line.startswith("Training"))
@@ -39,6 +41,8 @@ def test_runs_share_batches_and_budget_and_resume_after_a_signal(args, tmp_path)
     assert process.returncode == 128 + signal.SIGTERM
     assert not (tmp_path / "out" / "comparison.md").exists()
 
+    in_a_process = [compare._fit]  # The first run has a process of its own, and the others spare the imports.
+    monkeypatch.setattr(compare, "_fit", lambda argv: in_a_process.pop()(argv) if in_a_process else cli("fit", *argv))
     result = cli(*args)
     folders = {name: [tmp_path / "out" / name / f"seed-{seed}" for seed in (1, 2)] for name in "ab"}
     assert "RESUMED" in (folders["a"][0] / "train_log.txt").read_text()
@@ -63,3 +67,29 @@ def test_a_mistake_in_any_config_stops_it_before_the_first_run(args, tmp_path):
     assert "n_embd (30)" in cli(*args, status=2).err
     assert not (tmp_path / "out").exists()
     assert "same file name" in cli("compare", "--configs", "a.yaml", "a.yaml", "--run_dir=out", status=2).err
+
+
+@pytest.mark.slow
+def test_a_sweep_trains_every_combination_on_the_same_tokens(args, tmp_path, monkeypatch):
+    monkeypatch.setattr("lm_modules.commands.compare._fit", lambda argv: cli("fit", *argv))  # In this process.
+    sweeps = ["--sweep", "lr.init", "1e-3", "1e-2", "--sweep", "data.micro_bsz", "4", "8"]
+    args = [word for word in args if word != "b.yaml"] + [*sweeps, "--tokens=2.56e2"]
+    names = [line.split("|")[1].strip() for line in cli(*args).out.splitlines() if line.startswith("| a")]
+    assert names == [f"a lr.init={rate} data.micro_bsz={batch}" for rate in ("1e-3", "1e-2") for batch in (4, 8)]
+    for rate, batch in (("1e-3", 4), ("1e-2", 8)):
+        folder = tmp_path / f"out/a/lr.init={rate}/data.micro_bsz={batch}/seed-42"
+        rows = read_rows(folder, "train/loss")
+        assert (rows[0]["lr"], rows[-1]["tokens"], len(rows)) == (float(rate), 256, 16 // batch)
+
+    with (folder / "metrics.jsonl").open("a") as file:
+        file.writelines(json.dumps({"step": 2, "benchmark/quiz/acc": score}) + "\n" for score in (0.25, 0.75))
+    table = [line.strip("| ").split("|") for line in cli(*args).out.splitlines() if line.startswith("|")]
+    assert (table[0][-1].strip(), table[-1][-1].strip()) == ("quiz acc", "0.7500")
+
+
+@pytest.mark.parametrize(
+    "sweep, words",
+    [(["lr.init"], "and then its values"), (["max_tokens", "1", "2"], "--tokens"), (["lr.nit", "1"], "--lr.init")],
+)
+def test_a_sweep_that_cannot_work_is_refused(args, sweep, words):
+    assert words in cli(*args, "--sweep", *sweep, status=2).err

@@ -1,13 +1,25 @@
 """Config files: the bundled ones, layering, and the forms in which people save them."""
 
+import inspect
+import re
 import subprocess
 import sys
+from typing import get_args
 
 import pytest
 import yaml
 
-from lm_modules.commands.config_files import bundled_names, parse_yaml, read_config
+from lm_modules import LanguageModel, TokenData
+from lm_modules.callbacks.errors import SettingError
+from lm_modules.commands.run.config_files import bundled_names, parse_yaml, read_config
+from lm_modules.commands.run.model_choice import model_classes
+from lm_modules.commands.run.program import Program
+from lm_modules.commands.run.setting_names import CALLBACKS, setting_types
+from lm_modules.commands.run.trainer_settings import check_ranges
 from lm_modules.errors import UserError
+from lm_modules.models.filling import empty
+from lm_modules.strategies.layout import read_layout
+from tests.commands.tiny import write_corpus
 from tests.conftest import ROOT
 from tests.harness import cli
 
@@ -23,7 +35,7 @@ def test_every_bundled_config_loads_and_opens_with_a_comment(name):
     file = read_config(name)
     assert file.header
     # An overlay needs a recipe under it, and pretrained weights would be a download.
-    found = settings("--config=llama.yaml", f"--config={name}", "--weights=null")
+    found = settings("--config=rwkv7.yaml", f"--config={name}", "--weights=null")
     for key, value in file.settings.get("data", {}).items():
         assert str(found["data"][key]) == str(value)
     assert file.settings.get("model", {}).get("init_args", {}).items() <= found["model"]["init_args"].items()
@@ -36,6 +48,11 @@ def test_files_layer_and_flags_come_last(tmp_path):
     assert [found["lr"][key] for key in ("init", "final", "decay")] == [1e-2, 0, "cosine"]
     assert found["file_log"] is None
     assert found["wandb_log"] is not None
+
+
+def test_a_trial_of_a_wandb_sweep_logs_to_wandb(monkeypatch):
+    monkeypatch.setenv("WANDB_SWEEP_ID", "abc123")
+    assert settings("--config=rwkv.yaml")["wandb_log"] is not None
 
 
 def test_a_section_left_blank_turns_nothing_off(tmp_path):
@@ -89,6 +106,91 @@ def test_an_unknown_key_is_named_with_its_file(tmp_path, text, key):
     assert f"a.yaml: There is no setting {key}." in error
 
 
+def test_all_unknown_settings_are_named_at_once_each_with_the_nearest(tmp_path):
+    (tmp_path / "a.yaml").write_text("data: {ctxlen: 8}")
+    nearest = {
+        "max_steps": "trainer.max_steps",
+        "model.n_layers": "model.n_layer",
+        "lr.warmup": "lr.warmup_steps",
+        "head_size_a": "head_size",
+        "learning_rate": "lr.init",
+    }
+    flags = [f"--{name}=1" for name in nearest]
+    lines = cli("fit", "--config=rwkv.yaml", "--config", tmp_path / "a.yaml", *flags, status=2).err.splitlines()
+    assert lines[0].endswith("a.yaml: There is no setting data.ctxlen. The nearest is data.ctx_len.")
+    assert [line.strip() for line in lines[1:]] == [
+        f"There is no setting {name}. The nearest is --{other}." for name, other in nearest.items()
+    ]
+
+
+def test_a_count_may_be_typed_as_a_power_of_ten_and_a_name_stays_a_name():
+    found = settings("--config=rwkv.yaml", "--trainer.max_steps=1e4", "--data.val_tokens=2.5e3", "--run_dir=1e4")
+    assert (found["trainer"]["max_steps"], found["data"]["val_tokens"], found["run_dir"]) == (10_000, 2500, "1e4")
+
+
+def test_the_latest_kind_of_length_replaces_the_others(tmp_path):
+    def lengths(*flags):
+        found = settings("--config=rwkv.yaml", "--config", tmp_path / "a.yaml", *flags)
+        return found["trainer"]["max_steps"], found["max_tokens"], found["max_passes"]
+
+    (tmp_path / "a.yaml").write_text("max_tokens: 1e6")
+    assert lengths() == (-1, 1_000_000, None)
+    assert lengths("--trainer.max_steps=5") == (5, None, None)
+    assert lengths("--max_passes=2", "--trainer.max_steps=5") == (5, None, 2)
+
+
+def test_a_file_may_choose_the_optimiser_as_under_lightnings_cli(tmp_path):
+    (tmp_path / "a.yaml").write_text("optimizer: {class_path: torch.optim.SGD, init_args: {lr: 0.5, momentum: 0.9}}")
+    found = settings("--config=rwkv.yaml", "--config", tmp_path / "a.yaml", "--optimizer.init_args.nesterov=true")
+    assert found["model"]["init_args"]["optimizer"]["init_args"] == {"momentum": 0.9, "nesterov": True}
+    assert found["lr"]["init"] == 0.5
+
+
+def test_every_number_has_a_range(tmp_path):
+    """No count, size or rate makes sense at -2. Parsing takes long, so each goes straight to the part that takes it."""
+    config = Program("fit", ["--config=rwkv.yaml"], weights_of=lambda program: None).config
+    corpus = write_corpus(tmp_path / "words.txt")
+
+    def give(name):
+        section, _, key = name.rpartition(".")
+        if section == "data":
+            TokenData(corpus, **{"ctx_len": 16, key: -2}).open()
+        elif section in CALLBACKS:
+            CALLBACKS[section](**{key: -2}, **({"tasks": "none"} if section == "benchmarks" else {}))
+        elif section in model_classes():
+            with empty():
+                model_classes()[section](**{"vocab_size": 8, "n_layer": 1, key: -2})
+        else:
+            changed = config.clone()
+            changed[name] = -2
+            check_ranges(changed)
+            read_layout(vars(changed.trainer))
+
+    types = setting_types("fit")
+    for name in ("RWKV", "LLaMA", "NanoGPT"):
+        for base in (LanguageModel, model_classes()[name]):
+            types |= {f"{name}.{key}": item.annotation for key, item in inspect.signature(base).parameters.items()}
+    numbers = [name for name, kind in types.items() if {kind, *get_args(kind)} & {int, float}]
+    numbers = [name for name in numbers if name.partition(".")[2] not in ("seed", "mix", "betas", "ranks", "pre_ffn")]
+    assert len(numbers) > 80
+    taken = []
+    for name in numbers:
+        try:
+            give(name)
+            taken.append(name)
+        except (UserError, SettingError) as error:
+            assert name.rpartition(".")[2] in str(error)
+    assert not taken, " ".join(taken)
+
+
+def test_the_short_help_is_short_and_names_only_real_settings():
+    for command in ("fit", "validate"):
+        text = cli(command, "--help").out
+        assert len(text.splitlines()) < 60
+        named = set(re.findall(r"^  --([\w.]+)", text, re.MULTILINE)) - setting_types(command).keys()
+        assert {name.partition(".")[0] for name in named} <= {"config", "model", "optimizer", "print_config"}
+
+
 def test_bare_help_imports_no_torch():
     result = subprocess.run([sys.executable, "-Ximporttime", ROOT / "cli.py", "--help"], capture_output=True, text=True)
     assert result.returncode == 0
@@ -100,7 +202,9 @@ def test_bare_help_imports_no_torch():
 @pytest.mark.parametrize(
     "args, word",
     [
-        (["fit", "--help"], "--data.ctx_len"),
+        (["fit", "--help"], "--lr.init"),
+        (["fit", "--help", "all"], "--trainer.detect_anomaly"),
+        (["fit", "--data.help"], "--data.val_fraction"),
         (["fit", "--model.help", "RWKV"], "head_qk"),
         (["fit", "--lr.help"], "warmup_steps"),
         (["compare", "--help"], "--seeds"),

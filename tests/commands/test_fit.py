@@ -1,15 +1,20 @@
 """`fit` as a user meets it: files, reruns, refusals and weights."""
 
+import json
 import shutil
 import subprocess
 import sys
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import torch
 import yaml
 
 from lm_modules import load
-from tests.commands.tiny import fit_args, write_corpus
+from lm_modules.data.tokenizers import from_record
+from tests.commands.tiny import QUICK, fit_args, write_corpus
 from tests.conftest import ROOT
 from tests.harness import cli, read_rows
 
@@ -55,6 +60,41 @@ def test_a_run_tells_what_it_does_and_where_its_files_are(finished):
     names = {path.name for path in folder.rglob("*")}
     assert names >= {"config.yaml", "train_log.txt", "llama-0.pth", "llama-1.pth", "best.ckpt", "step-6.ckpt"}
     assert {"train/bpc", "passes", "lr", "tokens_per_s"} <= set(read_rows(folder, "train/loss")[-1])
+
+
+@pytest.mark.parametrize(
+    ("flags", "has_bf16", "advice"),
+    [
+        (["--model.n_embd=512"], True, "--precision bf16"),
+        (["--model.n_embd=512"], False, None),
+        (["--model.n_embd=512", "--precision=bf16"], True, None),
+        ([], True, None),
+        (["--trainer.accelerator=cuda", "--precision=bf16", "--trainer.max_steps=5000"], False, "--model.compile true"),
+        (["--trainer.accelerator=cuda", "--precision=bf16"], False, None),
+    ],
+)
+def test_the_summary_suggests_only_what_is_clearly_faster(corpus, monkeypatch, flags, has_bf16, advice):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": has_bf16}, raising=False)
+    lines = cli(*fit_args(corpus, *flags, "--dry_run")).out.splitlines()
+    assert [line.partition("try ")[2] for line in lines if line.startswith("Faster")] == ([advice] if advice else [])
+
+
+@pytest.mark.parametrize("optimizer", ["muon", "adamw"])
+def test_the_embedding_and_the_head_learn_at_their_own_rates(corpus, optimizer):
+    """Adam's first update moves a weight by the learning rate, whatever the size of its gradient."""
+    flags = [f"--model.optimizer={optimizer}", "--model.weight_decay=0", "--lr.decay=constant"]
+    for name, rate in {"slow": 0.01, "fast": 0.02}.items():
+        cli(*fit_args(corpus, *flags, f"--lr.init={rate}", f"--run_dir={name}", config="llama-fast.yaml", steps=1))
+    slow, fast = (load(name).network.state_dict() for name in ("slow", "fast"))
+    for name, scale in {"emb.weight": 4, "head.weight": 3, "norm.weight": 1}.items():
+        assert (fast[name] - slow[name]).abs().max().item() == pytest.approx(0.01 * scale, rel=1e-3)
+    cli(*fit_args(corpus, "--config=lora.yaml", "--weights=fast", "--dry_run"))  # The multiples are not inherited.
+
+
+@pytest.mark.slow
+def test_the_program_exits_quietly(corpus):
+    done = subprocess.run([sys.executable, ROOT / "cli.py", *fit_args(corpus, "--dry_run")], capture_output=True)
+    assert (done.returncode, done.stderr) == (0, b"")
 
 
 def test_the_same_command_finds_its_run_and_a_changed_one_starts_afresh(corpus, tmp_path):
@@ -136,6 +176,16 @@ def test_a_config_that_the_user_keeps_in_the_run_folder_is_not_lost(corpus, tmp_
         (["--trainer.accumulate_grad_batches=0"], "accumulate_grad_batches"),
         (["--trainer.gradient_clip_algorithm=soft"], "soft"),
         (["--seed_everything=-1"], "seed_everything"),
+        (["--trainer.gradient_clip_val=-1"], "gradient_clip_val must be at least 0"),
+        (["--lr.init=.inf"], "lr.init must be a finite number"),
+        (["--model.ctx_len=8"], "model.ctx_len is 8, below data.ctx_len, 16"),
+        (["--model.objective=dpo"], "--data.pairs true"),
+        (["--lr_scheduler=StepLR"], "no setting lr_scheduler. The learning rate follows"),
+        (["--lr=1e-3"], "--lr.init"),
+        (["--model.n_embd=1e6", "--model.n_head=1000"], "Lower model.n_embd"),
+        (["--model.n_embd=1e12"], "model.n_embd 1,000,000,000,000"),
+        (["--model.n_layer=100000", "--dry_run"], "100,000 layers make"),
+        (["--data.micro_bsz=1e10"], "Lower data.micro_bsz"),
         (["--run_dir"], "--run_dir needs a value"),
         (["--lr.init", "1", "2"], "2 belongs to no option"),
     ],
@@ -145,6 +195,72 @@ def test_a_mistake_gets_one_line_before_anything_is_written(corpus, tmp_path, fl
     assert words in error
     assert error.count("\n") == 1
     assert not list(tmp_path.iterdir())
+
+
+def test_an_allocators_failure_gets_the_sizes(corpus, monkeypatch):
+    monkeypatch.setattr("lm_modules.LLaMA.loss", lambda self, batch: torch.empty(2**60, dtype=torch.uint8))
+    error = cli(*fit_args(corpus), status=1).err.splitlines()[-1]
+    assert "micro-batches of 4 × 16 tokens. Lower data.micro_bsz" in error
+
+
+@pytest.mark.slow
+def test_a_length_in_tokens_replaces_the_recipes_and_outlasts_a_change_of_batch(corpus, tmp_path):
+    args = [word for word in fit_args(corpus, "--run_dir=run") if "max_steps" not in str(word)]
+    assert "16 steps in all: 1,024 tokens" in cli(*args, "--max_tokens=1e3", "--dry_run").out
+    cli(*args, "--max_tokens=640", "--trainer.max_steps=4")
+    assert "7 steps in all: 640 tokens" in cli(*args, "--max_tokens=640", "--data.micro_bsz=8").out
+    last = read_rows(tmp_path / "run", "train/loss")[-1]
+    assert (last["step"], last["tokens"], last["lr"]) == (7, 640, pytest.approx(2e-4))
+    assert "is complete" in cli("fit", "--config=run/config.yaml").out
+
+
+@pytest.mark.slow
+def test_a_length_in_passes_ends_with_the_update_that_reaches_it(corpus, tmp_path):
+    result = cli(*fit_args(corpus, "--run_dir=run", "--max_passes=0.5", "--data.epoch_steps=99", steps=-1))
+    passes = [row["passes"] for row in read_rows(tmp_path / "run", "passes")]
+    assert passes[-2] < 0.5 <= passes[-1]
+    assert f"{passes[-1]:.2f} passes" in result.out
+
+
+@pytest.mark.slow
+def test_no_key_in_a_url_reaches_the_output_or_the_folder(corpus, tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(QuietHandler, directory=corpus.parent)) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}/words.txt?X-Amz-Signature=hunter2"
+        try:
+            result = cli(*fit_args(url, "--run_dir=run", "--trainer.logger=true", steps=1))
+            assert "Give --data.path again" in cli("fit", "--config=run/config.yaml", status=2).err
+            assert "is complete" in cli("fit", "--config=run/config.yaml", "--data.path", url).out
+        finally:
+            server.shutdown()
+    assert "hunter2" not in result.out + result.err
+    assert [path for path, content in contents(tmp_path).items() if b"hunter2" in content] == []
+
+
+class QuietHandler(SimpleHTTPRequestHandler):
+    def log_message(self, *args):
+        pass
+
+
+@pytest.mark.slow
+def test_added_tokens_reach_the_tokenizer_and_the_vocabulary(corpus, old, tmp_path):
+    for name, start in {"fresh": ["--data.tokenizer=byte"], "tuned": ["--weights", old]}.items():
+        size = 256 if name == "fresh" else load(old).vocab_size
+        cli(*fit_args(corpus, "--model.added_tokens=[quick, lazy]", "--run_dir", name, *start, steps=1))
+        model = load(name)
+        assert model.vocab_size == size + 2
+        assert list(from_record(model.tokenizer_record).encode("lazy quick"))[::2] == [size + 1, size]
+        scored = json.loads(cli("validate", "--weights", name, "--trainer.accelerator=cpu").out.splitlines()[-1])
+        assert scored["val/loss"] == pytest.approx(read_rows(tmp_path / name, "val/loss")[-1]["val/loss"], abs=1e-6)
+
+
+@pytest.mark.slow
+def test_the_closing_sample_of_a_run_on_chats_ends_with_the_answer(tmp_path):
+    chat = {"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes"}]}
+    (tmp_path / "chats.jsonl").write_text((json.dumps(chat) + "\n") * 40)
+    flags = ["--data.tokenizer=byte", "--data.ctx_len=32", "--lr.init=3e-2", "--data.epoch_steps=30"]
+    output = cli(*fit_args("chats.jsonl", *flags, steps=30)).out
+    assert output.partition("Sample:\n")[2].partition("Files are in")[0].strip().endswith("Assistant: Yes")
 
 
 def test_a_recipe_without_data_says_where_to_get_it():
@@ -172,9 +288,8 @@ def test_weights_outrank_a_recipe_but_not_a_flag(corpus, old, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("config", ["rwkv.yaml", "llama.yaml", "nanogpt.yaml"])
-def test_a_quick_start_recipe_learns_and_prints_no_warning(config, tmp_path):
-    command = [sys.executable, ROOT / "cli.py", "fit", "--config", config, "--trainer.max_steps=60"]
+def test_the_quick_start_learns_and_prints_no_warning(tmp_path):
+    command = [sys.executable, ROOT / "cli.py", "fit", "--config", "rwkv.yaml", "--trainer.max_steps=60"]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert "Python reference manual" in result.stdout
@@ -188,9 +303,7 @@ _BAR = ("Training:", "Scoring:", "Step ", "\x1b[A")
 
 
 @pytest.mark.slow
-def test_nanogpts_recipe_reaches_its_loss(shared, tmp_path):
-    corpus = shared / "data" / "tinyshakespeare.txt"
-    cli("fit", "--config=nanogpt-shakespeare.yaml", "--data.path", corpus, "--run_dir=run", "--trainer.accelerator=cpu")
-    last = read_rows(tmp_path / "run", "val/loss")[-1]
-    assert last["step"] == 2000
-    assert last["val/loss"] <= 1.93
+@pytest.mark.parametrize("config", ["llama.yaml", "nanogpt.yaml"])
+def test_the_other_quick_starts_learn(config, tmp_path):
+    cli("fit", "--config", config, "--trainer.max_steps=60", "--data.val_tokens=4000", "--run_dir=run", *QUICK[:1])
+    assert read_rows(tmp_path / "run", "val/loss")[-1]["val/loss"] < 3.0

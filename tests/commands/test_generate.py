@@ -1,10 +1,18 @@
+import io
+import json
+import sys
+
 import pytest
 import torch
 
+from lm_modules import load
 from lm_modules.commands import generate as command
-from lm_modules.models import generation
+from lm_modules.commands.main import main
+from lm_modules.inference import generation
+from lm_modules.inference.text import stream
 from lm_modules.models.llama.mapping import to_lit_llama
 from tests.harness import cli
+from tests.inference.local import OVER, network, save_chat_model, script
 from tests.weights import tiny
 
 
@@ -68,6 +76,10 @@ def test_a_file_without_tokenizer_or_heads(tmp_path):
     [
         (["--prompt", "Q"], "'Q'"),
         (["--top_p", 2], "top_p must be"),
+        (["--stop"], "--stop needs a text"),
+        (["--prompt", "a", "--prompts", "file"], "not both"),
+        (["--prompts", "absent.jsonl"], "absent.jsonl"),
+        (["--state", "absent.pth"], "no state file absent.pth"),
         (["--tokenizer", "byte"], "tokenizer of its own"),
         (["--device", "abacus"], "no device 'abacus'"),
         (["--model.n_layer", 3], "n_layer 2, not 3"),
@@ -78,3 +90,102 @@ def test_mistakes_get_one_line_and_no_text(checkpoint, flags, message):
     result = generate(checkpoint, *flags, status=2)
     assert message in result.err
     assert (result.out, result.err.count("\n")) == ("", 1)
+
+
+@pytest.mark.parametrize(
+    ("stops", "text"), [(["no", "1.50"], "a "), (["1.50", "null"], "a no "), (["[x]", "\n"], "a no 1.50")]
+)
+def test_every_stop_string_counts_as_typed(checkpoint, monkeypatch, stops, text):
+    script(monkeypatch, [tiny.CHARS.index(char) for char in "a no 1.50\nb"])
+    assert generate(checkpoint, *(word for stop in stops for word in ("--stop", stop))).out == text
+
+
+def test_a_backslash_in_a_stop_string_gets_a_warning(checkpoint):
+    with pytest.warns(UserWarning, match="For a line break"):
+        generate(checkpoint, "--stop", r"\n", "--max_tokens", 0)
+
+
+@pytest.fixture(scope="module")
+def chat_model(tmp_path_factory):
+    return save_chat_model(tmp_path_factory.mktemp("chat"), eos_token_id=[1, OVER], do_sample=True, top_k=1)
+
+
+def test_the_folders_generation_settings_are_the_defaults(chat_model):
+    def text(*flags):
+        return generate(chat_model, "--prompt", "the fox", "--max_tokens", 9, "--seed", 0, *flags).out
+
+    assert text() == text("--temperature", 0) != text("--temperature", 1)
+    assert text("--prompt", "<s>the fox") == text()
+
+
+def test_a_cp1252_stdout_gets_text(chat_model, tmp_path, monkeypatch):
+    def printed(*flags):
+        monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "cp1252"))
+        assert main(["generate", "--weights", str(chat_model), "--max_tokens=0", *flags]) == 0
+        return sys.stdout.buffer.getvalue()
+
+    assert printed("--prompt", "café 中") == b"caf\xe9 \\u4e2d"
+    (tmp_path / "prompts.txt").write_text("café 😀", encoding="utf-8")
+    assert json.loads(printed("--prompts", str(tmp_path / "prompts.txt")))["prompt"] == "café 😀"
+
+
+ASKED = [{"role": "user", "content": "the fox"}]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "prompts"),
+    [
+        ("a.txt", "\ufeffthe fox\r\n\r\n a, dog \r\n", ["the fox", " a, dog "]),
+        ("a.csv", 'id,prompt\n1,the fox\n2,"a, dog"\n', ["the fox", "a, dog"]),
+        ("a.json", '["the fox", "a dog"]', ["the fox", "a dog"]),
+        (
+            "a.jsonl",
+            [{"id": 7, "prompt": "the lazy dog"}, {"prompt": ASKED}, {"text": "a"}],
+            ["the lazy dog", ASKED, "a"],
+        ),
+        ("a.jsonl", [{"messages": [*ASKED, {"role": "assistant", "content": "jumps"}]}], [ASKED]),
+        ("a.jsonl", [{"conversations": [{"from": "human", "value": "the fox"}]}], [ASKED]),
+        ("a.jsonl", [{"instruction": "the fox", "input": "", "output": "jumps"}], [ASKED]),
+        ("a.jsonl", [{"system": "a", "messages": ASKED}], [[{"role": "system", "content": "a"}, *ASKED]]),
+    ],
+)
+def test_a_file_of_prompts_gives_each_record_its_completion(chat_model, tmp_path, name, content, prompts):
+    records = content if isinstance(content, list) else [{}] * len(prompts)
+    (tmp_path / name).write_bytes(
+        (content if isinstance(content, str) else "\n".join(map(json.dumps, content))).encode()
+    )
+    out = generate(chat_model, "--prompts", tmp_path / name, "--max_tokens", 6, "--batch_size", 2, "--top_k", 1).out
+    model = load(chat_model)
+    for line, record, prompt in zip(out.removesuffix("\n").split("\n"), records, prompts, strict=True):
+        assert (
+            json.loads(line).items()
+            >= (record | {"completion": "".join(stream(model, prompt, max_tokens=6, top_k=1))}).items()
+        )
+
+
+def test_a_records_own_completion_is_kept(checkpoint, tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"prompt": "a", "completion": "b"}')
+    out = generate(checkpoint, "--prompts", tmp_path / "a.jsonl", "--max_tokens", 0).out
+    assert json.loads(out) == {"prompt": "a", "completion": "", "reference": "b"}
+
+
+@pytest.mark.parametrize(
+    ("record", "message"),
+    [('{"prompt": "Q"}', "'Q'"), ('{"question": "a"}', "question"), ("{", "broken JSON"), ("3", "prompt")],
+)
+def test_a_bad_record_is_found_before_any_text(checkpoint, tmp_path, record, message):
+    (tmp_path / "a.jsonl").write_text('{"prompt": "a"}\n' + record)
+    result = generate(checkpoint, "--prompts", tmp_path / "a.jsonl", status=2)
+    assert message in result.err and "a.jsonl, line 2" in result.err and result.out == ""
+
+
+def test_a_state_file_starts_every_prompt(tmp_path):
+    model = network("rwkv7")
+    source = tiny.save_checkpoint(model, tmp_path / "a.ckpt")
+    torch.save({f"blocks.{i}.att.time_state": 3 * torch.randn(2, 16, 16) for i in range(2)}, tmp_path / "state.pth")
+    (tmp_path / "prompts.txt").write_text("a\nthe cat\n")
+    flags = ["--temperature", 0, "--max_tokens", 6, "--state", tmp_path / "state.pth"]
+    rows = map(json.loads, generate(source, "--prompts", tmp_path / "prompts.txt", *flags).out.splitlines())
+    for row in rows:
+        text = generate(source, "--prompt", row["prompt"], *flags).out
+        assert row["prompt"] + row["completion"] == text != generate(source, "--prompt", row["prompt"], *flags[:4]).out

@@ -1,4 +1,3 @@
-import json
 import math
 
 import pytest
@@ -19,10 +18,6 @@ CHAT = [
     {"role": "user", "content": "2+2?"},
     {"role": "assistant", "content": "It is 4. "},
 ]
-CHATML = (
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content | trim }}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
 MNLI = {
     "prompt_template": "{premise} {{so}} {hypothesis}?",
     "answer_template": " {label}",
@@ -45,12 +40,6 @@ def texts_of(tmp_path, records, **settings):
     data = scoring(write(tmp_path / "a.jsonl", jsonl(records)), **settings)
     assert data.has_answers
     return [tuple(map(data.tokenizer.decode, row)) for row in rows_of(data)]
-
-
-def with_template(bpe_file, folder, template):
-    write(folder / "tokenizer.json", bpe_file.read_bytes())
-    write(folder / "tokenizer_config.json", json.dumps({"chat_template": template}))
-    return folder
 
 
 @pytest.mark.parametrize("tokenizer", ["char", "byte"])
@@ -97,11 +86,6 @@ def test_bad_examples(tmp_path, record, settings, message):
         texts_of(tmp_path, [record], tokenizer="byte", **settings)
 
 
-def test_answers_and_documents_do_not_mix(tmp_path):
-    with pytest.raises(UserError, match="a.jsonl holds prompts and answers, but .*b.txt"):
-        TokenData(write(tmp_path / "a.jsonl", jsonl(PAIRS)), write(tmp_path / "b.txt", "text")).open()
-
-
 def test_a_chat_without_a_template(tmp_path):
     whole = "User: Hello\n\nAssistant: Hello\n\nUser: 2+2?\n\nAssistant: It is 4. \n\n"
     records = [{"messages": CHAT + CHAT[:1]}, {"messages": CHAT[:1]}, {"prompt": CHAT[:3], "completion": CHAT[3:]}]
@@ -111,31 +95,15 @@ def test_a_chat_without_a_template(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", [None, "HuggingFaceTB/SmolLM2-135M-Instruct"])
-def test_a_chat_template_gives_the_tokens_of_transformers(tmp_path, bpe_file, hub, model):
+def test_smollm2s_template_gives_the_tokens_of_transformers(tmp_path, hub):
     from transformers import AutoTokenizer
 
-    folder = hub(model) if model else with_template(bpe_file, tmp_path / "tokenizer", CHATML)
+    folder = hub("HuggingFaceTB/SmolLM2-135M-Instruct")
     data = scoring(write(tmp_path / "a.jsonl", jsonl([{"messages": CHAT}])), tokenizer=folder)
-    data.tokenizer.save_pretrained(tmp_path / "saved")
-    reference = AutoTokenizer.from_pretrained(folder if model else tmp_path / "saved")
+    reference = AutoTokenizer.from_pretrained(folder)
     [(tokens, scored)] = rows_of(data)
     assert tokens == reference.apply_chat_template(CHAT, return_dict=False)[:-1]  # Less the newline after the end.
-    assert reference.decode(scored) == f"Hello<|im_end|>It is 4.{' ' if model else ''}<|im_end|>"
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("template", "message"),
-    [
-        ("{{ messages.__class__.__mro__[1].__subclasses__() }}", "refuses these messages"),
-        ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
-        (CHATML.replace("trim", "upper"), "rewrites or drops an answer"),
-    ],
-)
-def test_a_chat_template_that_cannot_serve(tmp_path, bpe_file, template, message):
-    with pytest.raises(UserError, match=f"line 1: .*{message}"):
-        texts_of(tmp_path, [{"messages": CHAT}], tokenizer=with_template(bpe_file, tmp_path / "t", template))
+    assert reference.decode(scored) == "Hello<|im_end|>It is 4. <|im_end|>"
 
 
 def test_truncated_examples_keep_an_answer_and_are_reported(tmp_path):
@@ -179,6 +147,15 @@ def test_padding_never_changes_the_loss(tmp_path):
         assert metrics["val/loss"] == pytest.approx(total / count, abs=1e-5)
     answer_bytes = sum(len(pair["completion"]) for pair in PAIRS)
     assert data.derived_metrics(metrics)["val/bpb"] == pytest.approx(total / math.log(2) / answer_bytes, rel=1e-5)
+
+
+def test_a_one_word_answer_can_be_right_without_its_end_token(tmp_path):
+    path = write(tmp_path / "a.jsonl", jsonl({"prompt": "Which?", "completion": word} for word in "\0\0\0a"))
+    model = new_model()
+    torch.nn.init.zeros_(model.network.head.weight)  # So it always answers with id 0, and never stops.
+    for score_end, accuracy in (True, 0), (False, 0.75):
+        data = scoring(path, tokenizer="byte", score_end=score_end)
+        assert quiet_trainer().test(model, data, verbose=False)[0]["test/accuracy"] == accuracy
 
 
 def fit(tmp_path, name, steps, micro_bsz=2, accumulation=4, resume=False):

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from lm_modules.data.loader import Position, TrainLoader
+from lm_modules.data.batches.loader import Position, TrainLoader
 from lm_modules.errors import UserError
 
 

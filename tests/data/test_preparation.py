@@ -13,8 +13,11 @@ import pytest
 import yaml
 
 from lm_modules import TokenData
-from lm_modules.data import binidx, cache, encoding, preparation, workers
-from lm_modules.data.vocabularies.world import WorldTokenizer
+from lm_modules.data.batches import preparation
+from lm_modules.data.examples import encoder as encoding
+from lm_modules.data.files import binidx, cache
+from lm_modules.data.tokenizers import workers
+from lm_modules.data.tokenizers.world import WorldTokenizer
 from lm_modules.errors import UserError
 from tests.conftest import ROOT
 from tests.harness import cli, read_rows
@@ -150,7 +153,8 @@ def test_a_killed_preparation_leaves_nothing_that_looks_whole(tmp_path, manual, 
     path = write(tmp_path / "a.txt", manual * 8)
     script = """
 import os, sys
-from lm_modules.data import corpus, encoding
+from lm_modules.data.batches import corpus
+from lm_modules.data.examples import encoder as encoding
 whole = encoding.Encoder.documents
 def dying(*args, **kwargs):
     yield next(whole(*args, **kwargs))
@@ -210,7 +214,7 @@ def test_a_failed_download_is_not_kept(server):
     with pytest.raises(UserError, match=r"Cannot download \S+/a.txt: .*404"):
         scoring(url)
     server.files["/a.txt"], server.cut = b"some text", 2
-    with pytest.raises(UserError, match="ended at byte 7 of 9"):
+    with pytest.raises(UserError, match=r"Cannot download \S+/a.txt: .*not completed"):
         scoring(url)
     server.cut = 0
     assert text_of(url) == "some text" and "secret" not in scoring(url).describe()

@@ -6,7 +6,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from lm_modules.data import formats, records
+from lm_modules.data.files import formats, records
 from lm_modules.errors import UserError
 
 from .files import jsonl, scoring, text_of, write

@@ -9,8 +9,9 @@ import pytest
 import zstandard
 
 from lm_modules import TokenData
-from lm_modules.data.text import decode_blocks, decode_text
+from lm_modules.data.files.text import decode_blocks, decode_text
 from lm_modules.errors import UserError
+from tests.harness import cli
 
 from .files import scoring, served, text_of, tokens_of, write, write_numpy, zipf_tokens
 
@@ -149,7 +150,7 @@ def test_what_is_not_a_corpus(tmp_path, content, message):
         ({"path": None}, "--data.path"),
         ({"path": "nowhere.txt"}, "no file or folder .*nowhere.txt"),
         ({"path": "nowhere/*.txt"}, "No data file matches"),
-        ({"format": "csv"}, "Choose from auto"),
+        ({"format": "xlsx"}, "Choose from auto"),
         ({"format": "binidx"}, "no index"),
         ({"encoding": "rot13"}, "data.encoding"),
         ({"tokenizer": "nowhere/tokenizer.json"}, "no file nowhere"),
@@ -172,3 +173,47 @@ def test_text_beside_tokens_needs_their_tokenizer(tmp_path):
     assert tokens_of(paths, tokenizer="byte") == [97, 98, 7, 8]
     with pytest.raises(UserError, match="both text and token files"):
         scoring(paths)
+
+
+@pytest.mark.parametrize("name", ["b.txt", "b.jsonl"])
+def test_utf8_beside_another_encoding_is_named_and_not_garbled(tmp_path, name):
+    write(tmp_path / "a.txt", "café ".encode("cp1252"))
+    write(tmp_path / "ascii.txt", "and ")
+    text = "x" * 70_000 + "thé"
+    content = text if name == "b.txt" else f'{{"text": "{text}"}}'
+    write(tmp_path / name, content)
+    with pytest.raises(UserError, match=rf"{name} is UTF-8, which data.encoding \(cp1252\) would garble"):
+        scoring(tmp_path, encoding="cp1252")
+    write(tmp_path / name, "\ufeff" + content)
+    assert text_of(tmp_path, encoding="cp1252").rstrip() == f"café and {text}"
+
+
+def test_a_folder_says_how_much_it_leaves_out_and_what_takes_that(tmp_path):
+    for name, content in {"a.py": "a" * 2000, "sub/b.py": "b" * 1000, "c.cfg": "c", "notes.txt": "notes"}.items():
+        write(tmp_path / name, content)
+    with pytest.warns(UserWarning, match=r"3 file\(s\) .* left out \(3.00kB\), and 1 read \(5.00B\)") as warned:
+        assert text_of(tmp_path) == "notes"
+    assert text_of(str(warned[0].message).split("'")[1]) == "a" * 2000 + "b" * 1000
+
+
+@pytest.mark.parametrize("name", [".", "**/*"])
+@pytest.mark.parametrize("corpus", ["a.txt", "a.py"])
+def test_what_runs_write_is_never_corpus(tmp_path, monkeypatch, recwarn, name, corpus):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("LM_MODULES_CACHE", "cache")
+    write(tmp_path / corpus, "the corpus")
+    own = ["run.json", "config.yaml", "metrics.jsonl", "train_log.txt", "gpt.json", "gpt-1.pth", "earlier-1/run.json"]
+    own.append("checkpoints/step-1.ckpt/manifest.json")
+    others = ["runs/both/comparison.md", "runs/both/comparison.png", "wandb/run/files/requirements.txt", "nohup.out"]
+    for file in [*own, *others, *(f"runs/a/{file}" for file in [*own, "samples.txt"])]:
+        write(tmp_path / file, "{}")
+    scoring("builtin", tokenizer="byte")
+    assert text_of(name) == "the corpus" and not recwarn.list
+
+
+@pytest.mark.slow
+def test_a_run_on_the_working_folder_resumes(tmp_path, monkeypatch, manual):
+    monkeypatch.chdir(write(tmp_path / "a.txt", manual[:3000]).parent)
+    command = ["fit", "--config=nanogpt.yaml", "--data.path=.", "--n_layer=1", "--n_embd=16", "--ctx_len=8"]
+    cli(*command, "--trainer.max_steps=2")
+    assert "Resuming from" in cli(*command, "--trainer.max_steps=3").out

@@ -8,8 +8,7 @@ import sentencepiece
 import tokenizers
 
 from lm_modules import TokenData
-from lm_modules.data import pieces
-from lm_modules.data.tokenizers import from_record, open_tokenizer
+from lm_modules.data.tokenizers import from_record, open_tokenizer, pieces
 from lm_modules.errors import UserError
 
 from .files import jsonl, scoring, served, tokens_of, write
@@ -163,3 +162,34 @@ def test_a_tokenizer_must_fit_the_weights(tmp_path):
         adopting(path, None, 65, tokenizer="byte")
     with pytest.raises(UserError, match="other text in data.tokenizer .* weights' tokenizer"):
         adopting(path, {"kind": "world"}, 65536, tokenizer="byte")
+
+
+def test_added_tokens_take_the_next_ids_and_are_kept(kind, tokenizer, tmp_path):
+    size, extended = tokenizer.vocab_size, tokenizer.with_tokens(["<a>", "<a>b"]).with_tokens(["<a>", "<c>"])
+    ids = extended.encode("the<a>b<c><a>")
+    assert ids == [*tokenizer.encode("the"), size + 1, size + 2, size] and extended.vocab_size == size + 3
+    assert extended.decode(ids).strip() == "the<a>b<c><a>" and extended.agrees_with(tokenizer)
+    assert extended.with_tokens(["<c>"]).record() == extended.record()
+    assert from_record(json.loads(json.dumps(extended.record()))).encode("the<a>b<c><a>") == ids
+    if kind != "world":  # Its conversion takes seconds.
+        assert extended.converted()[0].encode("the<a>b<c><a>", add_special_tokens=False).ids == ids
+
+
+def test_a_bpe_is_trained_on_the_training_split(manual, tmp_path):
+    path = write(
+        tmp_path / "a.jsonl", jsonl({"text": t} for t in [*manual[:40_000].split("\n\n"), *["zqzq " * 50] * 5])
+    )
+    data = TokenData(path, tokenizer="bpe:400", ctx_len=16)
+    tokenizer = from_record(data.tokenizer_record)
+    assert data.vocab_size == 400 and tokenizer.decode(tokenizer.encode(TEXT)) == TEXT
+    assert [len(tokenizer.encode(word)) for word in (" the", "zqzq", "<|endoftext|>")] == [1, 4, 1]
+    assert tokenizer.eos_id in served(data.val_dataloader())
+    assert adopting(path, data.tokenizer_record, 400, tokenizer="bpe:400").tokenizer_record == data.tokenizer_record
+    with pytest.raises(UserError, match="bpe:400, a new vocabulary, and the weights"):
+        adopting(path, {"kind": "byte"}, 256, tokenizer="bpe:400")
+
+
+@pytest.mark.parametrize("spec", ["bpe:", "bpe:256", "bpe:8k", "bpe:99999999999"])
+def test_a_bpe_needs_a_size(spec, tmp_path):
+    with pytest.raises(UserError, match="Give a size from 257"):
+        TokenData(write(tmp_path / "a.txt", "words"), tokenizer=spec).open()

@@ -46,7 +46,7 @@ def test_a_checkpoint_of_a_later_format_is_refused():
 
 
 @pytest.mark.parametrize(
-    "setting", [{"vocab_size": 0}, {"ctx_len": 0}, {"betas": (0.9, 1.0)}, {"weight_decay": -1}, {"optimizer": "sgd"}]
+    "setting", [{"vocab_size": 0}, {"ctx_len": 0}, {"betas": (0.9, 1.0)}, {"weight_decay": -1}, {"optimizer": "sdg"}]
 )
 def test_an_impossible_setting_is_named(setting):
     with pytest.raises(UserError, match=next(iter(setting))):

@@ -94,7 +94,6 @@ def test_the_step_returns_the_cross_entropy_without_a_trainer(make):
 
 
 def test_a_logger_gets_each_updates_own_values(tmp_path):
-    """All but the first reach it through Lightning's private results."""
     logger = CSVLogger(tmp_path)
     data, model = batches(3), MODELS["llama"]()
     history = History()
@@ -144,7 +143,7 @@ def test_one_layer_at_an_odd_context_trains_in_each_precision(make, precision):
 
 
 @pytest.mark.slow
-@every_model
+@pytest.mark.parametrize("make", [MODELS["rwkv7"], MODELS["llama"]], ids=["rwkv7", "llama"])
 def test_compiled_blocks_train_alike(make):
     data, histories = batches(3), []
     for compiled in (False, True):

@@ -40,10 +40,16 @@ def make_inputs(op, length, kind="ordinary", batch=2, heads=(2, 16), dtype=torch
     return inputs | {"state": start} if state else inputs
 
 
+def packed(op, lengths, **settings):
+    """Arguments for documents of these lengths in one row, each with a state of its own."""
+    states = make_inputs(op, 1, batch=len(lengths), **settings)["state"]
+    return make_inputs(op, sum(lengths), batch=1, **settings) | {"state": states, "lengths": torch.tensor(lengths)}
+
+
 def results(function, inputs, device="cpu", grad_type=None):
     """Both outputs and every gradient, by name."""
-    leaves = {name: x.to(device, copy=True).requires_grad_() for name, x in inputs.items()}
-    y, state = function(**leaves)
+    leaves = {name: x.to(device, copy=True).requires_grad_() for name, x in inputs.items() if name != "lengths"}
+    y, state = function(**inputs | leaves)
     generator = torch.Generator().manual_seed(1)
     y_grad, state_grad = (torch.randn(x.shape, generator=generator) for x in (y, state))
     grads = y_grad.to(grad_type or y.dtype).to(y), state_grad.to(state)
@@ -55,7 +61,7 @@ def errors(function, op, inputs, device="cpu"):
     """|ours - reference| / |reference| for each result, or |ours| where the reference is zero."""
     ours = results(function, inputs, device)
     assert (ours["y"].dtype, ours["state"].dtype) == (inputs["v"].dtype, torch.float32)
-    exact = {name: x.double() for name, x in inputs.items()}
+    exact = {name: x if name == "lengths" else x.double() for name, x in inputs.items()}
     wanted = results(getattr(reference, op), exact, grad_type=inputs["v"].dtype)
     assert [x.shape for x in ours.values()] == [x.shape for x in wanted.values()]
     return {name: float((ours[name].cpu() - x).norm() / (x.norm() or 1)) for name, x in wanted.items()}

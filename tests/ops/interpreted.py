@@ -4,14 +4,17 @@ import builtins
 import json
 import sys
 import warnings
+from unittest import mock
 
 import torch
 import triton.language as tl
+from torch.utils.checkpoint import checkpoint
 from triton.runtime import Autotuner
 
-from lm_modules.ops import fla, fla_setup
+from lm_modules.ops import dispatch, fla, fla_setup, loss, loss_kernel, opaque
 
-from .accuracy import OPS, errors, make_inputs, results
+from ..models.rwkv.tiny import BATCH, POSITIONS, loss_and_gradients, noisy
+from .accuracy import OPS, errors, make_inputs, packed, results
 
 
 class Counter(int):
@@ -39,6 +42,7 @@ def report(op):
         "decays": make_inputs(op, 37, "decays", **small),
         "keys": make_inputs(op, 37, "keys", **small),
         "repeats": make_inputs(op, 37, "repeats", **small),
+        "documents": packed(op, [3, 18, 1], heads=(1, 16)),
     }
     found = {name: errors(function, op, inputs) for name, inputs in cases.items()}
 
@@ -49,6 +53,85 @@ def report(op):
     compiled = torch.compile(checked, backend="aot_eager", fullgraph=True)
     found["compiled"] = errors(compiled, op, make_inputs(op, 3, **small))
     return found
+
+
+def forward_passes(op):
+    """How often the recurrence runs for one backward pass, and the error of the gradients, in each way to call it."""
+    function, kernels = getattr(fla, op), fla_setup.fla_ops()
+    inputs = make_inputs(op, 3, batch=1, heads=(1, 16))
+
+    def amid_others(**inputs):  # Work on both sides, whose buffers the compiler may reuse.
+        y, state = function(**{name: x + 0 for name, x in inputs.items()})
+        return y * 1, state * 1
+
+    def offloaded(**inputs):
+        """Autograd keeps copies, and the tensors that the kernels saw are overwritten."""
+        inputs = {name: x.clone() for name, x in inputs.items()}
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: x.clone() if x.dtype in copied else x, lambda x: x):
+            outputs = function(**inputs)
+        results = [y.clone() for y in outputs]
+        for x in (*inputs.values(), *outputs):
+            x.data.fill_(torch.nan)
+        return results
+
+    ways = {
+        "plain": function,
+        "compiled": torch.compile(amid_others, backend="aot_eager", fullgraph=True),
+        "checkpointed": lambda **inputs: checkpoint(amid_others, use_reentrant=False, **inputs),
+        "inputs reused": offloaded,
+        "ticket copied": offloaded,
+    }
+    found = {}
+    for name, way in ways.items():
+        copied = [torch.float32, torch.uint8] if name == "ticket copied" else [torch.float32]
+        spy = mock.Mock(side_effect=getattr(kernels, f"r{op}"))
+        with mock.patch.object(fla, "fla_ops", return_value=kernels._replace(**{f"r{op}": spy})):
+            found[name] = [errors(way, op, inputs), spy.call_count, len(opaque._records)]
+    return found
+
+
+def fused_loss():
+    """The Triton kernel's distance from the plain form, alone and within the chunked loss. A row spans three blocks."""
+    torch.manual_seed(0)
+    size = 2 * loss_kernel.BLOCK + 77
+    hidden, weight = torch.randn(7, 8, requires_grad=True), torch.randn(size, 8, requires_grad=True)
+    targets = torch.tensor([0, size - 1, -100, loss_kernel.BLOCK, int((weight @ hidden[4]).argmax()), 5, 6])
+
+    def distance(ours, wanted):
+        return max(((x - y).norm() / y.norm()).item() for x, y in zip(ours, wanted, strict=True))
+
+    def chunked(fused, dtype):
+        with (
+            mock.patch.multiple(loss, _has_triton=lambda x: fused, CPU_CHUNK=4 * size),
+            torch.autocast("cpu", enabled=dtype == torch.bfloat16),
+        ):
+            value = loss.linear_cross_entropy(hidden, weight, targets, 0.05)
+        return value, *torch.autograd.grad(value, (hidden, weight))
+
+    found, ids = {}, targets.clamp(min=0)[:, None]
+    for dtype in (torch.float32, torch.bfloat16):
+        logits = (hidden @ weight.T).detach().to(dtype)
+        exact = logits.double()
+        ours, wanted = loss_kernel.to_gradient(logits, ids, 0.05), loss.to_gradient(exact, ids, 0.05)
+        with mock.patch.object(loss_kernel, "to_gradient", side_effect=loss_kernel.to_gradient) as spy:
+            within = distance(chunked(True, dtype), chunked(False, dtype))
+        found[str(dtype)] = [distance([ours, logits], [wanted, exact]), within, spy.call_count]
+    beyond = loss_kernel.to_gradient(torch.zeros(1, 5), torch.tensor([[5]]), 0.0)
+    return found | {"a target beyond is NaN": bool(beyond.isnan())}
+
+
+def chunked_and_packed(version):
+    """A network's distance on these kernels, in two chunks, from itself on the CPU's, which reads the row at once."""
+    heads = {} if version == "4" else {"head_size": 16, "time_state": True}
+    inputs, targets, positions = (x[:1] for x in (*BATCH, POSITIONS))  # Three documents, and one spans the chunks.
+
+    def found(chunk_len):
+        model = noisy(version, n_layer=1, n_embd=16, chunk_len=chunk_len, **heads)
+        return loss_and_gradients(model, model.network(inputs, targets, positions=positions).loss)
+
+    with mock.patch.object(dispatch, "backend", lambda *_: fla):
+        ours = found(13)
+    return {name: float((ours[name] - x).norm() / x.norm()) for name, x in found(0).items()}
 
 
 if __name__ == "__main__":
@@ -65,6 +148,9 @@ if __name__ == "__main__":
         warnings.filterwarnings("ignore", module="triton.runtime.interpreter|numpy")  # About lanes that are masked.
         warnings.filterwarnings("ignore", "Triton is not supported on current platform")
         found = {op: report(op) for op in OPS}
+        found["passes"] = {op: forward_passes(op) for op in OPS}
+        found["loss"] = fused_loss()
+        found["networks"] = {version: chunked_and_packed(version) for version in "4567"}
         too_fast = results(fla.wkv7, make_inputs("wkv7", 5, "decays", batch=1, heads=(1, 16), floor=-3))
     found["too fast is NaN"] = bool(too_fast["y"].isnan().all())
     print(json.dumps(found | {"candidates": candidates, "warnings": [str(w.message) for w in caught]}))

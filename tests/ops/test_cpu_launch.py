@@ -20,7 +20,7 @@ def check(x):
     return x
 
 x = check(torch.randn(2**18))
-print(gates._squared_relu._compiled.cache_hits)
+print(gates._squared_relu._compiled[torch.float32, torch.float32].cache_hits)
 """
 
 

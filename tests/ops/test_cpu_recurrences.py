@@ -96,7 +96,7 @@ def test_is_a_well_formed_custom_op(op):
     order = {"wkv4": "w u k v state", "wkv6": "r k v w u state", "wkv7": "r w k v a b state"}[op]
     inputs = make_inputs(op, 5, heads=(2, 32))
     torch.library.opcheck(
-        getattr(torch.ops.lm_modules, f"cpu_{op}"), ([inputs[name].requires_grad_() for name in order.split()],)
+        getattr(torch.ops.lm_modules, f"cpu_{op}"), ([inputs[name].requires_grad_() for name in order.split()], None)
     )
 
 

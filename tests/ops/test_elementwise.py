@@ -1,19 +1,23 @@
-"""Each fused kernel against its definition in float64, and the oneDNN layer against torch's."""
+"""Each fused kernel against its definition in float64."""
 
 from functools import partial
 
 import pytest
 import torch
-import torch.nn.functional as F
 
-from lm_modules.ops import elementwise, linear
+from lm_modules.ops import elementwise
 
 B, T, H, N = 3, 37, 3, 64
 C, FLAT, HEADS = H * N, (B, T, H * N), (B, T, H, N)
+STARTS = (torch.arange(B * T).view(B, T) % 9 < 2).float()  # Row 1 opens with one, and row 2 does not.
 CASES = {
     "blend": (lambda *x: elementwise.blend(*x, None), [FLAT, (B, C), (6, C)]),
     "blend of one token": (lambda *x: elementwise.blend(*x, None), [(B, 1, C), (B, C), (1, C)]),
     "blend with offsets": (elementwise.blend, [FLAT, (B, C), (5, C), (5, *FLAT)]),
+    "blend of documents": (
+        lambda *x: elementwise.blend(*x, STARTS),
+        [FLAT, (B, C), (5, C), (5, *FLAT)],
+    ),
     "squared_relu": (elementwise.squared_relu, [FLAT]),
     "sigmoid_gate": (elementwise.sigmoid_gate, [FLAT] * 2),
     "mix_values7": (elementwise.mix_values7, [FLAT] * 3 + [(1, 1, C)]),
@@ -44,12 +48,12 @@ def results(function, inputs):
     return [*outputs, *torch.autograd.grad(outputs, leaves, grads)]
 
 
-def assert_matches(function, definition, inputs):
+def assert_matches(function, definition, inputs, limit=1e-5):
     ours, wanted = results(function, inputs), results(definition, [x.double() for x in inputs])
     assert isinstance(ours[0].grad_fn, torch.autograd.function.BackwardCFunction), "the kernel did not run"
     for index, (x, y) in enumerate(zip(ours, wanted, strict=True)):
         assert x.shape == y.shape
-        assert (x - y).norm() <= 1e-5 * y.norm(), index
+        assert (x - y).norm() <= limit * y.norm(), index
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -58,6 +62,23 @@ def test_kernels_match_their_definitions(name, scale):
     function, shapes = CASES[name]
     inputs = [torch.randn(shape) * (scale if shape[0] == B and shape[1] == T else 1) for shape in shapes]
     assert_matches(function, function, inputs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
+def test_kernels_take_bfloat16_activations_beside_float32_parameters(name):
+    function, shapes = CASES[name]
+    inputs = [torch.randn(shape).to(torch.bfloat16 if shape[-3:] in (FLAT, HEADS[1:]) else None) for shape in shapes]
+    assert_matches(function, function, inputs, torch.finfo(torch.bfloat16).eps)
+
+
+def test_under_autocast_a_blend_is_rounded_as_torch_rounds():
+    x = torch.randn(1, 500, 32)
+    x[0, :, 0] = (torch.arange(500) + 256).float()  # Ties.
+    x[0, -1, 1:3] = torch.tensor([0x7FFFFFFF, 0x7F7FFFFF], dtype=torch.int32).view(torch.float32)  # NaN; the largest.
+    with torch.autocast("cpu", torch.bfloat16):
+        (y,) = elementwise.blend(x, torch.zeros(1, 32), torch.zeros(1, 32), None)
+    torch.testing.assert_close(y, x.bfloat16(), rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("size", [32, 64, 96, 128])
@@ -95,18 +116,3 @@ def test_a_kernel_never_reads_past_a_tensor(name):
         ]
         with pytest.raises(ValueError, match="do not belong"):
             function(*inputs)
-
-
-@pytest.mark.parametrize("bias", [False, True])
-@pytest.mark.parametrize("rows", [(1, 1), (3, 47)])
-def test_the_onednn_layer_is_a_linear_layer(bias, rows, monkeypatch):
-    monkeypatch.setattr(linear, "onednn_is_faster", torch.backends.mkldnn.is_available)
-    layer = linear.Linear(300, 900, bias)
-    names = [name for name, _ in layer.named_parameters()]
-
-    def call(x, *weights):
-        return torch.func.functional_call(layer, dict(zip(names, weights, strict=True)), x)
-
-    assert_matches(call, F.linear, [torch.randn(300, *rows).permute(1, 2, 0), *layer.parameters()])
-    with torch.autocast("cpu", torch.bfloat16):
-        assert layer(torch.randn(333, 300)).dtype == torch.bfloat16

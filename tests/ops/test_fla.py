@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from lm_modules.ops import chunked, dispatch, fla, fla_setup
 
 from ..conftest import ROOT
-from .accuracy import OPS, assert_within, errors, make_inputs, results
+from .accuracy import OPS, assert_within, errors, make_inputs, packed, results
 
 CPU = torch.device("cpu")
 HEADS = (2, 64)  # Triton compiles anew for each shape of heads. The models of test_gpu.py have this one too.
@@ -29,10 +29,30 @@ def interpreted():
 
 @pytest.mark.slow
 class TestInterpreted:
-    @pytest.mark.parametrize("case", ["odd", "one token", "decays", "keys", "repeats", "compiled"])
+    @pytest.mark.parametrize("case", ["odd", "one token", "decays", "keys", "repeats", "documents", "compiled"])
     @pytest.mark.parametrize("op", OPS)
     def test_matches_the_reference(self, interpreted, op, case):
         assert_within(interpreted[op][case], 1e-4 if (op, case) == ("wkv4", "keys") else 1e-5)
+
+    @pytest.mark.parametrize("version", "4567")
+    def test_chunks_and_packing_change_no_loss_or_gradient(self, interpreted, version):
+        assert_within(interpreted["networks"][version], 1e-5)
+
+    @pytest.mark.parametrize("op", OPS)
+    def test_the_recurrence_runs_forward_once_unless_its_record_is_dropped(self, interpreted, op):
+        wanted = {"plain": 1, "compiled": 1, "inputs reused": 1, "checkpointed": 2, "ticket copied": 2}
+        for way, passes in wanted.items():
+            found, calls, records_left = interpreted["passes"][op][way]
+            assert (calls, records_left) == (passes, 0), way
+            assert_within(found, 1e-5)
+
+    def test_the_kernel_of_the_loss(self, interpreted):
+        found = interpreted["loss"]
+        for dtype, limit in (torch.float32, 1e-6), (torch.bfloat16, torch.finfo(torch.bfloat16).eps):
+            alone, within, calls = found[str(dtype)]
+            assert max(alone, within) < limit
+            assert calls == 3  # The first-use check and two chunks.
+        assert found["a target beyond is NaN"]
 
     def test_a_decay_beyond_the_kernels_range_is_never_silent(self, interpreted):
         assert interpreted["too fast is NaN"]
@@ -52,8 +72,8 @@ def unchecked():
     fla._usable.cache_clear()
 
 
-def wrong_gradient(r, k, v, w, u, state):
-    return chunked.wkv6(r, k, v, w, 1.01 * u - 0.01 * u.detach(), state)
+def wrong_gradient(r, k, v, w, u, state, lengths):
+    return chunked.wkv6(r, k, v, w, 1.01 * u - 0.01 * u.detach(), state, lengths)
 
 
 def not_a_number(*inputs):
@@ -69,6 +89,17 @@ class TestFirstUse:
         with pytest.warns(UserWarning, match="wkv6 kernel is not usable.*differ from the reference") as caught:
             assert [fla.usable("wkv6", CPU), fla.usable("wkv6", CPU)] == [False, False]
         assert len(caught) == 1
+
+    def test_documents_are_checked_apart(self, monkeypatch):
+        def leaking(*inputs):
+            *inputs, state, lengths = inputs
+            y, last = chunked.wkv6(*inputs, state[:1])
+            return y, last + state - state[:1]
+
+        monkeypatch.setattr(fla, "wkv6", leaking)
+        assert fla.usable("wkv6", CPU, heads=(1, 8))
+        with pytest.warns(UserWarning, match="differ from the reference"):
+            assert not fla.usable("wkv6", CPU, heads=(1, 8), packed=True)
 
     def test_a_missing_package_is_named(self, monkeypatch):
         monkeypatch.setitem(sys.modules, "fla.ops.rwkv4", None)
@@ -117,6 +148,11 @@ class TestOnCuda:
             found = errors(getattr(fla, op), op, inputs, "cuda")
             print(op, dtype, length, kind, f"{max(found.values()):.1e}")
             assert_within(found, limit(op, dtype, length, kind))
+
+    @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+    def test_documents(self, op, dtype):
+        inputs = packed(op, [3, 130, 1, 64, 17], heads=HEADS, dtype=dtype)
+        assert_within(errors(getattr(fla, op), op, inputs, "cuda"), limit(op, dtype, 130, "ordinary"))
 
     @pytest.mark.parametrize("heads", [(3, 8), (1, 128)], ids=str)
     def test_other_head_sizes(self, op, heads):

@@ -63,10 +63,10 @@ def test_a_batch_without_targets_gives_zeros():
 @torch.no_grad()
 def test_scores():
     hidden, weight, targets = example()
-    value, predictions = loss.linear_scores(hidden, weight, targets)
+    value, predictions = loss.linear_token_losses(hidden, weight, targets)
     logits = hidden @ weight.T
-    torch.testing.assert_close(value, F.cross_entropy(logits.mT, targets, reduction="sum"))
-    assert torch.equal(predictions, logits.argmax(-1))
+    torch.testing.assert_close(value, F.cross_entropy(logits.mT, targets, reduction="none"))
+    assert torch.equal(predictions, logits.argmax(-1).where(targets != -100, -100))
 
 
 def test_no_tensor_is_larger_than_a_chunk():
@@ -81,7 +81,7 @@ def test_no_tensor_is_larger_than_a_chunk():
     inputs = example()
     with Watch():
         loss.linear_cross_entropy(*inputs, 0.05).backward()
-        loss.linear_scores(*inputs)
+        loss.linear_token_losses(*inputs)[0].sum().backward()
     assert max(sizes) == 10 * VOCAB
 
 
@@ -91,3 +91,33 @@ def test_compiles_to_one_graph():
     value = torch.compile(loss.linear_cross_entropy, backend="aot_eager", fullgraph=True)(hidden, weight, targets, 0.05)
     ours = value, *torch.autograd.grad(value, (hidden, weight))
     torch.testing.assert_close(ours, wanted(hidden, weight, targets, 0.05, 1), atol=1e-4, rtol=1e-5, check_dtype=False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+def test_the_kernel_compiles_for_an_h100(dtype):
+    triton = pytest.importorskip("triton")
+    from triton.backends.compiler import GPUTarget
+
+    from lm_modules.ops import loss_kernel
+
+    signature = {"logits": f"*{dtype}", "targets": "*i64", "losses": "*fp32", "size": "i32", "penalty": "fp32"}
+    source = triton.compiler.ASTSource(
+        loss_kernel.kernel, signature | {"BLOCK": "constexpr"}, {"BLOCK": loss_kernel.BLOCK}
+    )
+    compiled = triton.compile(source, GPUTarget("cuda", 90, 32), {"num_warps": loss_kernel.WARPS})
+    assert compiled.asm["cubin"]
+
+
+@pytest.mark.slow
+def test_a_wrong_kernel_is_refused(monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setattr("lm_modules.ops.loss_kernel.to_gradient", lambda *given: loss.to_gradient(*given[:2], 0))
+    with pytest.warns(UserWarning, match="loss's kernel is not usable.*differ from the reference"):
+        assert loss.checked_kernel.__wrapped__(torch.device("cpu"), torch.float32, VOCAB) is loss.to_gradient
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_the_kernel_is_used_on_cuda(dtype):
+    assert loss.checked_kernel(torch.device("cuda", 0), dtype, 50_304) is not loss.to_gradient

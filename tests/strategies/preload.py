@@ -22,5 +22,11 @@ for name in (
 ):
     importlib.import_module(name)
 
+# Every rank would load the kernels and the parser's parts for itself, for seconds. This starts no thread.
+runs = importlib.import_module("tests.strategies.runs")
+for name in ("rwkv4", "rwkv6", "rwkv7", "llama"):
+    runs.build(name, empty=False).training_step(runs.update_batch(0, masked=True)).backward()
+importlib.import_module("tests.harness").cli("fit", "--config=rwkv.yaml", "--print_config")
+
 gc.freeze()  # DeepSpeed collects garbage often, and would visit all of these each time.
 atexit.register(gc.unfreeze)  # Or Triton reports its objects as leaked.

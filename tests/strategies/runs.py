@@ -1,14 +1,18 @@
 """Small models and batches, and a training run that any strategy can make."""
 
 import logging
+import traceback
 import warnings
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import torch
 from pytorch_lightning import Callback, Trainer
 
 import lm_modules
-from lm_modules.callbacks.gather import full_state_dict
+from lm_modules.callbacks._shared.gather import full_state_dict
+from lm_modules.models import filling
+from lm_modules.models.lora import plain_name
 from lm_modules.strategies.deepspeed import DeepSpeed
 from lm_modules.strategies.fsdp import FSDP
 from lm_modules.strategies.select import select_strategy
@@ -35,11 +39,50 @@ MODELS = {
 }
 
 
+class Distilled(lm_modules.LLaMA):
+    """Holds a frozen teacher, a layer and a bare weight, and calls its network with and without gradients."""
+
+    def __init__(self, **settings):
+        super().__init__(**settings)
+        self.teacher = lm_modules.NanoGPT(vocab_size=VOCAB, ctx_len=TIME, n_head=2, **_SIZE).requires_grad_(False)
+        self.mix = torch.nn.Linear(VOCAB, VOCAB)
+        self.sharpness = torch.nn.Parameter(torch.ones(3))
+
+    def loss(self, batch):
+        with torch.no_grad():
+            wanted = (self.teacher(batch.inputs) + self(batch.inputs.flip(1))).softmax(-1)
+        logits = self.mix(self(batch.inputs)) * self.sharpness.mean()
+        soft = torch.nn.functional.cross_entropy(logits.mT.float(), wanted.mT.float(), reduction="none")
+        return lm_modules.Scores((soft * (batch.targets >= 0)).sum() + super().loss(batch).loss)
+
+
+class Paired(lm_modules.LLaMA):
+    def loss(self, batch):
+        return super().loss(lm_modules.Batch(*batch, paired=True))
+
+
+VARIANTS = {
+    "distilled": (Distilled, MODELS["llama"][1]),
+    "dpo": (Paired, MODELS["llama"][1] | {"objective": "dpo"}),
+    "dpo-lora": (Paired, MODELS["llama"][1] | {"objective": "dpo", "lora_rank": 2}),
+    "qwen": ("LLaMA", MODELS["llama"][1] | {"qkv_bias": True, "qk_norm": True}),
+    "state": ("RWKV", MODELS["rwkv7"][1] | {"state_tuning": True, "grad_cp": True}),
+    "chunks": ("RWKV", MODELS["rwkv7"][1] | {"chunk_len": 5}),
+    "chunks-lora": ("RWKV", MODELS["rwkv4"][1] | {"chunk_len": 5, "lora_rank": 2}),
+}
+
+
 def build(name, seed=0, empty=True, **settings):
     torch.manual_seed(seed)
-    kind, own = MODELS[name]
-    with torch.device("meta" if empty else "cpu"):
-        return getattr(lm_modules, kind)(**{"vocab_size": VOCAB, "ctx_len": TIME} | own | settings)
+    kind, own = (MODELS | VARIANTS)[name]
+    kind = getattr(lm_modules, kind) if isinstance(kind, str) else kind
+    with filling.empty() if empty else nullcontext():
+        model = kind(**{"vocab_size": VOCAB, "ctx_len": TIME} | own | settings)
+    if name in ("state", "chunks-lora"):  # RWKV starts with zeros that would keep all gradient from what trains here.
+        generator = torch.Generator().manual_seed(0)
+        shapes = {name: weight.shape for name, weight in model.network.named_parameters() if not weight.requires_grad}
+        model.source = {plain_name(name): 0.3 * torch.randn(size, generator=generator) for name, size in shapes.items()}
+    return model
 
 
 def strategy_of(name):
@@ -127,6 +170,23 @@ def train(model, strategy, devices, steps=10, masked=True, save_to=None, ckpt_pa
     trainer = make_trainer(model, strategy, devices, max_steps=steps, **settings)
     trainer.fit(model, Batches(trainer, masked), ckpt_path=ckpt_path)
     return SimpleNamespace(**{k: getattr(watch, k) for k in ("losses", "norms", "start", "end", "held", "optimizer")})
+
+
+def train_all(runs):
+    """Several runs in one start of the ranks: from each name to the arguments of `train`. An error is a result."""
+    results = {}
+    for name, arguments in runs.items():
+        try:
+            results[name] = train(**arguments)
+        except Exception as error:
+            error.trace = traceback.format_exc()
+            results[name] = error
+    return results
+
+
+def result_of(results, name):
+    assert not isinstance(results[name], Exception), results[name].trace
+    return results[name]
 
 
 def _copy(state):

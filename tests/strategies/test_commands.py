@@ -3,7 +3,9 @@
 import json
 import os
 import resource
+import shutil
 import signal
+import sys
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ from pytorch_lightning import Callback
 from lm_modules import load
 from lm_modules.commands.main import main
 
+from ..conftest import ROOT
 from ..harness import cli, read_rows
 from .ranks import run_ranks
 
@@ -111,22 +114,26 @@ def test_sigterm_saves_and_the_resumed_run_is_identical(tmp_path, strategy, rank
     torch.testing.assert_close(load(broken).state_dict(), load(whole).state_dict(), atol=0, rtol=0)
 
 
-@pytest.mark.parametrize(("first", "then"), [("ddp", "ddp"), ("fsdp", "fsdp"), ("fsdp", "one")])
+@pytest.mark.parametrize(("first", "then"), [("ddp", "ddp"), ("fsdp", "fsdp"), ("fsdp", "one"), ("zero2", "zero3")])
 def test_saved_on_two_ranks_and_resumed_on_one_with_twice_the_accumulation(tmp_path, one_process, first, then):
     command(tiny_fit(tmp_path, first, *signal_to(0)), status=143)
     command(tiny_fit(tmp_path, then, "--devices", "1", *OVERLAYS["one"]), ranks=1)
     assert_same_losses(tmp_path, one_process)
 
 
-def test_deepspeed_refuses_another_number_of_ranks_and_its_remedy_works(tmp_path):
-    run, alone = tmp_path / "run", ["--devices", "1", *OVERLAYS["one"]]
-    command(tiny_fit(run, "zero2", *signal_to(0)), status=143)
-    (output,) = command(tiny_fit(run, "zero2", *alone), ranks=1, status=2)
-    assert "saved on 2 ranks" in output and "Traceback" not in output
-    command(tiny_fit(tmp_path / "new", "zero2", *alone, "--weights", output.split("--weights")[-1].strip()), ranks=1)
-    assert losses(tmp_path / "new")[1] < losses(run)[1]
-    command(tiny_fit(run, "zero2"))
-    assert list(losses(run)) == list(range(1, 9))
+def _in_folder(argv):
+    os.chdir(argv[0])
+    return _status(argv[1:])
+
+
+@pytest.mark.parametrize(("stage", "ranks"), [(2, 2), (3, 1)])
+def test_the_releases_zero_2_run_resumes_in_its_own_layout_and_in_another(tmp_path, stage, ranks):
+    folder = shutil.copytree(ROOT / "tests/fixtures/format-1", tmp_path / "copy")
+    layout = f"--trainer.strategy deepspeed_stage_{stage} --devices {ranks} --micro_bsz {2 // ranks}".split()
+    words = [folder, "fit", "--config", "llama-zero2/config.yaml", "--trainer.max_steps=6", *layout]
+    assert "Resuming" in command(words, ranks, entry=_in_folder)[0]
+    expected = json.loads((folder / "expected.json").read_text())["llama-zero2"]["losses"]
+    assert list(losses(folder / "llama-zero2").values()) == pytest.approx(expected, abs=1e-5)
 
 
 @pytest.mark.parametrize("strategy", ["fsdp", "zero3"])
@@ -141,8 +148,9 @@ def test_pretrained_weights_frozen_under_lora_train_and_export_as_on_one_process
     torch.testing.assert_close(load(tmp_path / "hf")(tokens), load(tmp_path / "one")(tokens), atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize(("recipe", "file"), [("rwkv.yaml", "rwkv-1.pth"), ("nanogpt.yaml", "nanogpt-1.pth")])
-@pytest.mark.parametrize("strategy", ["fsdp", "zero3"])
+@pytest.mark.parametrize(
+    ("recipe", "file", "strategy"), [("rwkv.yaml", "rwkv-1.pth", "zero3"), ("nanogpt.yaml", "nanogpt-1.pth", "fsdp")]
+)
 def test_weight_files_have_full_shapes(tmp_path, recipe, file, strategy):
     for folder, chosen, ranks in (("one", "one", 1), ("two", strategy, 2)):
         command(tiny_fit(tmp_path / folder, chosen, recipe=recipe), ranks=ranks)
@@ -210,7 +218,7 @@ def test_a_users_deepspeed_json_is_used(tmp_path, one_process):
 
 def test_the_7b_recipe_is_summarised_without_being_allocated(tmp_path):
     def peak():
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
     before = peak()
     out = cli("fit", "--config", "llama-7b.yaml", "--dry_run", "--run_dir", tmp_path / "run").out

@@ -6,7 +6,7 @@ from pytorch_lightning import LightningModule, Trainer
 from pytorch_lightning.strategies import FSDPStrategy, ModelParallelStrategy
 from torch import nn
 
-from lm_modules.callbacks.gather import full_state_dict
+from lm_modules.callbacks._shared.gather import full_state_dict
 
 from .ranks import on_ranks
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from pytorch_lightning import Trainer
-from pytorch_lightning.plugins import TorchCheckpointIO
+from pytorch_lightning.plugins import AsyncCheckpointIO, TorchCheckpointIO
 from pytorch_lightning.plugins.environments import LightningEnvironment
 from pytorch_lightning.strategies import FSDPStrategy, ModelParallelStrategy, SingleDeviceStrategy
 
@@ -93,7 +93,17 @@ def test_bytes_for_each_parameter_on_four_gpus(strategy, precision, weights, gra
     assert sizes == {"weights": weights * count, "gradients": gradients * count, "optimizer": optimizer * count}
 
 
-@pytest.mark.parametrize("options", [{}, {"lora_rank": 2}, {"optimizer": "muon"}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"lora_rank": 2},
+        {"objective": "dpo"},
+        *({"optimizer": name} for name in ("muon", "sgd", "rmsprop")),
+        {"optimizer": {"class_path": "Adam", "init_args": {"amsgrad": True}}},
+    ],
+    ids=str,
+)
 def test_the_bytes_are_those_of_a_real_update(options):
     from lm_modules.models.optimizer import build_optimizer
 
@@ -112,11 +122,13 @@ def test_the_bytes_are_those_of_a_real_update(options):
     ("settings", "words"),
     [
         ({"strategy": "deepspeed_stage_4"}, "Choose auto, ddp"),
-        ({"strategy": "fsdp", "options": {"optimizer": "muon"}}, "Muon needs whole"),
+        ({"strategy": "fsdp", "options": {"optimizer": "adafactor"}}, "Adafactor needs whole"),
+        ({"strategy": "fsdp", "options": {"optimizer": "rprop"}}, "Rprop fails"),
         ({"strategy": "deepspeed_stage_1", "options": {"optimizer": "muon"}}, "Muon needs whole"),
         ({"strategy": "deepspeed", "precision": 16}, "no fp16 on a CPU"),
         ({"strategy": "deepspeed", "gradient_clip_algorithm": "value"}, "by norm only"),
         ({"strategy": "deepspeed_stage_3", "options": {"compile": True}}, "--model.compile false"),
+        ({"strategy": "fsdp", "plugins": AsyncCheckpointIO()}, "never call the plugin AsyncCheckpointIO"),
         ({"strategy": "fsdp", "precision": 64}, "float64"),
         ({"precision": "16-true"}, "16-mixed"),
         ({"precision": "8"}, "trainer.precision"),
@@ -141,7 +153,9 @@ def test_what_would_be_wrong_is_refused(settings, words):
 
 def test_scoring_does_not_mind_the_optimiser():
     settings = {"accelerator": "cpu", "strategy": "fsdp", "precision": "16-true"}
-    assert isinstance(select_strategy(settings, build("llama", optimizer="muon"), training=False)["strategy"], FSDP)
+    assert isinstance(
+        select_strategy(settings, build("llama", optimizer="adafactor"), training=False)["strategy"], FSDP
+    )
 
 
 @pytest.mark.parametrize(("name", "kind"), [("auto", SingleDeviceStrategy), ("ddp", DDP), ("fsdp", FSDP)])
@@ -166,6 +180,14 @@ def test_slurm_jobs_that_would_hang_are_refused(environment, missing, words):
     environment(SLURM, without=missing)
     with pytest.raises(UserError, match=words):
         selected()
+
+
+@pytest.mark.parametrize("devices", ["auto", 3])
+def test_one_gpu_for_each_slurm_task_gets_the_flag_to_use(environment, eight_gpus, monkeypatch, devices):
+    environment(SLURM)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    with pytest.raises(UserError, match="--gpus-per-node=3, in place of --gpus-per-task"):
+        selected(accelerator="auto", devices=devices)
 
 
 def test_one_slurm_task_starts_its_own_ranks(environment):

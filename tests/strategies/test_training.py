@@ -9,7 +9,7 @@ from pytorch_lightning import Callback
 from pytorch_lightning.strategies import DDPStrategy, DeepSpeedStrategy, ModelParallelStrategy
 
 from .ranks import on_ranks, run_ranks
-from .runs import CLIP, MODELS, TIME, VOCAB, Batches, build, make_trainer, train, update_batch
+from .runs import CLIP, MODELS, TIME, VOCAB, Batches, build, make_trainer, result_of, train, train_all, update_batch
 
 pytestmark = pytest.mark.slow
 
@@ -18,12 +18,14 @@ SHARDED = ["fsdp", "zero3", "tensor_parallel"]
 
 
 def one_process(model, masked=True):
-    return _one_process(model, masked)
+    return result_of(_one_process(), (model, masked))
 
 
 @cache
-def _one_process(model, masked):
-    return on_ranks(1, train, model, "auto", 1, masked=masked, accumulate_grad_batches=1)[0]
+def _one_process():
+    common = {"strategy": "auto", "devices": 1, "accumulate_grad_batches": 1}
+    cases = [("llama", False), *((model, True) for model in MODELS)]
+    return on_ranks(1, train_all, {case: common | {"model": case[0], "masked": case[1]} for case in cases})[0]
 
 
 def assert_same_run(run, expected):
@@ -35,26 +37,41 @@ def assert_same_run(run, expected):
     torch.testing.assert_close(run.end, expected.end, atol=3e-4, rtol=0)  # A tenth of one update.
 
 
-def check(model, strategy, ranks=2, masked=True, **settings):
-    outcomes = run_ranks(ranks, train, model, strategy, ranks, masked=masked, **settings)
+def in_one_start(strategy, runs, ranks=2):
+    """Each rank's results. Starting the ranks and warming their caches takes longer than a run."""
+    outcomes = run_ranks(
+        ranks, train_all, {name: {"strategy": strategy, "devices": ranks} | runs[name] for name in runs}
+    )
     assert not (printed := "".join(outcome.output for outcome in outcomes)), printed
-    assert_same_run(outcomes[0].value, one_process(model, masked))
-    assert all(outcome.value.losses == outcomes[0].value.losses for outcome in outcomes)
-    return outcomes[0].value
+    return [outcome.value for outcome in outcomes]
+
+
+def agreed(results, name, expected):
+    first, *others = (result_of(rank, name) for rank in results)
+    assert_same_run(first, expected)
+    assert all(other.losses == first.losses for other in others)
+    return first
+
+
+def check(model, strategy, ranks=2, masked=True, **settings):
+    results = in_one_start(strategy, {model: {"model": model, "masked": masked, **settings}}, ranks)
+    return agreed(results, model, one_process(model, masked))
+
+
+def models_of(strategy):
+    return ["rwkv4", "rwkv7", "llama", "nanogpt", "lora"] if strategy == "deepspeed_stage_1" else list(MODELS)
+
+
+@cache
+def every_model(strategy):
+    return in_one_start(strategy, {model: {"model": model} for model in models_of(strategy)})
 
 
 @pytest.mark.parametrize(
-    ("model", "strategy"),
-    [
-        (model, strategy)
-        for model in MODELS
-        for strategy in ENGINES
-        if model in ("rwkv4", "rwkv7", "llama", "nanogpt", "lora") or strategy != "deepspeed_stage_1"
-    ],
+    ("strategy", "model"), [(strategy, model) for strategy in ENGINES for model in models_of(strategy)]
 )
-def test_masked_batches_of_unequal_length_train_as_on_one_process(model, strategy):
-    run = check(model, strategy)
-    share = run.held / one_process(model).held
+def test_masked_batches_of_unequal_length_train_as_on_one_process(strategy, model):
+    share = agreed(every_model(strategy), model, one_process(model)).held / one_process(model).held
     assert share < 0.65 if strategy in SHARDED else share == 1
 
 

@@ -13,8 +13,10 @@ from safetensors.torch import load_file, save_file
 from lm_modules import RWKV, HuggingFaceLM, LLaMA, NanoGPT, load
 from lm_modules.data.tokenizers import from_record
 from lm_modules.errors import UserError
-from lm_modules.models.generation import generate
-from lm_modules.weights.pretrained import OWN
+from lm_modules.inference.generation import generate
+from lm_modules.weights.loading import open_weights
+from lm_modules.weights.pretrained import own_module, write_pretrained
+from tests.harness import cli
 from tests.weights import tiny
 
 
@@ -34,6 +36,69 @@ def test_shards_load_into_our_own_modules(tmp_path, kind, model_class):
     sorted(tmp_path.glob("model-*.safetensors"))[1].unlink()
     with pytest.raises(UserError, match="model-00002-of.*cannot be read"):
         load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("llama", {"head_dim": 4}),
+        ("mistral", {}),
+        ("mistral", {"sliding_window": None, "head_dim": 6}),
+        ("qwen2", {"tie_word_embeddings": True}),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 0}),
+        ("qwen3", {}),
+    ],
+)
+def test_llamas_relatives_load_as_llama_and_leave_as_what_they_were(tmp_path, kind, changes):
+    from transformers import AutoModelForCausalLM
+
+    reference = tiny.theirs(kind, **changes)
+    reference.save_pretrained(tmp_path / "in")
+    model = load(tmp_path / "in")
+    assert type(model) is LLaMA
+    tiny.assert_same_logits(model, reference, atol=1e-5)
+
+    checkpoint = tiny.save_checkpoint(model, tmp_path / "a.ckpt")
+    cli("export", "--weights", checkpoint, "--format", "hf", "--out", tmp_path / "out")
+    exported, report = AutoModelForCausalLM.from_pretrained(tmp_path / "out", output_loading_info=True)
+    assert type(exported) is type(reference)
+    assert not any(report.values())
+    tiny.assert_same_logits(exported, reference, atol=0)
+
+
+@pytest.mark.parametrize("text", ["{", '{"eos_token_id": "</s>"}'])
+def test_damaged_generation_settings_do_not_cost_the_weights(tmp_path, text):
+    tiny.theirs("llama", eos_token_id=[4, 5]).save_pretrained(tmp_path)
+    (tmp_path / "generation_config.json").write_text(text)
+    with pytest.warns(UserWarning, match="without their generation settings.*generation_config.json"):
+        assert load(tmp_path).generation == {"eos_token_id": [4, 5]}
+
+
+def test_a_setting_that_only_huggingfacelm_has_chooses_it(tmp_path):
+    tiny.theirs("qwen2").save_pretrained(tmp_path)
+    assert type(load(tmp_path, trust_remote_code=True)) is HuggingFaceLM
+
+
+@pytest.mark.parametrize("layout", ["fla", pytest.param("rwkv", marks=pytest.mark.slow)])
+def test_rwkv7_folders_need_no_code_and_get_world(tmp_path, layout):
+    model = tiny.ours("rwkv", version=7, vocab_size=65536, n_embd=8, n_layer=2)
+    tensors, folder = model.plain_weights(model.state_dict()), tmp_path / "hub"
+    torch.save(tensors, tmp_path / "a.pth")
+    assert "World" in open_weights(tmp_path / "a.pth").notes[0]
+    assert load(tmp_path / "a.pth").tokenizer_record == {"kind": "world"}
+
+    with pytest.warns(UserWarning, match="epsilon"):
+        folder.mkdir()
+        write_pretrained(model, tensors, None, folder)
+    if layout == "rwkv":
+        named = {name if name == "head.weight" else f"rwkv7.{name}": x for name, x in tensors.items()}
+        save_file(named, folder / "model.safetensors")
+        from_record({"kind": "world"}).save_pretrained(folder)
+    (folder / "code.py").write_text("raise SystemExit")
+    edit_config(folder, auto_map={"AutoConfig": "code.Config", "AutoModelForCausalLM": "code.Model"})
+    loaded = load(folder)
+    assert (type(loaded), loaded.tokenizer_record) == (RWKV, {"kind": "world"})
+    tiny.assert_same_logits(loaded, model, atol=1e-6)
 
 
 @pytest.mark.parametrize("model_class", [None, HuggingFaceLM])
@@ -63,7 +128,8 @@ UNIMPLEMENTED = [
     ("llama", "hidden_act", "gelu"),
     ("llama", "attention_bias", True),
     ("llama", "mlp_bias", True),
-    ("llama", "head_dim", 4),
+    ("qwen3", "attention_bias", True),
+    ("qwen2", "layer_types", ["full_attention", "sliding_attention"]),
     ("llama", "rope_parameters", {"rope_type": "linear", "factor": 2.0, "rope_theta": 100.0}),
     ("gpt2", "activation_function", "relu"),
     ("gpt2", "n_inner", 24),
@@ -82,15 +148,16 @@ UNIMPLEMENTED = [
 
 @pytest.mark.parametrize(("kind", "key", "value"), UNIMPLEMENTED)
 def test_a_setting_that_we_lack_goes_to_transformers_and_says_so(tmp_path, kind, key, value):
-    reference = tiny.theirs(kind, **{key: value})
+    window = {"use_sliding_window": True, "sliding_window": 3} if key == "layer_types" else {}
+    reference = tiny.theirs(kind, **{key: value} | window)
     reference.save_pretrained(tmp_path)
     with pytest.warns(UserWarning, match=f"has {key[:5]}.* loads as HuggingFaceLM"):
         tiny.assert_same_logits(load(tmp_path), reference)
     with pytest.raises(UserError, match="does not implement"):
-        load(tmp_path, OWN[kind][0])
+        load(tmp_path, own_module(kind)[0])
 
 
-@pytest.mark.parametrize("kind", OWN)
+@pytest.mark.parametrize("kind", ["llama", "mistral", "qwen2", "qwen3", "gpt2", "rwkv"])
 def test_every_setting_of_transformers_is_read(kind):
     """Fails when a new version of transformers adds one."""
     from transformers import CONFIG_MAPPING, PreTrainedConfig
@@ -99,7 +166,7 @@ def test_every_setting_of_transformers_is_read(kind):
     harmless = ("initializer_range", "bos_", "eos_", "pad_", "summary_", "use_cache", "pretraining_tp", "rescale_every")
     fields = {field.name for field in dataclasses.fields(CONFIG_MAPPING[kind])}
     fields -= {field.name for field in dataclasses.fields(PreTrainedConfig)}
-    source = Path(OWN[kind][1].__file__).read_text()
+    source = Path(own_module(kind)[1].__file__).read_text()
     assert len(fields) > 8
     assert [name for name in fields if f'"{name}"' not in source and not name.startswith(harmless)] == []
 

@@ -6,6 +6,11 @@ from lm_modules import RWKV, HuggingFaceLM, LLaMA, NanoGPT
 
 VOCAB = 41
 CHARS = "\n abcdefghijklmnopqrstuvwxyz0123456789é.😀"
+TEXT = "Où est le café? It's 12345 o'clock,  naïve señor.\n\n東京へ行きます 😀👍🏽\t<b>a\\n</b> I'LL pay 2024.\r\nEnd"
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}<turn>{{ m.role }}\n{{ m.content }}<over>{% endfor %}"
+    "{% if add_generation_prompt %}<turn>assistant\n{% endif %}"
+)
 TOKENS = torch.randint(VOCAB, (2, 19), generator=torch.Generator().manual_seed(0))
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 16}
 
@@ -13,6 +18,9 @@ _SHAPE = {"num_hidden_layers": 2, "hidden_size": 32}
 _ATTENTION = {**_SHAPE, "num_attention_heads": 4, "max_position_embeddings": 32}
 CONFIGS = {
     "llama": {**_ATTENTION, "num_key_value_heads": 2, "intermediate_size": 48},
+    "mistral": {**_ATTENTION, "num_key_value_heads": 2, "intermediate_size": 48, "sliding_window": 5},
+    "qwen2": {**_ATTENTION, "num_key_value_heads": 2, "intermediate_size": 48},
+    "qwen3": {**_ATTENTION, "num_key_value_heads": 2, "intermediate_size": 48, "head_dim": 12},
     "gpt2": {"n_layer": 2, "n_embd": 32, "n_head": 4, "n_positions": 32},
     "gptj": {"n_layer": 2, "n_embd": 32, "n_head": 4, "n_positions": 32, "rotary_dim": 4},
     "rwkv": _SHAPE,
@@ -57,6 +65,24 @@ def ours(kind, **changes):
         model = model_class(**{"n_layer": 2, "n_embd": 32} | shared | own | changes)
     model.tokenizer_record = {"kind": "char", "chars": CHARS}
     return noisy(model)
+
+
+def bpe(special=("<s>", "</s>", "<turn>", "<over>"), pre_tokenizer=None, **model):
+    """A byte-level `tokenizers.Tokenizer` of 330 ids that starts a text with its first special token."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+
+    backend = Tokenizer(models.BPE(**model))
+    backend.pre_tokenizer = pre_tokenizer or pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(vocab_size=330, special_tokens=list(special), initial_alphabet=alphabet)
+    backend.train_from_iterator([TEXT], trainer)
+    backend.post_processor = processors.TemplateProcessing([special[0], "$A"], special_tokens=[(special[0], 0)])
+    return backend
+
+
+def bpe_record(backend=None, **config):
+    return {"kind": "huggingface", "json": (backend or bpe()).to_str(), "config": config}
 
 
 def save_checkpoint(model, path):

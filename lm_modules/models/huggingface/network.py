@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...batch import IGNORE
 from ...errors import UserError
-from ...ops.loss import IGNORE, cross_entropy
-from ..network import Network, Scores, State
+from ..filling import seeded_value
+from ..network import Network, Scores, State, scores_of
 from .config import causal_model, config_object
 from .initial import InitialValues
 
@@ -41,6 +42,7 @@ class HuggingFaceNetwork(Network):
         arguments = inspect.signature(self.model.forward).parameters
         self._cache_name = next((name for name in _CACHES if name in arguments), None)
         self._slices_logits = "logits_to_keep" in arguments
+        self._frequencies = [name for name, _ in self.model.named_buffers() if name.endswith("inv_freq")]
         self._grad_cp = False
 
     @property
@@ -68,18 +70,25 @@ class HuggingFaceNetwork(Network):
             getattr(self.model, f"{kind}_checkpointing_disable")()
         self._grad_cp = wanted
 
-    def forward(
-        self, tokens: Tensor, targets: Tensor | None = None, state: State | None = None, last_only: bool = False
+    def read(
+        self,
+        tokens: Tensor,
+        targets: Tensor | None,
+        state: State | None,
+        last_only: bool,
+        positions: Tensor | None,
+        per_token: bool,
     ) -> Any:
+        self._restore_frequencies()
         length = tokens.shape[1]
         end = length + (0 if state is None else state.position)
         if self.max_positions and end > self.max_positions:
             raise UserError(f"This model has {self.max_positions} positions, so it cannot read {end} tokens.")
         options: dict[str, Any] = {"logits_to_keep": 1} if last_only and self._slices_logits else {}
         if state is not None:
-            state.position, memory = end, state.memory["model"]
+            memory = state.memory["model"]
             memory["tokens"] = torch.cat((memory.get("tokens", tokens[:, :0]), tokens), 1)
-            if length == 1 and self._cache_name and "cache" in memory:
+            if self._cache_name and "cache" in memory and (length == 1 or _holds_keys_alone(memory["cache"])):
                 options[self._cache_name] = memory["cache"]
             else:  # Some models have no cache, and Mamba's serves only single tokens. So read everything again.
                 tokens = memory["tokens"]
@@ -90,16 +99,26 @@ class HuggingFaceNetwork(Network):
         if state is not None and self._cache_name:
             memory["cache"] = output[self._cache_name]
         logits = output.logits[:, -1 if last_only else -length :]
-        return logits if targets is None else self._scores(logits, targets, output)
+        return logits if targets is None else self._scores(logits, targets, per_token, output)
 
-    def _scores(self, logits: Tensor, targets: Tensor, output: Any) -> Scores:
-        loss = cross_entropy(logits, targets)
+    def _scores(self, logits: Tensor, targets: Tensor, per_token: bool, output: Any) -> Scores:
+        loss, predictions, *_ = scores_of(logits, targets, per_token)
         metrics = {name: x for name, x in output.items() if isinstance(x, Tensor) and x.ndim == 0 and name != "loss"}
-        if "aux_loss" in metrics:
+        if "aux_loss" in metrics and not per_token:
             # A mixture of experts balances its router with this. Like RWKV's penalty, it enters only the gradient.
             weight = getattr(self._config.get_text_config(), "router_aux_loss_coef", 0.0) * (targets != IGNORE).sum()
             loss = loss + weight * (metrics["aux_loss"] - metrics["aux_loss"].detach())
-        return Scores(loss, None if torch.is_grad_enabled() else logits.argmax(-1), metrics)
+        return Scores(loss, predictions, metrics)
+
+    def _restore_frequencies(self) -> None:
+        """Half precision casts the buffers with the weights. Rotary angles would then be a radian off at 1,024."""
+        for name in self._frequencies:
+            buffer = self.model.get_buffer(name)
+            if buffer.dtype.itemsize < 4:
+                exact = seeded_value(self.initial_value, 0, f"model.{name}", buffer.shape)
+                owner, _, leaf = name.rpartition(".")
+                with torch.inference_mode(False):
+                    setattr(self.model.get_submodule(owner), leaf, exact.to(buffer.device, copy=True))
 
     @cached_property
     def _initial(self) -> InitialValues:
@@ -118,6 +137,12 @@ class HuggingFaceNetwork(Network):
 
     def kernel(self, device: torch.device) -> str:
         return f"transformers' {type(self.model).__name__}"
+
+
+def _holds_keys_alone(cache: Any) -> bool:
+    from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+
+    return type(cache) is DynamicCache and {DynamicLayer, DynamicSlidingWindowLayer}.issuperset(map(type, cache.layers))
 
 
 def max_positions(config: Any) -> int | None:

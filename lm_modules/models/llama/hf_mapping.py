@@ -1,4 +1,4 @@
-"""LLaMA to and from transformers' `LlamaForCausalLM`."""
+"""LLaMA to and from transformers' Llama, Mistral, Qwen2 and Qwen3, which share their tensors' names."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -20,12 +20,14 @@ _NAMES = {
     "self_attn.k_proj": "att.key",
     "self_attn.v_proj": "att.value",
     "self_attn.o_proj": "att.output",
+    "self_attn.q_norm": "att.query_norm",
+    "self_attn.k_norm": "att.key_norm",
     "mlp.gate_proj": "ffn.gate",
     "mlp.up_proj": "ffn.up",
     "mlp.down_proj": "ffn.down",
 }
 
-# Our setting, transformers' key, and its default there.
+# Our setting, transformers' key, and its default for Llama.
 _SETTINGS = [
     ("vocab_size", "vocab_size", 32000),
     ("n_layer", "num_hidden_layers", 32),
@@ -38,27 +40,49 @@ _SETTINGS = [
     ("tie_head", "tie_word_embeddings", False),
     ("dropout", "attention_dropout", 0.0),
 ]
+_QWEN = {
+    "vocab_size": 151936,
+    "num_key_value_heads": 32,
+    "intermediate_size": 22016,
+    "max_position_embeddings": 32768,
+    "sliding_window": 4096,
+    "max_window_layers": 28,
+}
+# The defaults in which each model_type differs from Llama.
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "llama": {},
+    "mistral": {
+        "num_key_value_heads": 8,
+        "intermediate_size": 14336,
+        "max_position_embeddings": 131072,
+        "sliding_window": 4096,
+    },
+    "qwen2": _QWEN,
+    "qwen3": _QWEN | {"head_dim": 128},
+}
+MODEL_TYPES = tuple(_DEFAULTS)
 
 
 def from_transformers(
     config: Mapping[str, Any], tensors: Mapping[str, Tensor]
 ) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """Settings and tensors for our module, or `Inexpressible`."""
+    kind = config["model_type"]
+    config = _DEFAULTS[kind] | dict(config)
     settings: dict[str, Any] = {ours: config.get(theirs, default) for ours, theirs, default in _SETTINGS}
     settings["n_kv_head"] = settings["n_kv_head"] or settings["n_head"]
     settings["dropout"] = settings["dropout"] or 0.0
-    require_values(
-        config,
-        {
-            "hidden_act": ("silu", "swish"),
-            "attention_bias": (False,),
-            "mlp_bias": (False,),
-            "head_dim": (None, settings["n_embd"] // settings["n_head"]),
-            "partial_rotary_factor": (None, 1),
-            "sliding_window": (None,),
-        },
-    )
-    settings |= _read_rotary(config)
+    require_values(config, {"hidden_act": ("silu", "swish"), "mlp_bias": (False,), "partial_rotary_factor": (None, 1)})
+    if kind != "qwen2":  # This key gives the output projection a bias too. Qwen2 does not read it.
+        require_values(config, {"attention_bias": (False,)})
+    usual_head = settings["n_embd"] // settings["n_head"]
+    settings |= _read_rotary(config) | {
+        "head_size": None if config.get("head_dim") in (None, usual_head) else config["head_dim"],
+        "qkv_bias": kind == "qwen2",
+        "qk_norm": kind == "qwen3",
+        "sliding_window": _read_window(config, settings["n_layer"]),
+        "model_type": "mistral" if kind == "mistral" else None,
+    }
 
     # A bare `LlamaModel` is saved without the prefix, and older files hold the rotary frequencies.
     named = {name if name.startswith(("model.", "lm_head.")) else f"model.{name}": x for name, x in tensors.items()}
@@ -74,14 +98,43 @@ def from_transformers(
 def to_transformers(
     settings: Mapping[str, Any], tensors: Mapping[str, Tensor]
 ) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """A config and a state dict for transformers."""
-    rotary = {"rope_type": "llama3" if settings["rope_scaling"] else "default", "rope_theta": settings["rope_base"]}
+    """A config and a state dict for transformers, or `Inexpressible`."""
     config = {theirs: settings[ours] for ours, theirs, _ in _SETTINGS}
-    config |= {"model_type": "llama", "rope_parameters": rotary | (settings["rope_scaling"] or {})}
-    if settings["rope_scaling"]:  # transformers wants an integer here, and floats for the rest.
-        config["rope_parameters"] |= {name: float(settings["rope_scaling"][name]) for name in LLAMA3_SCALING[:-1]}
-        config["rope_parameters"][LLAMA3_SCALING[-1]] = int(settings["rope_scaling"][LLAMA3_SCALING[-1]])
+    config["head_dim"] = settings["head_size"] or settings["n_embd"] // settings["n_head"]
+    window = settings["sliding_window"]
+    if settings["qkv_bias"] and settings["qk_norm"]:
+        raise Inexpressible("a LLaMA with both qkv_bias and qk_norm")
+    if settings["qkv_bias"] or settings["qk_norm"]:
+        config["model_type"] = "qwen2" if settings["qkv_bias"] else "qwen3"
+        config |= {"use_sliding_window": True, "sliding_window": window, "max_window_layers": 0} if window else {}
+    elif window or settings["model_type"] == "mistral":
+        config |= {"model_type": "mistral", "sliding_window": window}
+    else:
+        config["model_type"] = "llama"
+
+    rotary = {"rope_type": "llama3" if settings["rope_scaling"] else "default", "rope_theta": settings["rope_base"]}
+    if settings["rope_scaling"]:  # transformers wants an integer for the last, and floats for the rest.
+        rotary |= {name: float(settings["rope_scaling"][name]) for name in LLAMA3_SCALING[:-1]}
+        rotary[LLAMA3_SCALING[-1]] = int(settings["rope_scaling"][LLAMA3_SCALING[-1]])
+    config["rope_parameters"] = rotary
     return config, renamed({"emb.weight": tensors["head.weight"], **tensors}, _NAMES, backwards=True)
+
+
+def _read_window(config: Mapping[str, Any], n_layer: int) -> int | None:
+    """The sliding window, which here is that of every block or of none."""
+    if config["model_type"] == "llama":
+        require_values(config, {"sliding_window": (None,)})
+    if config["model_type"] in ("llama", "mistral"):
+        require_values(config, {"layer_types": (None,)})
+        return config.get("sliding_window")
+    window = config["sliding_window"] if config.get("use_sliding_window") else None
+    kinds = config.get("layer_types") or [
+        "sliding_attention" if window and index >= config["max_window_layers"] else "full_attention"
+        for index in range(n_layer)
+    ]
+    if set(kinds) not in ({"full_attention"}, {"sliding_attention"}):
+        raise Inexpressible("layer_types that differ between its blocks")
+    return window if "sliding_attention" in kinds else None
 
 
 def _read_rotary(config: Mapping[str, Any]) -> dict[str, Any]:

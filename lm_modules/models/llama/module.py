@@ -15,7 +15,7 @@ SMALL = (4, 4, 128)
 
 
 class LLaMA(LanguageModel):
-    """LLaMA 1 to 3, with lit-llama's defaults and initial values.
+    """LLaMA 1 to 3, Qwen2, Qwen3 and Mistral, with lit-llama's defaults and initial values.
 
     Args:
         size: A published size. It supplies whichever of `n_layer`, `n_head` and `n_embd` is not given.
@@ -31,6 +31,13 @@ class LLaMA(LanguageModel):
         norm_eps: RMSNorm's epsilon.
         tie_head: Use one matrix as embedding and head.
         dropout: The share of attention weights that training drops.
+        qkv_bias: Give the query, key and value projections biases, as Qwen2 does.
+        qk_norm: Apply an RMSNorm to each head of the queries and keys, as Qwen3 does.
+        head_size: The width of a head. By default, `n_embd / n_head`.
+        sliding_window: Each token attends to at most this many, itself included, as in Mistral's first release.
+        model_type: The name that transformers has for these weights, where the settings above do not tell it.
+        emb_lr_scale: The embedding's learning rate, as a multiple of the blocks'.
+        head_lr_scale: The head's learning rate, as a multiple of the blocks'.
     """
 
     architecture = "llama"
@@ -49,6 +56,13 @@ class LLaMA(LanguageModel):
         norm_eps: float = 1e-5,
         tie_head: bool = False,
         dropout: float = 0.0,
+        qkv_bias: bool = False,
+        qk_norm: bool = False,
+        head_size: int | None = None,
+        sliding_window: int | None = None,
+        model_type: str | None = None,
+        emb_lr_scale: float = 1.0,
+        head_lr_scale: float = 1.0,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -62,7 +76,11 @@ class LLaMA(LanguageModel):
         n_ffn = 256 * math.ceil(8 * n_embd // 3 / 256) if n_ffn is None else n_ffn
 
         require_positive(n_layer=n_layer, n_embd=n_embd, n_head=n_head, n_kv_head=n_kv_head, n_ffn=n_ffn)
-        if n_embd % (2 * n_head):
+        optional = {"n_positions": n_positions, "sliding_window": sliding_window}
+        require_positive(**{name: size for name, size in optional.items() if size is not None})
+        if head_size is not None and (head_size < 2 or head_size % 2):
+            raise UserError(f"head_size must be even and at least 2, not {head_size}: rotary positions turn pairs.")
+        if head_size is None and n_embd % (2 * n_head):
             raise UserError(
                 f"n_embd ({n_embd}) must be a multiple of twice n_head ({n_head}): "
                 "rotary positions turn each head's channels in pairs."
@@ -75,6 +93,14 @@ class LLaMA(LanguageModel):
             raise UserError(f"dropout must be at least 0 and below 1, not {dropout}.")
         if rope_scaling is not None:
             _check_scaling(rope_scaling)
+        scales = {"emb_lr_scale": emb_lr_scale, "head_lr_scale": head_lr_scale}
+        for name, scale in scales.items():
+            if not 0 < scale < math.inf:
+                raise UserError(f"{name} must be above 0, not {scale}.")
+            if scale != 1 and self.settings["lora_rank"] and not self.settings["added_tokens"]:
+                raise UserError(f"LoRA freezes the embedding and the head, so {name} must be 1, not {scale}.")
+        if tie_head and emb_lr_scale != head_lr_scale:
+            raise UserError("With tie_head there is one matrix, so emb_lr_scale and head_lr_scale must be equal.")
 
         self.build(
             LLaMANetwork,
@@ -89,6 +115,12 @@ class LLaMA(LanguageModel):
             norm_eps=norm_eps,
             tie_head=tie_head,
             dropout=dropout,
+            qkv_bias=qkv_bias,
+            qk_norm=qk_norm,
+            head_size=head_size,
+            sliding_window=sliding_window,
+            model_type=model_type,
+            **scales,
         )
 
 

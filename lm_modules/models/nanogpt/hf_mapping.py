@@ -9,6 +9,8 @@ from torch import Tensor
 from ..conversion import Inexpressible, require_values
 from .mapping import from_nanogpt, to_nanogpt
 
+MODEL_TYPES = ("gpt2",)
+
 # Each has the same name on both sides. The values are transformers' defaults.
 _SIZES = {"vocab_size": 50257, "n_layer": 12, "n_embd": 768, "n_head": 12, "n_positions": 1024}
 _DROPOUTS = ("embd_pdrop", "attn_pdrop", "resid_pdrop")

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from ..conversion import count_blocks, renamed, require_heads
 
+UNRECORDED = ("gelu",)  # What no shape tells.
+
 _NAMES = {"transformer.wte": "head", "transformer.wpe": "wpe", "transformer.h": "blocks", "transformer.ln_f": "ln_f"}
 _MASKS = (".attn.bias", ".attn.masked_bias")
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ...errors import UserError
 from ...ops.linear import Linear
 from ..network import Network, State
-from ..transformer import TiedHead, attend
+from ..transformer import TiedHead, attend, places
 
 
 class Attention(nn.Module):
@@ -20,9 +20,9 @@ class Attention(nn.Module):
         self.c_attn = Linear(n_embd, 3 * n_embd, bias)
         self.c_proj = Linear(n_embd, n_embd, bias)
 
-    def forward(self, x: Tensor, cache: dict[str, Any] | None) -> Tensor:
+    def forward(self, x: Tensor, mask: Tensor | None, cache: dict[str, Any] | None) -> Tensor:
         query, key, value = self.c_attn(x).view(*x.shape[:2], 3, self.n_head, -1).unbind(2)
-        return self.c_proj(attend(query, key, value, cache, self.dropout if self.training else 0.0))
+        return self.c_proj(attend(query, key, value, cache, self.dropout if self.training else 0.0, mask))
 
 
 class FeedForward(nn.Module):
@@ -45,13 +45,14 @@ class Block(nn.Module):
         self.ln_2 = nn.LayerNorm(n_embd, bias=bias)
         self.mlp = FeedForward(n_embd, bias, gelu)
 
-    def forward(self, x: Tensor, cache: dict[str, Any] | None = None) -> Tensor:
-        x = x + F.dropout(self.attn(self.ln_1(x), cache), self.dropout, self.training)
+    def forward(self, x: Tensor, mask: Tensor | None, cache: dict[str, Any] | None) -> Tensor:
+        x = x + F.dropout(self.attn(self.ln_1(x), mask, cache), self.dropout, self.training)
         return x + F.dropout(self.mlp(self.ln_2(x)), self.dropout, self.training)
 
 
 class NanoGPTNetwork(Network):
     max_positions: int
+    separates_documents = True
 
     def __init__(
         self,
@@ -71,16 +72,14 @@ class NanoGPTNetwork(Network):
         self.ln_f = nn.LayerNorm(n_embd, bias=bias)
         self.head = TiedHead(n_embd, vocab_size)
 
-    def features(self, tokens: Tensor, state: State | None) -> Tensor:
-        start = 0 if state is None else state.position
-        end = start + tokens.shape[1]
-        if end > self.max_positions:
+    def features(self, tokens: Tensor, state: State | None, positions: Tensor | None = None) -> Tensor:
+        end = tokens.shape[1] + (state.position if state else 0)
+        if end > self.max_positions and (positions is None or positions.max() >= self.max_positions):
             raise UserError(f"This model has {self.max_positions} positions, so it cannot read {end} tokens.")
-        x = self.head(tokens) + self.wpe(torch.arange(start, end, device=tokens.device))
-        x = F.dropout(x, self.dropout, self.training)
+        positions, mask = places(tokens, state, positions)
+        x = F.dropout(self.head(tokens) + self.wpe(positions), self.dropout, self.training)
         for index, block in enumerate(self.blocks):
-            # Recomputing a block would extend its cache a second time.
-            x = self.run_block(block, x) if state is None else block(x, state.memory[index])
+            x = self.run_block(block, x, mask, state and state.memory[index])
         return self.ln_f(x)
 
     def initial_value(self, name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:

@@ -25,7 +25,7 @@ def initial_value(
         return torch.ones(shape) if name.endswith(".weight") else torch.zeros(shape)
     if name.endswith(".weight"):
         return matrix(version, name.removesuffix(".weight"), shape, generator)
-    if name.endswith("1"):  # The first factor of a low-rank pair.
+    if name.endswith(("1", "time_state")):  # The first factor of a low-rank pair, or a state to tune.
         return torch.zeros(shape)
     if name.endswith("2") and version == 6:
         return torch.empty(shape).uniform_(-0.01, 0.01, generator=generator)

@@ -10,12 +10,19 @@ from torch import Tensor
 from ...errors import UserError
 
 PREFIX = "_forward_module."  # Lightning's DeepSpeed wrapper leaves this on every key.
+UNRECORDED = ()  # The shapes tell every setting.
 UNUSED7 = ("blocks.0.att.v0", "blocks.0.att.v1", "blocks.0.att.v2")
 
 
 def recognises(tensors: Mapping[str, Tensor]) -> bool:
     """Whether these are the weights of some RWKV."""
     return {"emb.weight", "blocks.0.ln0.weight"} <= {name.removeprefix(PREFIX) for name in tensors}
+
+
+def read(tensors: Mapping[str, Tensor], **_: Any) -> tuple[dict[str, Any], Mapping[str, Tensor]]:
+    """The settings that the shapes tell, and the tensors under the network's names."""
+    context = {"ctx_len": len(tensors["copy_mask"])} if "copy_mask" in tensors else {}
+    return read_settings(tensors) | context, from_file(tensors)
 
 
 def read_settings(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
@@ -42,6 +49,7 @@ def read_settings(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
     }
     if version > 4:
         settings["head_size"] = size("att.r_k" if version == 7 else "att.time_faaaa", 1)
+        settings["time_state"] = "att.time_state" in shapes
     if version == 6:
         settings["ranks"] = {"mix": size("att.time_maa_w2", 1), "w": size("att.time_decay_w2", 0)}
     if version == 7:

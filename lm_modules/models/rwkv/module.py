@@ -27,6 +27,10 @@ class RWKV(LanguageModel):
         dropout: The share of the embeddings and of each sublayer's output that training drops.
         weight_decay: AdamW's decay, which reaches the projections, the embedding and the head.
         betas: Adam's two averaging factors.
+        chunk_len: Read a longer sample in chunks of this many tokens, with the state carried and the gradient exact.
+            Memory then holds one chunk's activations. 0 reads it at once.
+        state_tuning: From version 5 on: freeze the weights, and train only the state that each document starts from.
+        time_state: Whether that state is among the weights. `state_tuning`, or a file that has one, turns this on.
     """
 
     architecture = "rwkv"
@@ -44,6 +48,9 @@ class RWKV(LanguageModel):
         dropout: float = 0.0,
         weight_decay: float = 0.0,
         betas: tuple[float, float] = (0.9, 0.99),
+        chunk_len: int = 0,
+        state_tuning: bool = False,
+        time_state: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(weight_decay=weight_decay, betas=betas, **kwargs)
@@ -56,6 +63,13 @@ class RWKV(LanguageModel):
             raise UserError(f"head_qk must be 0 (off) or a width, not {head_qk}.")
         if version > 4 and (pre_ffn or head_qk):
             raise UserError(f"Only RWKV-4 has pre_ffn and head_qk. Set both to 0 for version {version}.")
+        if chunk_len < 0:
+            raise UserError(f"chunk_len must be 0 (off) or a number of tokens, not {chunk_len}.")
+        if version == 4 and (state_tuning or time_state):
+            raise UserError("RWKV-4 has no matrix state to tune. Choose version 5, 6 or 7, or use --config lora.yaml.")
+        for name in ("lora_rank", "added_tokens") if state_tuning else ():
+            if self.settings[name]:
+                raise UserError(f"state_tuning trains the state alone, so it cannot go with {name}. Leave one out.")
 
         if version == 4 and head_size is not None:
             raise UserError("RWKV-4 has no heads. Leave head_size out, or choose version 5, 6 or 7.")
@@ -84,6 +98,9 @@ class RWKV(LanguageModel):
             pre_ffn=bool(pre_ffn),
             head_qk=head_qk,
             dropout=dropout,
+            chunk_len=chunk_len,
+            state_tuning=bool(state_tuning),
+            time_state=bool(time_state or state_tuning),
         )
 
     def plain_weights(self, state_dict: Mapping[str, Tensor]) -> dict[str, Tensor]:

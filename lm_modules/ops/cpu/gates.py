@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from . import LANES
+from . import LANES, applied
 from .launch import Arguments, Kernel
 from .rowwise import rowwise
 from .simd import if_less, sigmoid, sqrt
@@ -81,6 +81,6 @@ def _mix_values7_backward(part: int, begin: int, end: int, arguments: Arguments)
             dv0[part * C + c] += dgate[i]
 
 
-squared_relu = _SquaredReLU.apply
+squared_relu = applied(_SquaredReLU)
 sigmoid_gate = rowwise(_sigmoid_gate, _sigmoid_gate_backward)
 mix_values7 = rowwise(_mix_values7, _mix_values7_backward, parameters=1)

@@ -3,6 +3,8 @@
 Within a token, `head` is a head's first channel, `c` a channel, and `i` the same place in the whole tensor.
 """
 
+import torch
+
 from ..elementwise import FASTEST_DECAY, HEAD_NORM_EPS, SHORTEST
 from . import LANES
 from .launch import Arguments, Kernel
@@ -153,4 +155,4 @@ def _inputs7_backward(part: int, begin: int, end: int, arguments: Arguments) -> 
 
 output6 = rowwise(_output6, _output6_backward, parameters=2)
 output7 = rowwise(_output7, _output7_backward, parameters=3)
-inputs7 = rowwise(_inputs7, _inputs7_backward, outputs=4, parameters=4)
+inputs7 = rowwise(_inputs7, _inputs7_backward, outputs=4, parameters=4, dtype=torch.float32)  # As `wkv7` reads them.

@@ -10,6 +10,7 @@ import functools
 import hashlib
 import platform
 import sys
+from array import array
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -29,6 +30,7 @@ Argument: TypeAlias = Tensor | list[Tensor] | int
 
 GRAIN = 16_384  # An operation on fewer elements than this is not worth another thread.
 ON_X86 = platform.machine().lower() in ("x86_64", "amd64")
+POINTERS = {torch.float32: simd.floats, torch.bfloat16: simd.halves}
 FLUSH_DENORMALS = 0x8040  # In x86's MXCSR register.
 
 
@@ -53,7 +55,9 @@ def _compile(function: Callable[..., None], signature: Any) -> Any:
 
 
 @intrinsic
-def _call_kernel(typing: Any, address: Any, part: Any, begin: Any, end: Any, arguments: Any) -> Any:
+def _call_kernel(typing: Any, address: Any, part: Any, begin: Any, end: Any, launch: Any) -> Any:
+    """The kernel's arguments follow the first three words of `launch`."""
+
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         def mxcsr(action: str, value: Any) -> Any:
             slot = cgutils.alloca_once_value(builder, value)
@@ -67,18 +71,20 @@ def _call_kernel(typing: Any, address: Any, part: Any, begin: Any, end: Any, arg
             mode = mxcsr("st", simd.INT32(0))
             mxcsr("ld", builder.or_(mode, simd.INT32(FLUSH_DENORMALS)))
         kind = ir.FunctionType(ir.VoidType(), [value.type for value in values[1:]])
-        builder.call(builder.inttoptr(values[0], kind.as_pointer()), values[1:])
+        builder.call(
+            builder.inttoptr(values[0], kind.as_pointer()), [*values[1:4], builder.gep(values[4], [simd.INT32(3)])]
+        )
         if ON_X86:
             mxcsr("ld", mode)
         return context.get_dummy_value()
 
-    return types.none(address, part, begin, end, arguments), emit
+    return types.none(address, part, begin, end, launch), emit
 
 
 def _run_parts(first: int, last: int, launch: Any) -> None:
-    address, arguments, tasks, parts = launch[0], launch[1], launch[2], launch[3]
+    address, tasks, parts = launch[0], launch[1], launch[2]
     for part in range(first, last):
-        _call_kernel(address, part, part * tasks // parts, (part + 1) * tasks // parts, arguments)
+        _call_kernel(address, part, part * tasks // parts, (part + 1) * tasks // parts, launch)
 
 
 @functools.cache
@@ -90,44 +96,43 @@ def _runtime() -> tuple[Any, Any]:
 
 
 def per_thread(like: Tensor, *shape: int) -> Tensor:
-    """Uninitialised memory of this shape for each `part` of a launch."""
-    return like.new_empty(torch.get_num_threads(), *shape)
+    """Uninitialised float32 memory of this shape for each `part` of a launch."""
+    return like.new_empty((torch.get_num_threads(), *shape), dtype=torch.float32)
 
 
 class Kernel:
     """Decorates `function(part, begin, end, arguments)`, which does tasks `begin` to `end` as thread number `part`.
 
-    It is compiled at its first launch, for the kinds of argument that it gets there.
+    It is compiled at its first launch with each combination of float32 and bfloat16 tensors.
     """
 
     def __init__(self, function: Callable[[int, int, int, Arguments], None]) -> None:
         self._function = function
-        self._compiled: Any = None
+        self._compiled: dict[tuple[torch.dtype, ...], Any] = {}
 
     def __call__(self, tasks: int, work: int, *arguments: Argument) -> None:
         """Run all tasks. Together they take about `work` element-wise steps. The caller answers for the shapes."""
-        if self._compiled is None:
-            kinds = types.CPointer(types.Tuple([_kind(argument) for argument in arguments]))
-            self._compiled = _compile(self._function, types.void(types.int64, types.int64, types.int64, kinds))
-        words = []
+        words, dtypes = [], []
         for argument in arguments:
             for item in argument if isinstance(argument, list) else (argument,):
-                words.append(item if isinstance(item, int) else _pointer(item))
+                if isinstance(item, int):
+                    words.append(item)
+                elif item.is_cpu and item.is_contiguous():
+                    words.append(item.data_ptr())
+                    dtypes.append(item.dtype)
+                else:
+                    raise TypeError(f"The kernel {self._function.__name__} needs contiguous tensors on the CPU.")
+        if (key := tuple(dtypes)) not in self._compiled:
+            kinds = types.CPointer(types.Tuple([_kind(argument) for argument in arguments]))
+            self._compiled[key] = _compile(self._function, types.void(types.int64, types.int64, types.int64, kinds))
         parts = min(torch.get_num_threads(), tasks, 1 + work // GRAIN)
-        block = (ctypes.c_int64 * len(words))(*words)
-        launch = (ctypes.c_int64 * 4)(self._compiled.address, ctypes.addressof(block), tasks, parts)
+        launch = array("q", [self._compiled[key].address, tasks, parts, *words])
         parallel_for, run_parts = _runtime()
-        if parallel_for(0, parts, 1, run_parts.address, launch):
+        if parallel_for(0, parts, 1, run_parts.address, launch.buffer_info()[0]):
             raise RuntimeError(f"torch could not run the kernel {self._function.__name__} on its threads.")
 
 
 def _kind(argument: Argument) -> Any:
     if isinstance(argument, list):
-        return types.UniTuple(simd.floats, len(argument))
-    return types.int64 if isinstance(argument, int) else simd.floats
-
-
-def _pointer(tensor: Tensor) -> int:
-    if not (tensor.dtype is torch.float32 and tensor.is_cpu and tensor.is_contiguous()):
-        raise TypeError(f"A CPU kernel needs contiguous float32 CPU tensors, not {tensor.dtype} on {tensor.device}.")
-    return tensor.data_ptr()
+        return types.Tuple([_kind(item) for item in argument])
+    return types.int64 if isinstance(argument, int) else POINTERS[argument.dtype]

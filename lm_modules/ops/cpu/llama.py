@@ -98,4 +98,4 @@ _normalise = rowwise(_rms_norm, _rms_norm_backward, parameters=2)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return _normalise(x, weight, torch.full_like(weight, eps))
+    return _normalise(x, weight, torch.full_like(weight, eps, dtype=torch.float32))

@@ -7,15 +7,18 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from . import applied
 from .launch import Kernel, per_thread
 
 
-def rowwise(forward: Kernel, backward: Kernel, outputs: int = 1, parameters: int = 0) -> Callable[..., Any]:
+def rowwise(
+    forward: Kernel, backward: Kernel, outputs: int = 1, parameters: int = 0, dtype: torch.dtype | None = None
+) -> Callable[..., Any]:
     """The function takes activations of one size, then `parameters` tensors as wide as one token's.
 
     A task is a token. `forward` gets (inputs, outputs, C, N), and `backward` gets (inputs, the outputs' gradients,
     the inputs' gradients, C, N). C is a token's width and N the last size of the first input, whose shape the outputs
-    have. A parameter's gradient has a row of zeros for each `part` to add to.
+    have, and its type unless there is a `dtype`. A parameter's gradient has a row of zeros for each `part` to add to.
     """
 
     class Rowwise(torch.autograd.Function):
@@ -27,7 +30,7 @@ def rowwise(forward: Kernel, backward: Kernel, outputs: int = 1, parameters: int
             sizes = [count] * (len(inputs) - parameters) + [width] * parameters
             if [x.numel() for x in inputs] != sizes or count % width or width % size:
                 raise ValueError(f"These shapes do not belong together: {[tuple(x.shape) for x in inputs]}.")
-            results = [torch.empty_like(inputs[0]) for _ in range(outputs)]
+            results = [torch.empty_like(inputs[0], dtype=dtype) for _ in range(outputs)]
             forward(count // width, count * len(inputs), inputs, results, width, size)
             ctx.save_for_backward(*inputs)
             ctx.sizes = count, width, size
@@ -44,4 +47,4 @@ def rowwise(forward: Kernel, backward: Kernel, outputs: int = 1, parameters: int
             backward(count // width, count * len(inputs), inputs, given, results + sums, width, size)
             return *results, *(rows.sum(0) for rows in sums)
 
-    return Rowwise.apply
+    return applied(Rowwise)

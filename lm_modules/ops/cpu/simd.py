@@ -3,6 +3,8 @@
 Inside a kernel a tensor is a `Floats` pointer `p`. `p + i` moves it, `p[i]` is the `Vector` of LANES floats that starts
 at element i, and `spread(p, i)` is element i in every lane. Vectors take + - * /, with each other and with numbers.
 LLVM splits them into whatever registers the processor has. Nothing checks bounds.
+
+Vectors are float32. A pointer to bfloat16 widens what it loads, and rounds what it stores.
 """
 
 import math
@@ -23,6 +25,7 @@ Vector: TypeAlias = Any
 INT32 = ir.IntType(32)
 LLVM_VECTOR = ir.VectorType(ir.FloatType(), LANES)
 LLVM_BITS = ir.VectorType(INT32, LANES)
+LLVM_HALVES = ir.VectorType(ir.IntType(16), LANES)
 
 
 class VectorType(types.Type):
@@ -33,21 +36,27 @@ class FloatsType(types.Type):
     llvm = ir.FloatType().as_pointer()
 
 
+class HalvesType(FloatsType):
+    llvm = ir.IntType(16).as_pointer()
+
+
 @register_model(VectorType)
+@register_model(HalvesType)
 @register_model(FloatsType)
 class Model(models.PrimitiveModel):
     def __init__(self, manager: Any, numba_type: Any) -> None:
         super().__init__(manager, numba_type, numba_type.llvm)
 
 
-vector, floats = VectorType(f"vector{LANES}"), FloatsType("floats")
+vector, floats, halves = VectorType(f"vector{LANES}"), FloatsType("floats"), HalvesType("halves")
 
-# Compiles a function that kernels call.
+# Compile a function that kernels call. A helper is copied into each caller, and a routine is not.
 helper = njit(error_model="numpy", forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+routine = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
 
 def _broadcast(builder: Any, scalar: Any) -> Any:
-    first = builder.insert_element(LLVM_VECTOR(None), scalar, INT32(0))
+    first = builder.insert_element(ir.VectorType(scalar.type, LANES)(None), scalar, INT32(0))
     return builder.shuffle_vector(first, first, LLVM_BITS(None))
 
 
@@ -65,14 +74,31 @@ def _call(builder: Any, name: str, result: Any, *values: Any, **options: Any) ->
 
 
 def _address(builder: Any, pointer: Any, index: Any) -> Any:
-    return builder.bitcast(builder.gep(pointer, [index]), LLVM_VECTOR.as_pointer())
+    return builder.bitcast(builder.gep(pointer, [index]), ir.VectorType(pointer.type.pointee, LANES).as_pointer())
+
+
+def _widened(builder: Any, stored: Any) -> Any:
+    if stored.type == LLVM_VECTOR:
+        return stored
+    return builder.bitcast(builder.shl(builder.zext(stored, LLVM_BITS), LLVM_BITS([16] * LANES)), LLVM_VECTOR)
+
+
+def _rounded(builder: Any, x: Any, address: Any) -> Any:
+    """As it is stored there. To bfloat16 it goes to the nearest, and to the even one of two."""
+    if address.type.pointee == LLVM_VECTOR:
+        return x
+    one, sixteen, half, nan = (LLVM_BITS([number] * LANES) for number in (1, 16, 0x7FFF, 0x7FC00000))
+    bits = builder.bitcast(x, LLVM_BITS)
+    bits = builder.add(builder.add(bits, half), builder.and_(builder.lshr(bits, sixteen), one))
+    bits = builder.select(builder.fcmp_unordered("uno", x, x), nan, bits)
+    return builder.trunc(builder.lshr(bits, sixteen), LLVM_HALVES)
 
 
 def _define(function: Callable[..., Any], result: Any, kinds: tuple[type, ...], emit: Callable[..., Any]) -> None:
-    """Give an operator a meaning for arguments of these kinds."""
+    """Give an operator a meaning for arguments of these kinds. A `result` of None is the first one's type."""
 
     def result_type(*given: Any) -> Any:
-        return result if len(given) == len(kinds) and all(map(isinstance, given, kinds)) else None
+        return (result or given[0]) if len(given) == len(kinds) and all(map(isinstance, given, kinds)) else None
 
     typer = {2: lambda a, b: result_type(a, b), 3: lambda a, b, c: result_type(a, b, c)}[len(kinds)]
     type_callable(function)(lambda context: typer)
@@ -89,8 +115,13 @@ def _arithmetic(instruction: str, *functions: Callable[..., Any]) -> None:
             _define(function, vector, kinds, emit)
 
 
+def _load(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    return _widened(builder, builder.load(_address(builder, *values), align=2))
+
+
 def _store(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-    builder.store(values[2], _address(builder, *values[:2]), align=4)
+    address = _address(builder, *values[:2])
+    builder.store(_rounded(builder, values[2], address), address, align=2)
     return context.get_dummy_value()
 
 
@@ -98,8 +129,8 @@ _arithmetic("fadd", operator.add, operator.iadd)
 _arithmetic("fsub", operator.sub, operator.isub)
 _arithmetic("fmul", operator.mul)
 _arithmetic("fdiv", operator.truediv)
-_define(operator.add, floats, (FloatsType, types.Integer), lambda c, builder, s, v: builder.gep(v[0], [v[1]]))
-_define(operator.getitem, vector, (FloatsType, types.Integer), lambda c, b, s, v: b.load(_address(b, *v), align=4))
+_define(operator.add, None, (FloatsType, types.Integer), lambda c, builder, s, v: builder.gep(v[0], [v[1]]))
+_define(operator.getitem, vector, (FloatsType, types.Integer), _load)
 _define(operator.setitem, types.none, (FloatsType, types.Integer, VectorType), _store)
 
 
@@ -107,6 +138,81 @@ _define(operator.setitem, types.none, (FloatsType, types.Integer, VectorType), _
 def spread(typing: Any, pointer: Floats, index: Any) -> Any:
     """One element in every lane."""
     return vector(floats, types.int64), lambda c, b, s, v: _broadcast(b, b.load(b.gep(v[0], [v[1]])))
+
+
+def _first_lanes(builder: Any, count: Any) -> Any:
+    return builder.icmp_signed("<", LLVM_BITS(list(range(LANES))), _broadcast(builder, builder.trunc(count, INT32)))
+
+
+def _masked(action: str, address: Any) -> str:
+    return f"llvm.masked.{action}.v{LANES}{'f32' if address.type.pointee == LLVM_VECTOR else 'i16'}.p0"
+
+
+@intrinsic
+def load_first(typing: Any, pointer: Floats, index: Any, count: Any) -> Any:
+    """`pointer[index]`, of which only `count` lanes are read. The others are 0."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        address, mask = _address(builder, *values[:2]), _first_lanes(builder, values[2])
+        kind = address.type.pointee
+        return _widened(builder, _call(builder, _masked("load", address), kind, address, INT32(2), mask, kind(None)))
+
+    return vector(pointer, types.int64, types.int64), emit
+
+
+@intrinsic
+def store_first(typing: Any, pointer: Floats, index: Any, count: Any, x: Vector) -> Any:
+    """`pointer[index] = x`, of which only `count` lanes are written."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        address, mask = _address(builder, *values[:2]), _first_lanes(builder, values[2])
+        stored = _rounded(builder, values[3], address)
+        _call(builder, _masked("store", address), ir.VoidType(), stored, address, INT32(2), mask)
+        return context.get_dummy_value()
+
+    return types.none(pointer, types.int64, types.int64, vector), emit
+
+
+@intrinsic
+def transpose(typing: Any, square: Floats) -> Any:
+    """Exchange the rows and columns of LANES vectors that lie end to end."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        half = LANES // 2
+        quarter_row = ir.VectorType(ir.FloatType(), half)
+        zips = [ir.VectorType(INT32, half)([first + i // 2 + i % 2 * half for i in range(half)]) for first in (0, 8)]
+
+        def address(row: int, column: int) -> Any:
+            return builder.bitcast(builder.gep(values[0], [INT32(row * LANES + column)]), quarter_row.as_pointer())
+
+        def turned(row: int, column: int) -> list[Any]:  # A quarter of the square fits in the registers.
+            rows = [builder.load(address(row + i, column), align=4) for i in range(half)]
+            for _ in range(4):
+                rows = [builder.shuffle_vector(rows[i // 2], rows[i // 2 + 8], zips[i % 2]) for i in range(half)]
+            return rows
+
+        for corners in [(0, 0)], [(half, half)], [(0, half), (half, 0)]:
+            for (row, column), rows in [(corner, turned(*corner)) for corner in corners]:
+                for i, x in enumerate(rows):
+                    builder.store(x, address(column + i, row), align=4)
+        return context.get_dummy_value()
+
+    return types.none(floats), emit
+
+
+@intrinsic
+def lane_numbers(typing: Any) -> Any:
+    return vector(), lambda *_: LLVM_VECTOR([float(lane) for lane in range(LANES)])
+
+
+@intrinsic
+def is_set(typing: Any, pointer: Floats, index: Any) -> Any:
+    """Whether one element is other than 0."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.fcmp_ordered("!=", builder.load(builder.gep(values[0], [values[1]])), ir.FloatType()(0))
+
+    return types.boolean(floats, types.int64), emit
 
 
 @intrinsic
@@ -165,7 +271,7 @@ def _prefetch_line(typing: Any, pointer: Floats) -> Any:
         _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, INT32(0), INT32(3), INT32(1))  # Read, keep, data.
         return context.get_dummy_value()
 
-    return types.none(floats), emit
+    return types.none(pointer), emit
 
 
 @helper

@@ -10,6 +10,7 @@ from torch import Tensor
 from . import LANES
 from .launch import Arguments, Kernel, per_thread
 from .matrix import AHEAD, CHUNK, copy_strip, locate, split_scratch, strip_scratch
+from .panels import pack_transposed, unpack_transposed
 from .simd import Floats, Vector, exp, helper, prefetch, spread, zero
 
 
@@ -20,8 +21,8 @@ def _step(
     """S ← S diag(decay) + found bᵀ + v kᵀ on a strip of the transposed state. Returns S r and S a."""
     read_r, read_a = zero(), zero()
     for i in range(N):
-        s = state[i * N] * spread(decay, i) + found * spread(b, i) + v * spread(k, i)
-        state[i * N] = s
+        s = state[i * LANES] * spread(decay, i) + found * spread(b, i) + v * spread(k, i)
+        state[i * LANES] = s
         read_r += s * spread(r, i)
         read_a += s * spread(a, i)
     return read_r, read_a
@@ -29,13 +30,15 @@ def _step(
 
 @Kernel
 def _forward(part: int, begin: int, end: int, arguments: Arguments) -> None:
-    r, w, k, v, a, b, states, y, found, scratch, T, H, N = arguments[0]
-    decay, stride = scratch + part * N, H * N
+    r, w, k, v, a, b, states, y, found, lasts, scratch, T, H, N = arguments[0]
+    state, stride = scratch + part * (LANES + 1) * N, H * N
+    decay = state + LANES * N
     for task in range(begin, end):
         head, origin, column = locate(task, T, H, N)
-        state, found_t = states + (head * N * N + column), zero()
+        own, found_t = (head * N + column) * N, zero()
+        pack_transposed(state, (states + own, N), N, LANES)
         for i in range(N):
-            found_t += state[i * N] * spread(a, origin + i)
+            found_t += state[i * LANES] * spread(a, origin + i)
         for t in range(T):
             at, following = origin + t * stride, origin + min(t + 1, T - 1) * stride
             prefetch((r, w, k, a, b), at + AHEAD * stride, N)
@@ -45,16 +48,19 @@ def _forward(part: int, begin: int, end: int, arguments: Arguments) -> None:
             found[at + column] = found_t
             y_t, found_t = _step(state, decay, found_t, b + at, v[at + column], k + at, r + at, a + following, N)
             y[at + column] = y_t
+        unpack_transposed((lasts + own, N), state, N, LANES)
 
 
 @Kernel
 def _along_values(part: int, begin: int, end: int, arguments: Arguments) -> None:
     """The gradients of v and `found`. The state's gradient obeys the same recurrence, backwards."""
     r, w, k, a, b, dy, dstates, dv, dfound, scratch, T, H, N = arguments[0]
-    decay, stride = scratch + part * N, H * N
+    dstate, stride = scratch + part * (LANES + 1) * N, H * N
+    decay = dstate + LANES * N
     for task in range(begin, end):
         head, origin, column = locate(task, T, H, N)
-        dstate, dfound_t = dstates + (head * N * N + column), zero()
+        dfound_t = zero()
+        pack_transposed(dstate, (dstates + (head * N + column) * N, N), N, LANES)
         for i in range(0, N, LANES):
             decay[i] = zero() + 1.0
         for t in range(T - 1, -1, -1):
@@ -118,15 +124,12 @@ def _along_keys(part: int, begin: int, end: int, arguments: Arguments) -> None:
             dstates[(head * N + j) * N + column] = dstate[j * LANES]
 
 
-def _transposed(state: Tensor) -> Tensor:
-    return state.mT.clone(memory_format=torch.contiguous_format)
-
-
 def forward(r: Tensor, w: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, state: Tensor) -> list[Tensor]:
     B, T, H, N = k.shape
-    y, found, state = torch.empty_like(v), torch.empty_like(v), _transposed(state)
-    _forward(B * H * N // LANES, k.numel() * N, r, w, k, v, a, b, state, y, found, per_thread(k, N), T, H, N)
-    return [y, _transposed(state), found]
+    y, found, last = torch.empty_like(v), torch.empty_like(v), torch.empty_like(state)
+    scratch = per_thread(k, LANES + 1, N)
+    _forward(B * H * N // LANES, k.numel() * N, r, w, k, v, a, b, state, y, found, last, scratch, T, H, N)
+    return [y, last, found]
 
 
 def backward(*tensors: Tensor) -> list[Tensor]:
@@ -134,7 +137,7 @@ def backward(*tensors: Tensor) -> list[Tensor]:
     B, T, H, N = k.shape
     size = B * H * N // LANES, k.numel() * N
     dr, dw, dk, dv, da, db, dfound = (torch.empty_like(k) for _ in range(7))
-    _along_values(*size, r, w, k, a, b, dy, _transposed(dstate), dv, dfound, per_thread(k, N), T, H, N)
+    _along_values(*size, r, w, k, a, b, dy, dstate, dv, dfound, per_thread(k, LANES + 1, N), T, H, N)
     dstate = dstate.clone()
     _along_keys(
         *size, r, w, k, v, a, b, state, found, dy, dfound, dstate, dr, dw, dk, da, db, strip_scratch(k), T, H, N

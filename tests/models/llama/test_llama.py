@@ -70,6 +70,9 @@ def test_initial_values():
         ({"dropout": 1.0}, "below 1"),
         ({"rope_scaling": {"factor": 2.0}}, "takes exactly"),
         ({"rope_scaling": tiny.LLAMA3 | {"low_freq_factor": 4.0}}, "below high_freq_factor"),
+        ({"emb_lr_scale": 0}, "emb_lr_scale must be above 0"),
+        ({"head_lr_scale": 2, "tie_head": True}, "must be equal"),
+        ({"head_lr_scale": 2, "lora_rank": 2}, "head_lr_scale must be 1"),
     ],
 )
 def test_impossible_settings(settings, message):

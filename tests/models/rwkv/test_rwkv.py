@@ -1,50 +1,17 @@
 """RWKV's tests that need no shared files."""
 
 import copy
-import os
-import subprocess
-import sys
 
 import pytest
 import torch
 
-from lm_modules import RWKV
+from lm_modules import RWKV, load
 from lm_modules.errors import UserError
 from lm_modules.models.rwkv import mapping
 from lm_modules.ops import loss
-from tests.harness import loader, quiet_trainer, shifted
+from tests.harness import cli, loader, quiet_trainer, shifted
 
-VARIANTS = {
-    "4": {"version": 4},
-    "4 with extras": {"version": 4, "pre_ffn": True, "head_qk": 8},
-    "5": {"version": 5, "head_size": 32},
-    "6": {"version": 6, "head_size": 32, "ranks": {"mix": 4, "w": 12}},
-    "7": {"version": 7, "head_size": 32, "ranks": {"w": 4, "a": 8, "v": 12, "g": 16}},
-}
-every_variant = pytest.mark.parametrize("variant", VARIANTS)
-TOKENS = torch.randint(50, (2, 22), generator=torch.Generator().manual_seed(0))
-BATCH = TOKENS[:, :-1], TOKENS[:, 1:]
-
-
-def noisy(variant, **settings):
-    """A model in which no tensor is zero, so that every part counts."""
-    torch.manual_seed(0)
-    model = RWKV(**{"vocab_size": 50, "n_layer": 2, "n_embd": 64, "ctx_len": 21} | VARIANTS[variant] | settings)
-    with torch.no_grad():
-        for parameter in model.parameters():
-            parameter += 0.05 * torch.randn_like(parameter)
-    return model
-
-
-def gradients(model, batch=BATCH):
-    trainable = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-    # This fails if one of them is unused, which would make DDP wait for ever.
-    return dict(zip(trainable, torch.autograd.grad(model.training_step(batch), list(trainable.values())), strict=True))
-
-
-def assert_same_gradients(ours, wanted, limit=1e-4):
-    for name, gradient in wanted.items():
-        assert (ours[name] - gradient).norm() <= limit * gradient.norm(), name
+from .tiny import BATCH, TOKENS, VARIANTS, assert_same_gradients, every_variant, gradients, noisy, package_logits
 
 
 @every_variant
@@ -150,6 +117,9 @@ def test_other_files_are_refused(change, message):
         ({"dropout": 1}, "dropout must be"),
         ({"head_qk": -1}, "head_qk must be"),
         ({"head_size": 64}, "RWKV-4 has no heads"),
+        ({"chunk_len": -1}, "chunk_len must be"),
+        ({"state_tuning": True}, "RWKV-4 has no matrix state"),
+        ({"version": 7, "state_tuning": True, "lora_rank": 2}, "cannot go with lora_rank"),
         ({"version": 5, "pre_ffn": 1}, "Only RWKV-4"),
         ({"version": 6, "n_embd": 96}, r"n_embd \(96\) must be a multiple of head_size \(64\)"),
         ({"version": 7, "ranks": {"mix": 8}}, "no rank 'mix'. Its ranks: w, a, v, g"),
@@ -190,29 +160,28 @@ def test_matches_transformers(key_scale):
     torch.testing.assert_close(model(TOKENS), peer.eval()(TOKENS).logits, atol=1e-4, rtol=0)
 
 
-PACKAGE = """
-import sys, torch
-from rwkv.model import RWKV
-for path in sys.argv[2:]:
-    logits, _ = RWKV(model=path, strategy="cpu fp32").forward(torch.load(sys.argv[1]).tolist(), None, full_output=True)
-    torch.save(logits, path + ".logits")
-"""
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("variants", ["456", "7"])  # The package reads either these or that, for a whole process.
-def test_the_rwkv_package_gives_our_logits_from_a_file_that_we_trained(variants, tmp_path):
+def test_the_rwkv_package_gives_our_logits_from_weights_and_a_state_that_we_trained(variants, tmp_path):
     from lm_modules.callbacks import EpochCheckpoint, LRSchedule
 
-    models = {
-        tmp_path / variant / "rwkv-0": RWKV(vocab_size=50, n_layer=2, n_embd=64, **VARIANTS[variant])
-        for variant in variants
-    }
-    for path, model in models.items():
-        callbacks = [LRSchedule(init=1e-2, final=1e-2), EpochCheckpoint(path.parent)]
+    def train(model, folder):
+        callbacks = [LRSchedule(init=1e-2, final=1e-2), EpochCheckpoint(folder)]
         quiet_trainer(max_epochs=1, callbacks=callbacks).fit(model, loader(shifted(torch.randint(50, (8, 4, 22)))))
-    torch.save(TOKENS[0], tmp_path / "tokens")
-    environment = os.environ | {"RWKV_V7_ON": str(int(variants == "7")), "RWKV_JIT_ON": "0", "RWKV_CUDA_ON": "0"}
-    subprocess.run([sys.executable, "-c", PACKAGE, tmp_path / "tokens", *models], env=environment, check=True)
-    for path, model in models.items():
-        torch.testing.assert_close(torch.load(f"{path}.logits"), model(TOKENS)[0], atol=1e-4, rtol=0)
+        return folder / "rwkv-0.pth"
+
+    cases = {}
+    for variant in variants:
+        model = RWKV(vocab_size=50, n_layer=2, n_embd=64, **VARIANTS[variant])
+        weights = train(model, tmp_path / variant)
+        cases[weights, None] = model
+        if variant != "4":
+            tuned = load(weights, state_tuning=True)
+            merged, state = train(tuned, tmp_path / f"tuned{variant}"), tmp_path / f"state{variant}.pth"
+            cli("export", "--weights", merged, "--format", "state", "--out", state)
+            assert (tuned(TOKENS) - model(TOKENS)).abs().max() > 1e-2
+            cases[weights, state] = tuned
+            if variant != "7":  # For version 7, the package ignores a state among the weights.
+                cases[merged, None] = tuned
+    for model, logits in zip(cases.values(), package_logits(list(cases), variants == "7", tmp_path), strict=True):
+        torch.testing.assert_close(logits, model(TOKENS)[0], atol=1e-4, rtol=0)

@@ -1,0 +1,105 @@
+"""The `chat` command."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from importlib import import_module
+from typing import Any
+
+from ..errors import UserError
+from ..inference.conversation import Conversation
+from .run.parsing import run_function
+from .run.placing import Dtype, open_with_tokenizer, place, until_the_reader_leaves, with_stop_list
+
+
+def chat(
+    weights: str,
+    system: str = "",
+    max_tokens: int = 512,
+    temperature: float | None = None,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    repetition_penalty: float | None = None,
+    seed: int | None = None,
+    stop: list[str] | None = None,
+    chat_template_kwargs: dict[str, Any] | None = None,
+    state: str | None = None,
+    tokenizer: str | None = None,
+    device: str | None = None,
+    dtype: Dtype = "float32",
+    model: dict[str, Any] | None = None,
+) -> None:
+    """Talk to a model, in the format that it was trained on. From a pipe, each line is a turn.
+
+    Args:
+        weights: A run folder, checkpoint, weight file, transformers folder or hub name.
+        system: The system prompt.
+        max_tokens: The most tokens in a reply.
+        temperature: Divides the logits. 0 always takes the likeliest token. Without this, top_k and top_p, the
+            model's own generation settings apply, or else a temperature of 1.
+        top_k: Draw from this many of the likeliest tokens.
+        top_p: Then, from the fewest whose probabilities add up to this.
+        repetition_penalty: Above 1, it makes each token of the chat so far less likely.
+        seed: Fixes the draws. By default, each run differs.
+        stop: End a reply before this text. Repeat the option for several.
+        chat_template_kwargs: The template's variables, as in --chat_template_kwargs.enable_thinking false.
+        state: An RWKV state file to start from.
+        tokenizer: For weights that carry none: byte, world, a path or a hub name.
+        device: One of torch's devices. By default, cuda where there is one, else cpu.
+        dtype: The weights' precision while generating.
+        model: Settings that the weights do not record, as in --model.n_head 8.
+    """
+    module = open_with_tokenizer(weights, tokenizer, model)
+    sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "repetition_penalty": repetition_penalty}
+    conversation = Conversation(
+        module, system or None, max_tokens, seed=seed, stop=stop, chat_template_kwargs=chat_template_kwargs, **sampling
+    )
+    place(module, device, dtype, state)
+    with until_the_reader_leaves():
+        if sys.stdin.isatty():
+            _at_a_terminal(conversation)
+        else:
+            for turn in _piped_turns():
+                _answer(conversation, turn)
+
+
+def _answer(conversation: Conversation, turn: str) -> None:
+    with closing(conversation.stream(turn)) as pieces:
+        for piece in pieces:
+            print(piece, end="", flush=True)
+    print(flush=True)
+    if conversation.cut_off:
+        print("warning: The reply was cut off. A larger --max_tokens lets it go on.", file=sys.stderr)
+
+
+def _piped_turns() -> Iterator[str]:
+    try:
+        for line in sys.stdin:
+            line.encode()  # Python lets bytes that are not text through in some locales.
+            if turn := line.lstrip("\ufeff").strip():
+                yield turn
+    except UnicodeError:
+        raise UserError(f"The input is not {sys.stdin.encoding} text. Set PYTHONIOENCODING to its encoding.") from None
+
+
+def _at_a_terminal(conversation: Conversation) -> None:
+    with suppress(ImportError):
+        import_module("readline")  # Gives `input` line editing and a history.
+    print("Ctrl-C stops a reply, and Ctrl-D ends the chat.", file=sys.stderr)
+    while True:
+        try:
+            turn = input("\n> " if sys.stdout.isatty() else "").strip()
+        except EOFError:
+            print(file=sys.stderr)
+            return
+        try:
+            if turn:
+                _answer(conversation, turn)
+        except KeyboardInterrupt:
+            print()
+        except UserError as error:  # One turn that the model cannot read should not lose the conversation.
+            print(f"error: {error}", file=sys.stderr)
+
+
+def main(argv: list[str]) -> None:
+    run_function(chat, with_stop_list(argv))

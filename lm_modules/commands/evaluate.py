@@ -1,0 +1,73 @@
+"""The `evaluate` command."""
+
+import json
+import math
+from typing import Any
+
+from ..inference.tasks import Tasks
+from .run.parsing import run_function
+from .run.placing import Dtype, open_with_tokenizer, place
+
+
+def evaluate(
+    weights: str,
+    tasks: str,
+    include_path: str | None = None,
+    limit: float | None = None,
+    num_fewshot: int | None = None,
+    apply_chat_template: bool = False,
+    system: str = "",
+    max_length: int | None = None,
+    batch_size: int = 32,
+    confirm_run_unsafe_code: bool = False,
+    state: str | None = None,
+    tokenizer: str | None = None,
+    device: str | None = None,
+    dtype: Dtype = "float32",
+    model: dict[str, Any] | None = None,
+) -> None:
+    """Score weights on lm-eval's tasks. Print a table, and then the results as one line of JSON.
+
+    Args:
+        weights: A run folder, checkpoint, weight file, transformers folder or hub name.
+        tasks: Names of lm-eval's tasks or groups, or task files, with commas between them.
+        include_path: A folder of task files, whose names --tasks may use.
+        limit: Score only so many records of each task, or if it is below 1, that share of them.
+        num_fewshot: Solved examples before each question. By default, each task's own number.
+        apply_chat_template: Ask in the model's chat format, with the examples as earlier turns.
+        system: A system prompt.
+        max_length: The most tokens that the model reads at once. By default, a transformer's positions.
+        batch_size: The most requests in a batch.
+        confirm_run_unsafe_code: Allow tasks that run the code that the model writes.
+        state: An RWKV state file to start from.
+        tokenizer: For weights that carry none: byte, world, a path or a hub name.
+        device: One of torch's devices. By default, cuda where there is one, else cpu.
+        dtype: The weights' precision.
+        model: Settings that the weights do not record, as in --model.n_head 8.
+    """
+    module = open_with_tokenizer(weights, tokenizer, model)
+    loaded = Tasks(
+        tasks, include_path, limit, num_fewshot, apply_chat_template, system or None, confirm_run_unsafe_code
+    )
+    from lm_eval.utils import handle_non_serializable, make_table
+
+    from ..inference.adapter import LMEvalAdapter
+
+    loaded.rehearse(module, max_length, batch_size, limit=2)  # The last task should not fail after hours of the others.
+    place(module, device, dtype, state)
+    report = loaded.run(LMEvalAdapter(module, max_length, batch_size))
+    print(make_table(report))
+    results = {task: {name: _finite(x) for name, x in scores.items()} for task, scores in report["results"].items()}
+    print(json.dumps(results, default=handle_non_serializable))
+
+
+def _finite(value: Any) -> Any:
+    return None if isinstance(value, float) and not math.isfinite(value) else value  # JSON has no NaN.
+
+
+def main(argv: list[str]) -> None:
+    # lm-eval's users type its switches without a value.
+    switches = ("--apply_chat_template", "--confirm_run_unsafe_code")
+    following = [*argv[1:], "--"]
+    bare = [word in switches and after.startswith("--") for word, after in zip(argv, following, strict=False)]
+    run_function(evaluate, [f"{word}=true" if alone else word for word, alone in zip(argv, bare, strict=True)])

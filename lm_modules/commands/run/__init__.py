@@ -1,0 +1,1 @@
+"""From flags and configs to a settled run."""

@@ -1,0 +1,44 @@
+"""What the commands that use weights share: the model and tokenizer that their options name."""
+
+import sys
+from typing import Any
+
+from ...data.tokenizers import from_record, open_tokenizer
+from ...errors import UserError
+from ...models.filling import empty
+from ...models.module import LanguageModel
+from ...weights.loading import Weights, open_weights
+from .model_choice import find_class
+
+
+def open_model(source: str, tokenizer: str | None, settings: dict[str, Any] | None) -> LanguageModel:
+    """The model, still empty, with its `source` and its `tokenizer_record`."""
+    return open_source(source, tokenizer, settings)[1]
+
+
+def open_source(source: str, tokenizer: str | None, settings: dict[str, Any] | None) -> tuple[Weights, LanguageModel]:
+    """The weights, and the model of `open_model`."""
+    settings = dict(settings or {})
+    model_class = find_class(settings.pop("class_path")) if "class_path" in settings else None
+    weights = open_weights(source, model_class, **settings)
+    try:
+        with empty():
+            model = weights.build(**settings)
+    except TypeError as error:  # The parser does not know these settings' types.
+        raise UserError(f"One of the --model settings {settings} has the wrong type.") from error
+    if tokenizer is None:
+        for note in weights.notes:
+            print(note, file=sys.stderr)
+    else:
+        given = open_tokenizer(tokenizer)
+        if weights.tokenizer_record is not None and not given.agrees_with(from_record(weights.tokenizer_record)):
+            raise UserError(
+                f"{source} has a tokenizer of its own, which differs from {tokenizer}. Leave --tokenizer out."
+            )
+        if given.vocab_size > model.vocab_size:
+            raise UserError(
+                f"The tokenizer {tokenizer} has {given.vocab_size:,} ids and the model only {model.vocab_size:,}, "
+                "so it is not the one that the model was trained with."
+            )
+        model.tokenizer_record = given.record()
+    return weights, model

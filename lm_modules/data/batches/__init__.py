@@ -1,0 +1,1 @@
+"""Cache the tokens, split them into rows, and draw the batches."""

@@ -1,0 +1,1 @@
+"""Records into documents, prompts, chats and pairs, and those into tokens."""

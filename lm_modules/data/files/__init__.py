@@ -1,0 +1,1 @@
+"""Find, fetch and decompress files, and read their text, records or tokens."""

@@ -1,0 +1,147 @@
+"""Open a tokenizer by name, from its files, or from the record in a checkpoint."""
+
+import base64
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from ...errors import UserError
+from ..files.text import decode_text, detect_encoding
+from .huggingface import HuggingFaceTokenizer
+from .sentencepiece import SentencePieceTokenizer
+from .simple import ByteTokenizer, CharTokenizer
+from .tables import character_table, read_meta
+from .tokenizer import Tokenizer
+from .world import WorldTokenizer
+
+__all__ = ["Tokenizer", "from_record", "identity_of", "open_tokenizer"]
+
+_MAIN_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "meta.pkl", "vocab.json")
+_HUB_FILES = [*_MAIN_FILES, "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", "merges.txt"]
+_CHOICES = "A tokenizer is char, byte, world, bpe:SIZE, a hub name, or the path of a tokenizer's file or folder."
+
+
+class _NoBar(tqdm):
+    """The hub draws a bar even for files that it has, and a tokenizer is small."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        kwargs["disable"] = True
+        super().__init__(*args, **kwargs)
+
+
+def from_record(record: dict[str, Any]) -> Tokenizer:
+    """The inverse of `Tokenizer.record`."""
+    return _from_identity(record).with_chat(**record.get("chat", {}))
+
+
+def identity_of(record: dict[str, Any] | None) -> dict[str, Any] | None:
+    """`Tokenizer.identity`, from a record."""
+    return record and {key: value for key, value in record.items() if key != "chat"}
+
+
+def _from_identity(record: dict[str, Any]) -> Tokenizer:
+    match record:
+        case {"kind": "extended", "base": dict(base), "tokens": list(tokens)}:
+            return from_record(base).with_tokens(tokens)
+        case {"kind": "char", "chars": str(chars)} if chars:
+            return CharTokenizer(chars)
+        case {"kind": "byte"}:
+            return ByteTokenizer()
+        case {"kind": "world"}:
+            return WorldTokenizer()
+        case {"kind": "huggingface", "json": str(text)}:
+            return HuggingFaceTokenizer(text, record.get("config") or {})
+        case {"kind": "sentencepiece", "model": str(model)}:
+            return SentencePieceTokenizer(base64.b64decode(model))
+    raise UserError(f"The stored tokenizer is damaged, or needs a newer lm-modules: {str(record)[:60]}")
+
+
+def open_tokenizer(spec: str) -> Tokenizer:
+    """`byte`, `world`, a hub name, or the path of a tokenizer's file or folder."""
+    if spec.lower() in ("byte", "world"):
+        return from_record({"kind": spec.lower()})
+    if spec.lower().startswith("bpe:"):
+        raise UserError(f"{spec} is trained on a corpus, by `fit`. To reuse one, give the run's weights or an export.")
+    if spec.lower() == "char":
+        raise UserError("A character table is made from a corpus. To reuse one, give its vocab.json or meta.pkl.")
+    path = Path(spec).expanduser()
+    if not path.exists():
+        path = _from_hub(spec)
+    if path.is_dir():
+        file = next((path / name for name in _MAIN_FILES if (path / name).is_file()), None)
+        if file is None:
+            raise UserError(f"{spec} holds none of {', '.join(_MAIN_FILES)}.")
+        path = file
+    try:
+        return _from_file(path)
+    except OSError as error:
+        raise UserError(f"Cannot read {error.filename}: {error.strerror}.") from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A file that holds one JSON object."""
+    try:
+        value = json.loads(decode_text(path.read_bytes(), str(path)))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise UserError(f"{path} is broken JSON: {error}.") from None
+    if not isinstance(value, dict):
+        raise UserError(f"{path} must hold a JSON object.")
+    return value
+
+
+def _from_file(path: Path) -> Tokenizer:
+    content = path.read_bytes()
+    if content.startswith(b"\x80") or path.suffix.lower() == ".pkl":
+        table = character_table(read_meta(path).get("itos"))
+    elif not re.match(r'\ufeff?\s*\{\s*"', content[:256].decode(detect_encoding(content[:256]), "ignore")):
+        return SentencePieceTokenizer(content, str(path)).beside(_config(path.parent))
+    elif isinstance((values := read_json(path)).get("model"), dict):
+        return HuggingFaceTokenizer(decode_text(content, str(path)), _config(path.parent), str(path))
+    elif "format_version" in values and isinstance(values.get("tokenizer"), dict):  # Beside our weights and binidx.
+        return from_record(values["tokenizer"])
+    elif (table := character_table(values)) is None and path.with_name("merges.txt").is_file():
+        return _from_merges(path)
+    if table is None:
+        raise UserError(f"{path} is not a tokenizer: it does not map each id from 0 on to one character.")
+    return table
+
+
+def _config(folder: Path) -> dict[str, Any]:
+    config: dict[str, Any] = {}
+    for name in ("special_tokens_map.json", "tokenizer_config.json"):
+        if (folder / name).is_file():
+            config |= read_json(folder / name)
+    if (template := folder / "chat_template.jinja").is_file():
+        config["chat_template"] = decode_text(template.read_bytes(), str(template))
+    return config
+
+
+def _from_merges(vocabulary: Path) -> Tokenizer:
+    """GPT-2's older pair of files."""
+    from tokenizers import ByteLevelBPETokenizer
+
+    try:
+        backend = ByteLevelBPETokenizer(str(vocabulary), str(vocabulary.with_name("merges.txt")))
+    except Exception as error:  # The library raises nothing narrower.
+        raise UserError(f"{vocabulary} and its merges.txt are not a byte-level BPE: {error}.") from None
+    backend.add_special_tokens(
+        [token for token in ("<|endoftext|>", "<s>", "</s>") if backend.token_to_id(token) is not None]
+    )
+    return HuggingFaceTokenizer(backend.to_str(), _config(vocabulary.parent))
+
+
+def _from_hub(name: str) -> Path:
+    if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) or name.lower().endswith((".json", ".model", ".pkl", ".txt")):
+        raise UserError(f"There is no file {name}. {_CHOICES}")
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=_HUB_FILES, tqdm_class=_NoBar))
+    except Exception as error:  # The hub's client passes on the errors of its HTTP library.
+        reason = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise UserError(
+            f"The tokenizer {name} is no local file, and the hub did not give it ({reason}). {_CHOICES}"
+        ) from None

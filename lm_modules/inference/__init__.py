@@ -1,0 +1,1 @@
+"""Generation, chat and scoring, for use from Python."""

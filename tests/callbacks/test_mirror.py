@@ -1,0 +1,135 @@
+"""The second copy of a run."""
+
+import json
+import threading
+
+import pytest
+
+from lm_modules.callbacks import EpochCheckpoint, FileLog, RunCheckpoint
+from lm_modules.callbacks._shared import mirror, store
+from lm_modules.callbacks.errors import RunError, SettingError
+
+from .strangers import column, fit, points, same_weights, saved
+from .test_checkpoints import steps
+from .test_checksums import flip
+
+
+@pytest.fixture
+def run(tmp_path):
+    """Train or go on training on a machine, which is a folder, with `tmp_path / "store"` as the mirror."""
+
+    def run(machine, limit, *more, ckpt_path=None, **options):
+        saver = RunCheckpoint(tmp_path / machine, every_n_steps=2, mirror=(tmp_path / "store").as_uri())
+        used = [saver, EpochCheckpoint(), FileLog(), *more]
+        return fit(tmp_path / machine, used, max_steps=limit, ckpt_path=ckpt_path or saver.latest(), **options)
+
+    return run
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("[!.]*") if path.is_file()}
+
+
+def trained(trainer):
+    return len(trainer.lightning_module.losses)
+
+
+def test_an_empty_machine_goes_on_from_the_mirror_and_the_first_one_catches_up(tmp_path, run):
+    run("a", 7, val=points)
+    assert contents(tmp_path / "store") == contents(tmp_path / "a")
+    assert trained(run("b", 12, val=points)) == 5
+    assert saved(tmp_path / "store") == ["best.ckpt", *steps(10, 12)]
+    last = run("a", 13, val=points)
+    assert trained(last) == 1 and same_weights(last, fit(tmp_path, [], max_steps=13))
+    assert column(tmp_path / "store", "step") == list(range(1, 14))
+    assert sorted(path.name for path in (tmp_path / "store").glob("*.pth")) == [f"regressor-{n}.pth" for n in range(3)]
+
+
+def test_a_half_copied_or_damaged_checkpoint_is_not_taken(tmp_path, run):
+    run("a", 4)
+    checkpoints = tmp_path / "store/checkpoints"
+    (checkpoints / "step-6.ckpt").write_bytes((checkpoints / "step-4.ckpt").read_bytes()[:999])
+    flip(checkpoints / "step-4.ckpt")
+    with pytest.warns(UserWarning, match="step-4.ckpt in .* is damaged"):
+        resumed = run("b", 5)
+    assert trained(resumed) == 3 and same_weights(resumed, fit(tmp_path, [], max_steps=5))
+    assert saved(tmp_path / "store") == steps(4, 5)
+
+
+def test_the_mirror_mends_a_damaged_local_checkpoint(tmp_path, run):
+    run("a", 4)
+    flip(tmp_path / "a/checkpoints/step-4.ckpt")
+    assert trained(run("a", 5)) == 1
+
+
+def test_what_a_run_sets_aside_is_set_aside_in_the_mirror(tmp_path, run):
+    run("a", 4)
+    before = (tmp_path / "store/checkpoints/step-4.ckpt").read_bytes()
+    run("a", 3, ckpt_path=tmp_path / "a/checkpoints/step-2.ckpt")
+    assert saved(tmp_path / "store") == steps(2, 3)
+    assert (tmp_path / "store/earlier-1/checkpoints/step-4.ckpt").read_bytes() == before
+    assert trained(run("b", 5)) == 2
+
+
+@pytest.mark.parametrize("recorded", [True, False])
+def test_another_runs_mirror_is_left_alone(tmp_path, run, recorded):
+    run("a", 2)
+    if not recorded:
+        (tmp_path / "store/.lineage.json").unlink()
+    before, stranger = contents(tmp_path / "store"), RunCheckpoint(mirror=(tmp_path / "store").as_uri())
+    with pytest.warns(UserWarning, match="holds another run"):
+        fit(tmp_path / "b", [stranger], max_steps=2, seed=1)
+    assert contents(tmp_path / "store") == before
+
+
+def test_a_failing_store_warns_without_its_own_words_and_is_caught_up_later(tmp_path, run, monkeypatch):
+    def fail(*_):
+        raise PermissionError("the key SECRET is wrong")
+
+    with monkeypatch.context() as broken, pytest.warns(UserWarning, match="PermissionError") as warned:
+        broken.setattr(mirror.Store, "read", fail)
+        assert trained(run("a", 4)) == 4
+    assert not any("SECRET" in str(warning.message) for warning in warned)
+    run("a", 5)
+    assert contents(tmp_path / "store") == contents(tmp_path / "a")
+
+
+def test_a_store_that_hangs_holds_up_neither_training_nor_its_end(tmp_path, run, monkeypatch):
+    answer, gone = threading.Event(), threading.Event()
+
+    def hang(*_):
+        answer.wait(60)
+        raise OSError
+
+    monkeypatch.setattr(store, "PATIENCE", 0.1)
+    monkeypatch.setattr(mirror.Store, "put", hang)
+    with pytest.warns(UserWarning, match="not up to date .no answer"):
+        assert trained(run("a", 6)) == 6
+    monkeypatch.setattr(mirror.Mirror, "_warn", lambda *_: gone.set())
+    answer.set()
+    assert gone.wait(60)
+
+
+def test_a_checkpoint_that_cannot_be_fetched_is_no_reason_to_start_again(tmp_path, run, monkeypatch):
+    run("a", 2)
+    monkeypatch.setattr(mirror.Store, "get", lambda *_: (_ for _ in ()).throw(ConnectionError()))
+    with pytest.raises(RunError, match="could not be fetched"):
+        run("b", 4)
+
+
+def test_a_record_in_a_mirror_cannot_name_a_file_outside_the_folder(tmp_path, run):
+    run("a", 2)
+    record = json.loads((path := tmp_path / "store/.lineage.json").read_text())
+    record["files"]["../outside.pth"] = record["files"]["regressor-0.pth"] | {"step": 9}
+    path.write_text(json.dumps(record))
+    with pytest.warns(UserWarning, match="cannot be read"):
+        assert RunCheckpoint(tmp_path / "b", mirror=path.parent.as_uri()).latest() is None
+
+
+@pytest.mark.parametrize(
+    ("url", "words"), [("s3://id:SECRET@bucket/run", "in the environment"), ("nowhere://bucket", "Protocol not known")]
+)
+def test_a_url_that_cannot_work_is_refused(url, words):
+    with pytest.raises(SettingError, match=words) as error:
+        RunCheckpoint(mirror=url)
+    assert "SECRET" not in str(error.value)

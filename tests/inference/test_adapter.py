@@ -1,0 +1,145 @@
+"""Against lm-eval's own transformers backend, request by request."""
+
+import json
+
+import pytest
+import yaml
+
+from lm_modules import load
+from lm_modules.errors import UserError
+from lm_modules.inference.tasks import evaluate
+from tests.harness import cli
+
+from .local import OVER, network, save_chat_model, write_tasks
+
+pytestmark = pytest.mark.slow
+
+TASKS = ["last_word", "choice", "rolling", "writing"]
+
+
+@pytest.fixture(scope="module")
+def tasks(tmp_path_factory):
+    return write_tasks(tmp_path_factory.mktemp("tasks"))
+
+
+@pytest.fixture(autouse=True)
+def no_description_of_the_machine(monkeypatch):
+    """`simple_evaluate` spends seconds on it."""
+    monkeypatch.setattr("lm_eval.evaluator.add_env_info", lambda results: None)
+
+
+def their_model(folder, **settings):
+    from lm_eval.models.huggingface import HFLM
+
+    return HFLM(str(folder), device="cpu", dtype="float32", **settings)
+
+
+def our_model(folder, **settings):
+    from lm_modules.inference.adapter import LMEvalAdapter
+
+    return LMEvalAdapter(load(folder), **settings)
+
+
+def run(adapter, folder, names, **settings):
+    from lm_eval import simple_evaluate
+    from lm_eval.tasks import TaskManager
+
+    manager = TaskManager(include_path=folder, include_defaults=False)
+    return simple_evaluate(adapter, tasks=names, task_manager=manager, bootstrap_iters=0, **settings)
+
+
+def flat(value):
+    return [leaf for item in value for leaf in flat(item)] if isinstance(value, list | tuple) else [value]
+
+
+def assert_same_responses(found, expected, tolerance=2e-4):
+    assert found["samples"].keys() == expected["samples"].keys()
+    for name, samples in expected["samples"].items():
+        for ours, theirs in zip(found["samples"][name], samples, strict=True):
+            assert ours["arguments"] == theirs["arguments"]
+            assert flat(ours["resps"]) == pytest.approx(flat(theirs["resps"]), abs=tolerance), name
+
+
+def scores(report):
+    return {
+        (task, name): x
+        for task, row in report.items()
+        for name, x in row.items()
+        if "," in name and "stderr" not in name
+    }
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("llama", {}),
+        ("gpt2", {"num_fewshot": 2}),
+        ("gptj", {"num_fewshot": 1, "apply_chat_template": True, "system_instruction": "the fox"}),
+    ],
+)
+def test_each_type_of_request_gets_the_response_of_lm_evals_own_backend(tmp_path, tasks, kind, settings):
+    folder = save_chat_model(tmp_path, kind, positions=96, eos_token_id=[1, OVER], repetition_penalty=1.2)
+    expected = run(their_model(folder), tasks, TASKS, **settings)
+    with pytest.warns(UserWarning, match="lose their start"):
+        found = run(our_model(folder, batch_size=4), tasks, TASKS, **settings)
+    assert_same_responses(found, expected)
+    assert len({sample["resps"][0][0] for sample in found["samples"]["writing"]}) > 1
+
+    flags = [f"--{name.removesuffix('_instruction')}={value}" for name, value in settings.items()]
+    *table, last = cli(
+        "evaluate", "--weights", folder, "--tasks", ",".join(TASKS), "--include_path", tasks, *flags
+    ).out.splitlines()
+    assert scores(json.loads(last)) == pytest.approx(scores(expected["results"]), rel=1e-4)
+    assert table[0].startswith("|") and "bits_per_byte" in "".join(table)
+
+
+def test_rwkv_reads_a_long_context_whole_and_an_empty_one_after_the_start_token(tmp_path):
+    from lm_eval.api.instance import Instance
+
+    folder = save_chat_model(tmp_path, "rwkv", positions=16)
+    requests = [
+        Instance("loglikelihood", {}, args, 0) for args in [("the lazy dog " * 9, "fox"), ("", "a dog"), ("", "<s>a")]
+    ]
+    expected = their_model(folder, max_length=999).loglikelihood(requests)
+    assert flat(our_model(folder).loglikelihood(requests)) == pytest.approx(flat(expected), abs=2e-4)
+
+
+def test_a_slice_of_lambada_with_gpt2(tmp_path, shared, hub):
+    from benchmarks.evaluation import write_lambada
+
+    folder = hub("openai-community/gpt2")
+    write_lambada(tmp_path, shared / "data" / "lambada_test.jsonl")
+    found, expected = (
+        run(side(folder, batch_size=8), tmp_path, ["lambada"], limit=24) for side in (our_model, their_model)
+    )
+    assert_same_responses(found, expected, 1e-3)
+    assert 0 < found["results"]["lambada"]["acc,none"] == expected["results"]["lambada"]["acc,none"]
+
+
+def changed(tasks, tmp_path, name, **changes):
+    path = tmp_path / "changed.yaml"
+    path.write_text(yaml.safe_dump(yaml.safe_load((tasks / f"{name}.yaml").read_text()) | changes))
+    return str(path)
+
+
+def test_a_task_that_samples_gives_the_same_texts_again(tasks, tmp_path):
+    from lm_modules.inference.adapter import LMEvalAdapter
+
+    options = {"until": [], "max_gen_toks": 5, "do_sample": True, "temperature": 1.0}
+    task, model = changed(tasks, tmp_path, "writing", generation_kwargs=options, repeats=2), network("llama")
+    first, again = (run(LMEvalAdapter(model), tasks, [task])["samples"]["writing"] for _ in range(2))
+    assert first == again and all(len(set(sample["resps"][0])) == 2 for sample in first)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("writing", {"generation_kwargs": {"num_beams": 4}}, "have num_beams"),
+        ("writing", {"unsafe_code": True}, "runs the code that the model writes"),
+        ("choice", {"dataset_kwargs": {"data_files": "absent.jsonl"}}, "Cannot load .*absent.jsonl"),
+        ("last_word", {"doc_to_target": "{{long}}"}, "the model reads at most 32"),
+    ],
+)
+def test_what_cannot_run_is_refused_by_name(tasks, tmp_path, name, changes, message):
+    with pytest.raises(UserError, match=message):
+        evaluate(network("llama"), changed(tasks, tmp_path, name, **changes))

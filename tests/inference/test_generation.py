@@ -1,0 +1,102 @@
+from collections import Counter
+
+import pytest
+import torch
+
+from lm_modules.errors import UserError
+from lm_modules.inference import reading
+from lm_modules.inference.generation import generate
+from lm_modules.inference.sampling import draw
+from tests.weights import tiny
+
+PROMPT = tiny.TOKENS[0, :5].tolist()
+
+
+def likeliest(model, tokens):
+    return int(tiny.logits(model, torch.tensor([tokens]))[0, -1].argmax())
+
+
+@pytest.mark.parametrize("kind", ["rwkv", "llama", "nanogpt", "hf-gptj"])
+def test_greedy_tokens_are_those_of_whole_passes(kind, monkeypatch):
+    monkeypatch.setattr(reading, "PROMPT_CHUNK", 2)
+    model, tokens = tiny.ours(kind), list(PROMPT)
+    for token in generate(model, PROMPT, 12, temperature=0):
+        assert token == likeliest(model, tokens)
+        tokens.append(token)
+    assert len(tokens) == 17
+
+
+@pytest.mark.parametrize("kind", ["llama", "nanogpt"])
+def test_a_full_window_keeps_its_newer_half(kind):
+    model, prompt = tiny.ours(kind, ctx_len=8), tiny.TOKENS[0].tolist()
+    seen = prompt[-8:]
+    for token in generate(model, prompt, 20, temperature=0):
+        assert token == likeliest(model, seen)
+        seen = [*seen, token] if len(seen) < 8 else [*seen, token][-4:]
+
+
+@pytest.mark.parametrize(
+    ("temperature", "top_k", "top_p", "weights"),
+    [
+        (1, 0, 1, [1, 5, 3, 1]),
+        (0.5, 0, 1, [1, 25, 9, 1]),
+        (1, 2, 1, [0, 5, 3, 0]),
+        (1, 99, 0.7, [0, 5, 3, 0]),
+        (1, 2, 0.6, [0, 1, 0, 0]),
+        (1e-60, 0, 1, [0, 1, 0, 0]),
+    ],
+)
+def test_draws_follow_the_distribution(temperature, top_k, top_p, weights):
+    logits, generator = torch.tensor([1.0, 5, 3, 1]).log(), torch.Generator().manual_seed(0)
+    counts = Counter(draw(logits, temperature, top_k, top_p, generator) for _ in range(1500))
+    for token, weight in enumerate(weights):
+        assert counts[token] / 1500 == pytest.approx(weight / sum(weights), abs=0.04 if weight else 0)
+
+
+def test_a_seed_fixes_the_text_and_training_is_undisturbed():
+    model = tiny.ours("nanogpt", dropout=0.5).train()
+    before = torch.get_rng_state()
+    first, again, other, unseeded = (list(generate(model, PROMPT, 20, seed=seed)) for seed in (1, 1, 2, None))
+    assert first == again
+    assert other != first != unseeded
+    assert torch.equal(torch.get_rng_state(), before)
+    for _ in generate(model, PROMPT, 2):
+        assert torch.is_grad_enabled()
+        assert all(module.training for module in model.modules())
+
+
+def test_stops_and_leaves_out_padding_ids():
+    model = tiny.ours("llama")
+    tokens = list(generate(model, PROMPT, 25, seed=0, vocab_size=6))
+    assert max(tokens) == 5
+    assert list(generate(model, PROMPT, 25, seed=0, vocab_size=6, stop=5)) == tokens[: tokens.index(5)]
+
+
+def test_compiled_blocks_run_eagerly():
+    def backend(graph, inputs):
+        raise AssertionError("generation compiled a block")
+
+    model = tiny.ours("llama", compile=True)
+    expected = list(generate(model, PROMPT, 3, seed=0))
+    model.network.blocks[0].compile(backend=backend)
+    assert list(generate(model, PROMPT, 3, seed=0)) == expected
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"max_tokens": -1}, {"temperature": -1}, {"temperature": float("nan")}, {"top_k": -1}, {"top_p": 0}, {"top_p": 2}],
+)
+def test_bad_settings_are_refused_at_the_call(change):
+    with pytest.raises(UserError, match=next(iter(change))):
+        generate(tiny.ours("llama"), PROMPT, **{"max_tokens": 1} | change)
+
+
+def test_bad_prompts_and_diverged_weights():
+    model = tiny.ours("llama")
+    with pytest.raises(UserError, match="at least one token"):
+        generate(model, [], 1)
+    with pytest.raises(UserError, match="token 41"):
+        generate(model, [41], 1)
+    model.network.norm.weight.data[0] = torch.nan
+    with pytest.raises(UserError, match="not finite"):
+        list(generate(model, [0], 1))

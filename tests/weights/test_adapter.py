@@ -1,0 +1,117 @@
+"""peft's folders, against peft itself."""
+
+import json
+
+import pytest
+import torch
+
+from lm_modules import HuggingFaceLM, load
+from lm_modules.data.tokenizers import from_record
+from lm_modules.errors import UserError
+from lm_modules.weights.loading import open_weights
+from tests.harness import cli
+from tests.weights import tiny
+
+
+def base_folder(tmp_path, kind, **changes):
+    model = tiny.theirs(kind, **changes)
+    model.save_pretrained(tmp_path / "base")
+    from_record({"kind": "char", "chars": tiny.CHARS}).save_pretrained(tmp_path / "base")
+    return model, tmp_path / "base"
+
+
+def trained(model):
+    with torch.no_grad():
+        for weight in (weight for weight in model.parameters() if weight.requires_grad):
+            weight += 0.1 * torch.randn(weight.shape)
+    return model.eval()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "changes", "settings"),
+    [
+        ("llama", {}, {"lora_targets": ["q_proj", "down"], "lora_dropout": 0.1}),
+        ("llama", {}, {"added_tokens": ["<new>"]}),
+        ("qwen2", {"tie_word_embeddings": True}, {"added_tokens": ["<new>"]}),
+        ("gpt2", {}, {"lora_targets": ["attn.c_proj", "c_attn"]}),
+        ("gpt2", {}, {"model_class": HuggingFaceLM}),
+        ("rwkv", {"rescale_every": 0}, {}),
+        ("gptj", {}, {}),
+    ],
+)
+def test_peft_opens_our_adapter_on_the_original_model_and_so_do_we(tmp_path, kind, changes, settings):
+    from peft import PeftModel
+
+    original, base = base_folder(tmp_path, kind, **changes)
+    model, out = trained(load(base, lora_rank=3, lora_alpha=5, **settings)), tmp_path / "adapter"
+    checkpoint = tiny.save_checkpoint(model, tmp_path / "a.ckpt")
+    cli("export", "--weights", checkpoint, "--format", "peft", "--out", out, "--base", base)
+    assert not torch.allclose(tiny.logits(model)[..., : tiny.VOCAB], tiny.logits(original), atol=0.01)
+
+    tokens = torch.cat((tiny.TOKENS, torch.full((2, 1), model.vocab_size - 1)), 1)
+    original.resize_token_embeddings(model.vocab_size, mean_resizing=False)
+    tiny.assert_same_logits(PeftModel.from_pretrained(original, out), model, tokens)
+    tiny.assert_same_logits(load(out), model, tokens)
+    assert open_weights(out).fingerprint != open_weights(base).fingerprint
+
+
+def peft_folder(tmp_path, kind="llama", changes=None, **config):
+    from peft import LoraConfig, get_peft_model
+
+    original, base = base_folder(tmp_path, kind, **changes or {})
+    original.name_or_path = str(base)
+    model = trained(get_peft_model(original, LoraConfig(**{"r": 2, "target_modules": "all-linear"} | config)))
+    model.save_pretrained(tmp_path / "adapter")
+    return model, tmp_path / "adapter"
+
+
+@pytest.mark.parametrize(
+    ("kind", "config"),
+    [
+        ("llama", {"use_rslora": True, "rank_pattern": {"up_proj": 5}, "alpha_pattern": {"1.self_attn.k_proj": 3}}),
+        ("llama", {"target_modules": ["q_proj", "lm_head"], "modules_to_save": ["embed_tokens", "input_layernorm"]}),
+        ("qwen2", {"bias": "lora_only"}),
+        ("gpt2", {"fan_in_fan_out": True}),
+    ],
+)
+def test_we_open_the_adapters_of_peft(tmp_path, kind, config):
+    reference, folder = peft_folder(tmp_path, kind, **config)
+    tiny.assert_same_logits(load(folder), reference)
+
+
+@pytest.mark.parametrize(
+    ("changes", "config", "message"),
+    [
+        ({}, {"use_dora": True}, "use_dora = True"),
+        ({}, {"target_modules": ["embed_tokens"]}, "embed_tokens.lora_embedding_A has no place"),
+        ({"tie_word_embeddings": True}, {"target_modules": ["lm_head"]}, "lm_head.lora_A.weight has no place"),
+    ],
+)
+def test_an_adapter_that_cannot_be_merged_here_is_refused(tmp_path, changes, config, message):
+    with pytest.raises(UserError, match=message):
+        load(peft_folder(tmp_path, "llama", changes, **config)[1])
+
+
+def test_a_base_that_is_wrong_or_gone(tmp_path):
+    folder = peft_folder(tmp_path)[1]
+    tiny.theirs("llama", intermediate_size=8).save_pretrained(tmp_path / "other")
+    config = json.loads((folder / "adapter_config.json").read_text())
+    for change, message in [
+        ({"base_model_name_or_path": str(tmp_path / "other")}, r"does not fit .*other: its .*mlp.* the model has"),
+        ({"base_model_name_or_path": str(tmp_path / "gone")}, "base model that .* names does not open.*gone"),
+        ({"base_model_name_or_path": str(folder)}, "names itself"),
+        ({"base_model_name_or_path": None}, "Set base_model_name_or_path"),
+        ({"init_lora_weights": "pissa"}, "init_lora_weights = 'pissa'"),
+        ({"lora_alpha": "8"}, "impossible lora_alpha"),
+        ({"lora_alpha": float("nan")}, "impossible lora_alpha"),
+    ]:
+        (folder / "adapter_config.json").write_text(json.dumps(config | change))
+        with pytest.raises(UserError, match=message):
+            load(folder)
+
+
+def test_merging_into_bfloat16_weights_loses_no_update(tmp_path):
+    model = tiny.ours("llama", lora_rank=2, frozen_dtype="bfloat16")
+    loaded = load(tiny.save_checkpoint(model, tmp_path / "a.ckpt"))
+    tiny.assert_same_logits(loaded, model.float())
