@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ..data.examples.forms import COMPLETION, Completion, Record, form_of, meanings
-from ..data.examples.messages import refuse_unusable, shown
+from ..data.examples.forms import ALPACA, COMPLETION, Completion, Record, form_of, meanings, tidied
+from ..data.examples.messages import TOO_DEEP, field_names, refuse_unusable, shown
 from ..data.files.formats import Source, recognise
 from ..data.files.records import place, read_records
 from ..errors import UserError
@@ -20,14 +20,16 @@ def read_prompts(name: str, writer: Writer) -> tuple[list[dict[str, Any]], list[
         raise UserError(f"There is no file {name}." if not path.exists() else f"{name} must be an ordinary file.")
     records, drafts = [], []
     try:
-        for where, record in _records(path):
+        for source, number, record in _records(path):
             try:
                 record = {"prompt": record} if isinstance(record, str) else record
-                drafts.append(_begin(record, writer))
+                drafts.append(_begin(tidied(record, source), writer))
                 if "completion" in record and "reference" in record:
                     raise UserError("its own `completion` would be lost, since `reference` is taken. Rename either.")
             except UserError as error:
-                raise UserError(f"{where}: {error}") from None
+                raise UserError(f"{place(source, number)}: {error}") from None
+            except RecursionError:
+                raise UserError(f"{place(source, number)}: {TOO_DEEP}") from None
             records.append({"reference" if key == "completion" else key: value for key, value in record.items()})
     except UserError as error:  # The readers' advice names settings that only training has.
         raise UserError(re.sub(r"(?<=\.) [A-Z][^.]* data\.\w.*", "", str(error))) from None
@@ -36,15 +38,15 @@ def read_prompts(name: str, writer: Writer) -> tuple[list[dict[str, Any]], list[
     return records, drafts
 
 
-def _records(path: Path) -> Iterator[tuple[str, Any]]:
+def _records(path: Path) -> Iterator[tuple[Source, int, Any]]:
     for source in recognise(path, "auto", None, False):
         if not isinstance(source, Source):
             raise UserError(f"{path} holds tokens, not prompts.")
         if source.format == "text":
             lines = enumerate("".join(source.text()).split("\n"), 1)
-            yield from ((place(source, number), line) for number, line in lines if line.strip())
+            yield from ((source, number, line) for number, line in lines if line.strip())
         else:
-            yield from ((place(source, number), record) for number, record in read_records(source))
+            yield from ((source, number, record) for number, record in read_records(source))
 
 
 def _begin(record: Any, writer: Writer) -> TextDraft:
@@ -53,14 +55,16 @@ def _begin(record: Any, writer: Writer) -> TextDraft:
         raise UserError(f"the record is {shown(record)}, which holds no prompt.")
     refuse_unusable(record)
     if not (form := form_of(record)):
-        if record.keys() & {"prompt", "instruction"}:
-            form, record = COMPLETION, record | {"completion": "any"}
-        elif "text" in record:
-            return writer.begin(Record(record).text("text"))
-        else:
-            found = ", ".join(repr(key[:40]) for key in list(record)[:12]) or "none"
+        if not (names := [name for name in ("prompt", "instruction", "text") if name in record]):
+            found = field_names(record)
             raise UserError(f"there is no `prompt`, `messages`, `instruction` or `text` among its fields, {found}.")
-    meaning = meanings(Record(record), form, False)[0]
+        if (name := Record(record).find(*names) or names[0]) == "text":
+            return writer.begin(Record(record).text("text"))
+        form = COMPLETION if name == "prompt" else ALPACA
+    stand_in = {COMPLETION: {"completion": record.get("completion") or "any"}, ALPACA: {"output": "any"}}.get(form, {})
+    if not (sides := meanings(Record(record | stand_in), form, False)):
+        raise UserError("its `instruction` is empty.")
+    meaning = sides[0]
     if isinstance(meaning, Completion):
         return writer.begin(meaning.prompt)
     answered = bool(meaning.messages) and meaning.messages[-1]["role"] == "assistant"

@@ -146,6 +146,9 @@ ASKED = [{"role": "user", "content": "the fox"}]
         ("a.jsonl", [{"messages": [*ASKED, {"role": "assistant", "content": "jumps"}]}], [ASKED]),
         ("a.jsonl", [{"conversations": [{"from": "human", "value": "the fox"}]}], [ASKED]),
         ("a.jsonl", [{"instruction": "the fox", "input": "", "output": "jumps"}], [ASKED]),
+        ("a.jsonl", [{"instruction": "the fox"}, {"instruction": "the fox", "output": ""}], [ASKED, ASKED]),
+        ("a.csv", "prompt,instruction,text\na dog,,\n,the fox,\n,,a\n", ["a dog", ASKED, "a"]),
+        ("a.csv", 'prompt\n"[{""role"": ""user"", ""content"": ""the fox""}]"\n', [ASKED]),
         ("a.jsonl", [{"system": "a", "messages": ASKED}], [[{"role": "system", "content": "a"}, *ASKED]]),
     ],
 )
@@ -171,7 +174,16 @@ def test_a_records_own_completion_is_kept(checkpoint, tmp_path):
 
 @pytest.mark.parametrize(
     ("record", "message"),
-    [('{"prompt": "Q"}', "'Q'"), ('{"question": "a"}', "question"), ("{", "broken JSON"), ("3", "prompt")],
+    [
+        ('{"prompt": "Q"}', "'Q'"),
+        ('{"question": "a"}', "question"),
+        ('{"instruction": "", "output": "a"}', "`instruction` is empty"),
+        pytest.param(
+            json.dumps({"messages": ASKED, "tools": '[{"a":' + "[" * 700 + "]" * 700 + "}]"}), "too deep", id="deep"
+        ),
+        ("{", "broken JSON"),
+        ("3", "prompt"),
+    ],
 )
 def test_a_bad_record_is_found_before_any_text(checkpoint, tmp_path, record, message):
     (tmp_path / "a.jsonl").write_text('{"prompt": "a"}\n' + record)

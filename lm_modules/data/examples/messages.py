@@ -25,6 +25,8 @@ _PARTIAL = ("train_detail", "train_details", "loss_scale", "loss_mask", "mask")
 _MEDIA = ("image", "images", "audio", "audios", "video", "videos")
 _TRUTH = {"true": True, "false": False, "1": True, "0": False, "1.0": True, "0.0": False}
 STANDARD = {"role", "content", "reasoning_content", "tool_calls"}
+MOST_NAMES = 12  # Of fields, in one message to the user.
+TOO_DEEP = "the JSON in one of its strings is nested too deep."
 
 
 @dataclass
@@ -166,3 +168,7 @@ def has_content(value: Any) -> bool:
 def shown(value: Any) -> str:
     text = json.dumps(value, default=str)
     return text if len(text) <= 40 else text[:40] + "..."
+
+
+def field_names(record: dict[str, Any]) -> str:
+    return ", ".join(repr(key[:40]) for key in list(record)[:MOST_NAMES]) or "none"

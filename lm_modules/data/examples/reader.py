@@ -14,12 +14,11 @@ from ..tokenizers.tokenizer import ESCAPE, Tokenizer
 from .chat import Chat, End, Turn, escaped, starts_of
 from .fields import SAMPLE, Fields, label_key
 from .forms import PAIR, Completion, Meaning, Record, exchange, form_of, is_preferred, meanings, tidied
-from .messages import Conversation, has_content, shown
+from .messages import MOST_NAMES, TOO_DEEP, Conversation, field_names, has_content, shown
 
 _NAMING = re.compile(r"(id|idx|url|name|path|source)$|index|^unnamed", re.IGNORECASE)
 _TEXT_NAMES = ("content", "contents", "body", "document", "raw_content")
 _DOCUMENT, _TEMPLATED = "documents", "prompts and answers"
-_MOST_NAMES = 12
 
 
 class Reader:
@@ -52,9 +51,7 @@ class Reader:
             except UserError as error:
                 raise UserError(f"{place(source, number)}: {error}") from None
             except RecursionError:
-                raise UserError(
-                    f"{place(source, number)}: the JSON in one of its strings is nested too deep."
-                ) from None
+                raise UserError(f"{place(source, number)}: {TOO_DEEP}") from None
             yield number, found
 
     def _plain_document(self, record: Any) -> str:
@@ -85,7 +82,7 @@ class Reader:
     def _note(self, form: str, record: dict[str, Any], read: set[str]) -> None:
         self._forms[form] = None
         self._read |= read
-        if len(self._seen) < 100 * _MOST_NAMES:
+        if len(self._seen) < 100 * MOST_NAMES:
             for name in record:
                 if name not in self._seen and has_content(record[name]):
                     self._seen[name] = None
@@ -219,8 +216,9 @@ def _text_key(record: dict[str, Any]) -> str:
         if is_named_so or set(rivals) <= {key}:
             return key
     raise UserError(
-        f"there is no field `text` among {_names(record)}. Name the field in data.text_key. Or, to train on answers, "
-        "set data.prompt_template and data.answer_template, with data.as_chat for a model that has a chat template."
+        f"there is no field `text` among {field_names(record)}. Name the field in data.text_key. "
+        "Or, to train on answers, set data.prompt_template and data.answer_template, "
+        "with data.as_chat for a model that has a chat template."
     )
 
 
@@ -233,14 +231,12 @@ def _lookup(record: dict[str, Any], name: str, setting: str) -> Any:
         elif isinstance(value, dict) and part in value:
             value = value[part]
         else:
-            raise UserError(f"there is no field {name!r} among {_names(record)}. Mend the record, or set {setting}.")
+            raise UserError(
+                f"there is no field {name!r} among {field_names(record)}. Mend the record, or set {setting}."
+            )
     return value
 
 
-def _names(record: dict[str, Any]) -> str:
-    return ", ".join(repr(key[:40]) for key in list(record)[:_MOST_NAMES]) or "none"
-
-
 def _listed(names: list[str]) -> str:
-    first = ", ".join(name[:40] if name.isprintable() and name else ascii(name[:40]) for name in names[:_MOST_NAMES])
-    return first + (" and more" if len(names) > _MOST_NAMES else "")
+    first = ", ".join(name[:40] if name.isprintable() and name else ascii(name[:40]) for name in names[:MOST_NAMES])
+    return first + (" and more" if len(names) > MOST_NAMES else "")
