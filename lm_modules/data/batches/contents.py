@@ -125,7 +125,8 @@ class Contents:
                 raise UserError(f"{self.sources[0]} is empty: it holds no text.")
         elif vocabulary.bpe_size and not settings.pretrained:
             raise UserError(f"data.tokenizer is {settings.tokenizer}, but {plain[0]} holds tokens. Leave it out.")
-        vocabulary.settle(settings.fields, self.sources, settings.added_tokens, settings.date)
+        answered = [source for source in self.sources if source in self.answers]
+        vocabulary.settle(settings.fields, answered, settings.added_tokens, settings.date)
 
     def of_kind(self, paths: Sequence[Path], answers: bool) -> list[Any]:
         return [item for path in paths for item in self.items[path] if (item in self.answers) == answers]

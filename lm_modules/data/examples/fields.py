@@ -77,10 +77,12 @@ class Fields:
                     return True
         return False
 
-    def settle(self, tokenizer: Tokenizer, sources: Sequence[Source], date: str | None = None) -> Tokenizer:
-        """The tokenizer with the template, end token and date of this run, so that its weights carry them."""
+    def settle(self, tokenizer: Tokenizer, answered: Sequence[Source], date: str | None = None) -> Tokenizer:
+        """The tokenizer with the template, end token and date of this run, so that its weights carry them.
+
+        `answered` are the files that hold answers.
+        """
         tokenizer = tokenizer.with_chat(template=self.template(), end_token=self.end_token)
-        answered = [source for source in sources if self.has_answers(source)]
         if not answered and (self.as_chat or not self.score_end):
             setting = "as_chat" if self.as_chat else "score_end"
             raise UserError(f"data.{setting} concerns answers, and the data holds only documents. Leave it out.")

@@ -70,16 +70,16 @@ class Vocabulary:
             raise UserError(f"The same ids mean other text in {self._origin} than in {origin}. {remedy}")
 
     def settle(
-        self, fields: "Fields", sources: Sequence[Source], added_tokens: Sequence[str] = (), date: str | None = None
+        self, fields: "Fields", answered: Sequence[Source], added_tokens: Sequence[str] = (), date: str | None = None
     ) -> None:
-        """Give the tokenizer its added tokens, and the template, end token and date to read these sources with."""
+        """Give the tokenizer its added tokens, and the template, end token and date to read these answers with."""
         if self.tokenizer is None:
             if added_tokens or fields.chat_template or fields.end_token:
                 raise UserError("Added tokens, a chat template or an end token need a tokenizer. Set data.tokenizer.")
             return
         extended = self.tokenizer.with_tokens(added_tokens)
         self._added = extended.vocab_size - self.tokenizer.vocab_size
-        self.tokenizer = fields.settle(extended, sources, date)
+        self.tokenizer = fields.settle(extended, answered, date)
 
     def look_beside(self, file: TokenFile) -> TokenFile:
         """Read what `prepare` or nanoGPT left beside a token file. It may add to what is known of the file."""
