@@ -13,7 +13,7 @@ import numpy as np
 from ...errors import UserError, require_positive
 from ..examples.encoder import texts
 from ..examples.fields import Fields
-from ..files.cache import cached, digest
+from ..files.cache import Entry, digest
 from ..files.formats import Source, check_names, recognise
 from ..files.locate import Files
 from ..files.stream import TokenFile
@@ -158,7 +158,7 @@ class Contents:
 
         shares = [settings.held_out(files, 10**9) for files in corpora]
         contents = [content_key(sources, settings.fields) for sources in parts.values()]
-        _, trained = cached("tokenizers", digest(settings.tokenizer, list(parts), contents, shares), build)
+        trained = Entry("tokenizers", digest(settings.tokenizer, list(parts), contents, shares), build).summary
         self.vocabulary.offer(from_record(trained["record"]), f"data.tokenizer ({settings.tokenizer})")
         self.unseen = dict(zip(parts, trained["unseen"], strict=True))
 
@@ -188,4 +188,4 @@ def _characters(sources: Sequence[Source], fields: Fields) -> str:
         seen[0xD800:0xE000] = False
         return {"chars": "".join(map(chr, np.flatnonzero(seen)))}
 
-    return cached("characters", content_key(sources, fields), build)[1]["chars"]
+    return Entry("characters", content_key(sources, fields), build).summary["chars"]

@@ -15,7 +15,7 @@ from ..files.formats import Source
 from ..files.records import place
 from ..tokenizers.pieces import SIZE, cut
 from ..tokenizers.simple import ByteTokenizer, UnknownCharacter
-from ..tokenizers.tokenizer import ESCAPE, Tokenizer, as_list, flatten
+from ..tokenizers.tokenizer import ESCAPE, Tokenizer, as_list, flatten, verbatim
 from ..tokenizers.training import END
 from ..tokenizers.workers import encoding_processes
 from .chat import Turn
@@ -133,7 +133,7 @@ class Encoder:
                 self.left_out += 1
             elif isinstance(sides, str):
                 self._count(sides, source, line)
-                yield [sides.replace(ESCAPE, 2 * ESCAPE)], None
+                yield [verbatim(sides)], None
             else:
                 for turn in chain.from_iterable(sides):
                     _utf8(turn.prompt, source, line)

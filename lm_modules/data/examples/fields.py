@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import UserError
-from ..files.cache import cached, content_hash, digest
+from ..files.cache import Entry, content_hash, digest
 from ..files.formats import Source
 from ..files.records import read_records
 from ..files.text import decode_text
@@ -123,7 +123,7 @@ def _first_records(source: Source) -> Iterator[Any]:
 def _first_day(sources: Sequence[Source], template: str) -> str:
     """The day on which these chats were first read, so that tomorrow finds today's tokens in the cache."""
     key = digest([content_hash(source.path) for source in sources], template)
-    return cached("dates", key, lambda _: {"date": datetime.date.today().isoformat()})[1]["date"]
+    return Entry("dates", key, lambda _: {"date": datetime.date.today().isoformat()}).summary["date"]
 
 
 def label_key(value: Any) -> str:

@@ -10,7 +10,7 @@ from ...errors import UserError
 from ..files.formats import Source
 from ..files.records import place, read_records
 from ..tokenizers.templates import PLAIN_CHAT, RWKV_CHAT
-from ..tokenizers.tokenizer import ESCAPE, Tokenizer
+from ..tokenizers.tokenizer import Tokenizer, verbatim
 from .chat import Chat, End, Turn, escaped, starts_of
 from .fields import SAMPLE, Fields, label_key
 from .forms import PAIR, Completion, Meaning, Record, exchange, form_of, is_preferred, meanings, tidied
@@ -100,7 +100,7 @@ class Reader:
             sides = self._filled(record)
         elif is_preferred(record):
             found = meanings(record, form, self.fields.as_chat)
-            sides = [Completion(*map(_verbatim, side)) if isinstance(side, Completion) else side for side in found]
+            sides = [Completion(*map(verbatim, side)) if isinstance(side, Completion) else side for side in found]
             self._rejected += len(sides) > 1 and not self.fields.pairs
         else:
             self._rejected += 1
@@ -127,7 +127,7 @@ class Reader:
         """The template's own text may hold special tokens, and a field's value may not. A chat marks both itself."""
         parts, plain = [], self.fields.as_chat
         for literal, name, _, _ in string.Formatter().parse(getattr(self.fields, setting)):
-            parts.append(literal if plain else _verbatim(literal))
+            parts.append(literal if plain else verbatim(literal))
             if name is None:
                 continue
             value = _lookup(record.fields, name, f"data.{setting}")
@@ -145,7 +145,7 @@ class Reader:
                     f"the field {name!r} is {shown(value)}, not text or a number. Mend it, or set data.{setting}."
                 )
             text = value if isinstance(value, str) else json.dumps(value)
-            parts.append(text if plain else _verbatim(text) if words else escaped(text, self._special))
+            parts.append(text if plain else verbatim(text) if words else escaped(text, self._special))
         return "".join(parts)
 
     @property
@@ -196,11 +196,6 @@ class Reader:
         if self.fields.chat_template and self._has_ends and not self._has_chats:
             found.append("data.chat_template is not applied to prompts and answers that are text. Set data.as_chat.")
         return found
-
-
-def _verbatim(text: str) -> str:
-    """As marked text in which the strings of special tokens are those tokens."""
-    return text.replace(ESCAPE, 2 * ESCAPE)
 
 
 def _text_key(record: dict[str, Any]) -> str:

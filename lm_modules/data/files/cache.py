@@ -105,12 +105,6 @@ class Entry:
         return summary
 
 
-def cached(kind: str, key: str, build: Callable[[Path], dict[str, Any]]) -> tuple[Path, dict[str, Any]]:
-    """The folder and the summary of an entry that is read at once."""
-    entry = Entry(kind, key, build)
-    return entry.folder, entry.summary
-
-
 def _seal(folder: Path, summary: dict[str, Any]) -> None:
     for file in list(folder.iterdir()):
         _checksums_of(file).write_bytes(_checksums(file))

@@ -158,7 +158,7 @@ class Tokenizer:
 
     def encode_prompt(self, text: str) -> list[int]:
         """The ids of a prompt that is written by hand: special tokens count as such, and the start token comes once."""
-        return self.started(as_list(self.encode_marked([text.replace(ESCAPE, 2 * ESCAPE)])[0]))
+        return self.started(as_list(self.encode_marked([verbatim(text)])[0]))
 
     def started(self, ids: list[int]) -> list[int]:
         """The ids with exactly one start token, if the model expects one."""
@@ -211,6 +211,11 @@ class Tokenizer:
     def agrees_with(self, other: "Tokenizer") -> bool:
         """Whether the ids that both know mean the same, whatever special tokens either has added."""
         return all(a == b for a, b in zip(self.pieces, other.pieces, strict=False) if a and b)
+
+
+def verbatim(text: str) -> str:
+    """As marked text in which the strings of special tokens are those tokens."""
+    return text.replace(ESCAPE, 2 * ESCAPE)
 
 
 def any_of(names: Iterable[str]) -> str:
