@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from torch import Tensor
 
-from ._shared.base import Callback, Companion, report, warn
+from ._shared.base import Callback, Companion, report, stock_names, warn
 from .errors import SettingError, require_at_least
 
 if TYPE_CHECKING:
@@ -96,11 +96,7 @@ class LRSchedule(Callback):
     def setup(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
         super().setup(trainer, pl_module, stage)
         self._saved = None
-        finders = any(
-            kind.__name__ == "LearningRateFinder"  # Of either Lightning package.
-            for callback in trainer.callbacks  # type: ignore[attr-defined]
-            for kind in type(callback).__mro__
-        )
+        finders = any("LearningRateFinder" in stock_names(callback) for callback in trainer.callbacks)  # type: ignore[attr-defined]
         self._built = BuiltRates.of(trainer) if finders else None
 
     def on_fit_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:

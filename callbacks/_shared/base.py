@@ -136,6 +136,12 @@ def find(trainer: "Trainer", kind: type[T]) -> list[T]:
     return [callback for callback in trainer.callbacks if isinstance(callback, kind)]  # type: ignore[attr-defined]
 
 
+def stock_names(part: Any) -> set[str]:
+    """The names of Lightning's own classes, of either package, among a callback's or a strategy's class and bases."""
+    packages = ("pytorch_lightning.", "lightning.pytorch.")
+    return {kind.__name__ for kind in type(part).__mro__ if kind.__module__.startswith(packages)}
+
+
 def keeps_files(trainer: "Trainer") -> bool:
     """False in a `fast_dev_run`, which must leave nothing for a real run to find."""
     return not trainer.fast_dev_run  # type: ignore[attr-defined]

@@ -9,6 +9,7 @@ import torch
 from torch.optim import Optimizer
 
 from ..errors import SettingError
+from .base import stock_names
 from .offers import SkipsUpdates
 from .ranks import largest
 
@@ -59,7 +60,7 @@ class Spikes:
 
 def check_skipping(trainer: "Trainer") -> None:
     """Refuse a Trainer under which the gradients are out of a callback's reach."""
-    strategies = {kind.__name__ for kind in type(trainer.strategy).__mro__}
+    strategies = stock_names(trainer.strategy)
     if not isinstance(trainer.strategy, SkipsUpdates) and strategies & {"DeepSpeedStrategy", "FSDPStrategy"}:
         raise SettingError(f"spike_factor cannot reach the gradients under {type(trainer.strategy).__name__}.")
     scaler = getattr(trainer.precision_plugin, "scaler", None)

@@ -6,7 +6,7 @@ from typing import Any
 from pytorch_lightning import LightningModule, Trainer
 
 from ..callbacks import LRSchedule
-from ..callbacks._shared.base import Callback, FolderCallback, report
+from ..callbacks._shared.base import Callback, FolderCallback, report, stock_names
 from ..callbacks._shared.internals import force_validation, run_ends, start_at, validation_follows
 from ..callbacks._shared.output import output_may_be_lost
 from ..callbacks._shared.random_state import get_random_state, set_random_state
@@ -20,7 +20,7 @@ from .run.rwkv_lm_folder import write_initial
 from .run.scribe import early_end
 from .run.settled import Run
 from .run.summary import summary
-from .run.trainer_settings import build_trainer, lightning_errors, stock_names, user_callbacks
+from .run.trainer_settings import build_trainer, lightning_errors, user_callbacks
 from .run.wrapped_runs import settle
 
 # Parameters. The closing sample is drawn on the CPU in one process, which is no place for a model that needs sharding.

@@ -12,11 +12,12 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from pytorch_lightning import Callback
+from pytorch_lightning import Callback, Trainer
 
 from lm_modules import load
 from lm_modules.callbacks._shared import resume_point
 from lm_modules.commands.main import main
+from lm_modules.commands.run.scribe import early_end
 from lm_modules.errors import UserError
 from tests.callbacks.test_checkpoints import room_for
 from tests.callbacks.test_checksums import flip
@@ -182,6 +183,13 @@ def test_after_early_stopping_the_run_is_complete_until_its_limits_change(fit):
     assert "Finished at step 4.\nEarlyStopping" in fit(*early).out
     assert "complete" in (out := fit(*early).out) and "did not improve" in out and len(column("run")) == 4
     assert "Finished at step 6" in fit("--run_dir=run").out
+
+
+def test_a_users_own_timer_is_not_taken_for_lightnings():
+    class Timer(Callback):
+        pass
+
+    assert early_end(Trainer(callbacks=[Timer()], logger=False)) is None
 
 
 def test_a_url_is_no_run_folder_and_a_full_disk_gets_a_message(fit):

@@ -8,6 +8,7 @@ import yaml
 from pytorch_lightning import LightningModule, Trainer
 
 from ...callbacks._shared import files
+from ...callbacks._shared.base import stock_names
 from ...callbacks._shared.keeper import Keeper
 from ...callbacks._shared.ranks import on_rank_zero
 from .identity import RunFile
@@ -39,7 +40,7 @@ class Scribe(Keeper):
 def early_end(trainer: Trainer) -> str | None:
     """Why the run has ended before its length, if that is for good."""
     for callback in trainer.callbacks:  # type: ignore[attr-defined]
-        kinds = {kind.__name__ for kind in type(callback).__mro__}  # Either Lightning package's.
+        kinds = stock_names(callback)
         if "EarlyStopping" in kinds and callback.stopping_reason_message and trainer.should_stop:
             return f"EarlyStopping: {callback.stopping_reason_message.removesuffix(' Signaling Trainer to stop.')}"
         if "Timer" in kinds and (left := callback.time_remaining()) is not None and left <= 0:

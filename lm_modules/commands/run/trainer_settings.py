@@ -11,6 +11,7 @@ from pytorch_lightning import Trainer
 from pytorch_lightning.callbacks import Checkpoint, ProgressBar
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
+from ...callbacks._shared.base import stock_names
 from ...callbacks.errors import RunError
 from ...errors import UserError
 from ...models.module import LanguageModel
@@ -79,12 +80,6 @@ def check_ranges(config: Namespace) -> None:
 def user_callbacks(settings: dict[str, Any]) -> list[Any]:
     callbacks = settings["callbacks"] or []
     return list(callbacks) if isinstance(callbacks, list) else [callbacks]
-
-
-def stock_names(callback: Any) -> set[str]:
-    """The names of Lightning's own classes among a callback's class and its bases."""
-    ours = ("pytorch_lightning.", "lightning.pytorch.")
-    return {kind.__name__ for kind in type(callback).__mro__ if kind.__module__.startswith(ours)}
 
 
 def check_for_training(settings: dict[str, Any]) -> None:
