@@ -13,7 +13,7 @@ from ._shared.checksums import is_archive
 from ._shared.health import check_before_saving, weights_are_finite
 from ._shared.internals import Place, current_metrics
 from ._shared.keeper import origin_in
-from ._shared.lineage import Entry, Record, editing, stamp_of
+from ._shared.lineage import MANIFEST, Entry, Record, editing, stamp_of
 from ._shared.lock import FolderLock
 from ._shared.mirror import Mirror
 from ._shared.ranks import from_all, largest, on_rank_zero
@@ -265,5 +265,5 @@ class RunCheckpoint(Saver):
 
 def _verify(path: Path) -> None:
     """Refuse a damaged checkpoint. One of a kind that has no checksums passes."""
-    if ((path / "manifest.json").exists() or (path.is_file() and is_archive(path))) and not is_whole(path):
+    if ((path / MANIFEST).exists() or (path.is_file() and is_archive(path))) and not is_whole(path):
         raise SettingError(f"{path} is damaged: it fails its checksums. Resume from an earlier checkpoint.")

@@ -8,9 +8,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from lightning_utilities import apply_to_collection
 from torch import Tensor
+
+from ..callbacks._shared.checkpoint_files import save_file
 
 
 class BackgroundSaves:
@@ -52,5 +53,4 @@ def _host_copy(content: Any) -> Any:
 
 def _save(content: Any, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("wb") as file:  # Given a name instead, torch hides the reason for a failed write.
-        torch.save(content, file)
+    save_file(content, path)

@@ -13,7 +13,6 @@ from ...callbacks._shared.checkpoint_files import by_step, newest_whole, step_of
 from ...callbacks._shared.lineage import editing
 from ...callbacks._shared.lock import FolderLock
 from ...callbacks._shared.mirror import Mirror
-from ...callbacks._shared.output import output_may_be_lost
 from ...callbacks._shared.ranks import from_all, on_rank_zero
 from ...errors import UserError
 from ...weights.remote import with_revision
@@ -104,7 +103,7 @@ class RunFolder:
     @contextmanager
     def claim(self, trainer: Trainer, settings: dict[str, Any]) -> Iterator[None]:
         """Hold the folder, and settle where the run starts. Every rank calls this, and rank 0 decides for all."""
-        with output_may_be_lost(), ExitStack() as held:
+        with ExitStack() as held:
             if not self._trial:
                 self._decide_together(trainer, lambda: self._take(held, settings))
                 self._prepare(trainer, settings)

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ...callbacks._shared.checkpoint_files import is_whole
-from ...callbacks._shared.lineage import Record
+from ...callbacks._shared.lineage import MANIFEST, Record
 from ...errors import UserError
+from ...models.module import RECORD_KEY
 from ...weights.finding import run_folder
 from .identity import Command, RunFile, differences, is_inside, model_identity, read_settings, small_state
 
@@ -31,7 +32,7 @@ def check_folder(run: "Run", command: Command, folder: Path, file: RunFile | Non
     if weights is not None and run.config.epoch_begin:
         settled = {"model", "tokenizer", *(f"model.{name}" for name in weights.fixed)}
         _check_continuation(run, folder, weights.origin, [words for key, words in found.items() if key in settled])
-    elif any(folder.glob("checkpoints/*.ckpt")) or any(not path.match("*-init.pth") for path in folder.glob("*.pth")):
+    elif any(folder.glob("checkpoints/*.ckpt")) or _has_trained_weights(folder):
         words = f" ({'; '.join(found.values())})" if found else ""
         what = "a different run" if file else "weights, and no run.json that tells of which run"
         raise UserError(f"{folder} holds {what}{words}. {_note(run, file, found) or _remedy(folder)}")
@@ -40,7 +41,7 @@ def check_folder(run: "Run", command: Command, folder: Path, file: RunFile | Non
 def check_course(command: Command, folder: Path, file: RunFile, is_complete: bool, checkpoint: Path | None) -> None:
     """Refuse to pass off a finished run as this command's, or to train again over weights that are final."""
     found = "; ".join(differences(file.course, command.course).values())
-    only_weights = checkpoint is None and any(not path.match("*-init.pth") for path in folder.glob("*.pth"))
+    only_weights = checkpoint is None and _has_trained_weights(folder)
     if found and is_complete:
         extend = " To train it on with these settings, raise --trainer.max_steps." if checkpoint else ""
         raise UserError(f"{folder} holds a finished run with other settings ({found}). {_remedy(folder)}{extend}")
@@ -49,15 +50,19 @@ def check_course(command: Command, folder: Path, file: RunFile, is_complete: boo
         raise UserError(f"{folder} has the weights of a run{words}, and no checkpoint to go on from. {_remedy(folder)}")
 
 
+def _has_trained_weights(folder: Path) -> bool:
+    return any(not path.match("*-init.pth") for path in folder.glob("*.pth"))
+
+
 def check_checkpoint(run: "Run", command: Command, path: Path, may_branch: bool) -> None:
     if path.suffix != ".ckpt":
         raise UserError(f"--ckpt_path takes a .ckpt from a run's checkpoints folder. For {path}, use --weights.")
     if not path.exists():
         raise UserError(f"There is no checkpoint at {path}.")
     entry = Record.read(path.parent.parent).files.get(f"checkpoints/{path.name}")
-    if not is_whole(path, entry) and (path.is_file() or (path / "manifest.json").exists()):
+    if not is_whole(path, entry) and (path.is_file() or (path / MANIFEST).exists()):
         raise UserError(f"{path} is damaged or incomplete, or is no checkpoint. Give an earlier one.")
-    record = small_state(path).get("lm_modules")
+    record = small_state(path).get(RECORD_KEY)
     if record is None and not (entry and entry.by_plugin):
         raise UserError(f"{path} is no checkpoint of lm-modules. To start from its weights, use --weights {path}.")
     found = (
