@@ -1,7 +1,6 @@
 """The `export` command."""
 
 import re
-import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
@@ -13,6 +12,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from ..callbacks._shared.files import atomic
+from ..callbacks._shared.output import say
 from ..data.tokenizers import from_record
 from ..errors import UserError
 from ..models.conversion import Converted, cast
@@ -60,7 +60,7 @@ def export(
 
     opened, empty = open_source(weights, tokenizer, model)
     if opened.own_weights & empty.own_weights().keys():
-        _note(f"This format has no place for the subclass's own {', '.join(sorted(opened.own_weights))}.")
+        say(f"This format has no place for the subclass's own {', '.join(sorted(opened.own_weights))}.")
     base = base or (run_settings(opened).get("weights") if opened.trained_with else weights)
     new_folders = [folder for folder in target.absolute().parents if not folder.exists()]
     try:
@@ -76,9 +76,9 @@ def export(
             with suppress(OSError):
                 folder.rmdir()
     if format == "hf" and empty.tokenizer_record is None:
-        _note("These weights carry no tokenizer, so the folder has none. --tokenizer adds one.")
+        say("These weights carry no tokenizer, so the folder has none. --tokenizer adds one.")
     if format == "peft" and base is None:
-        _note("The adapter does not name its base model, since no run's config lies beside the weights. --base does.")
+        say("The adapter does not name its base model, since no run's config lies beside the weights. --base does.")
     print(f"Wrote {target}")
 
 
@@ -117,10 +117,6 @@ def _write(
 
 def _as(dtype: str | None, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
     return Converted(tensors, {name: partial(cast, name, getattr(torch, dtype)) for name in tensors} if dtype else None)
-
-
-def _note(text: str) -> None:
-    print(text, file=sys.stderr)
 
 
 def main(argv: list[str]) -> None:

@@ -1,6 +1,5 @@
 """A tokenizer in GGUF's terms. llama.cpp runs tokenizers of its own, so ours must be one of those, or is refused."""
 
-import base64
 import json
 import warnings
 from dataclasses import dataclass, field
@@ -111,9 +110,7 @@ def _longest_match(tokenizer: Tokenizer) -> _Vocabulary:
 
 
 def _sentencepiece(tokenizer: SentencePieceTokenizer) -> _Vocabulary:
-    from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
-
-    proto = ModelProto.FromString(base64.b64decode(tokenizer.identity()["model"]))
+    proto = tokenizer.proto()
     spec, normal = proto.trainer_spec, proto.normalizer_spec
     tokens = {token: (piece.piece, piece.type) for token, piece in enumerate(proto.pieces)}
     scores = {token: piece.score for token, piece in enumerate(proto.pieces)}

@@ -56,11 +56,11 @@ class SentencePieceTokenizer(Tokenizer):
 
     @cached_property
     def _joining(self) -> Any:
-        proto = self._proto()
+        proto = self.proto()
         proto.normalizer_spec.add_dummy_prefix = proto.normalizer_spec.remove_extra_whitespaces = False
         return type(self._backend)(model_proto=proto.SerializeToString())
 
-    def _proto(self) -> Any:
+    def proto(self) -> Any:
         from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
         return ModelProto.FromString(self._model)
@@ -104,7 +104,7 @@ class SentencePieceTokenizer(Tokenizer):
         """The same model for the `tokenizers` library."""
         from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
-        proto = self._proto()
+        proto = self.proto()
         spec, normal, kinds = proto.trainer_spec, proto.normalizer_spec, proto.SentencePiece
         ids = {piece.piece: index for index, piece in enumerate(proto.pieces)}
         if spec.model_type not in (spec.UNIGRAM, spec.BPE) or spec.treat_whitespace_as_suffix:
