@@ -1,8 +1,10 @@
 """Agreement between ranks. Every rank calls these at the same point."""
 
+import atexit
 import ipaddress
 import os
 import socket
+import time
 import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -92,6 +94,16 @@ def _host_group(trainer: "Trainer") -> Any:
     if world not in _twins:
         _twins[world] = new_host_group(trainer.strategy)
     return _twins[world]
+
+
+@atexit.register
+def _let_gloo_finish() -> None:
+    """Gloo's threads need the GIL to free their last tensors, and abort the process if Python is by then shutting down.
+
+    torch has no call that waits for them: `destroy_process_group` leaves them running while anything holds the group.
+    """
+    if _twins or (dist.is_available() and dist.is_initialized()):
+        time.sleep(0.25)
 
 
 def _gloo_is_on_loopback() -> bool:

@@ -30,6 +30,22 @@ launcher._GRACE = 0.5
 launcher.Launcher(LightningEnvironment(), 2, 1).launch(wait)
 """
 
+# The main thread keeps the GIL until it exits, as it may on a busy machine, while Gloo waits to free a tensor.
+LATE_GLOO = """
+import os, sys, time
+import torch, torch.distributed as dist
+from lm_modules.callbacks import GracefulStop
+
+os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+sys.setswitchinterval(100)
+dist.all_gather([torch.empty(2**24)], torch.ones(2**24), async_op=True)
+end = time.monotonic() + 1
+while time.monotonic() < end:
+    pass
+sys.exit(143)
+"""
+
 
 @contextmanager
 def started(*arguments, cwd):
@@ -70,10 +86,17 @@ def test_sigterm_to_the_first_process_stops_every_rank_cleanly(tmp_path):
     with endless_run(tmp_path, "zero3") as process:
         process.terminate()
         out, err = process.communicate(timeout=120)  # The pipes close when every rank has gone.
-    assert process.returncode == 143 and out.count("Parameters") == 1
+    assert process.returncode == 143 and out.count("Parameters") == 1, err
     last = max(losses(tmp_path))
     assert (out + err).count(f"Stopped by SIGTERM after step {last}") == 1 and len(err.strip().splitlines()) <= 1
     assert (tmp_path / "checkpoints" / f"step-{last}.ckpt" / "weights.ckpt").is_file()
+
+
+def test_a_late_gloo_thread_does_not_abort_the_exit(tmp_path):
+    (tmp_path / "late.py").write_text(LATE_GLOO)
+    with started(str(tmp_path / "late.py"), cwd=tmp_path) as process:
+        _, err = process.communicate(timeout=120)
+    assert process.returncode == 143, err
 
 
 def test_a_killed_rank_ends_the_run_with_one_message(tmp_path):
