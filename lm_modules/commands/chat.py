@@ -7,9 +7,10 @@ from importlib import import_module
 from typing import Any
 
 from ..errors import UserError
-from ..inference.conversation import Conversation
+from ..inference.text import Conversation
+from .generate import collect_stop_options, exit_quietly_on_broken_pipe
+from .loading import Dtype, load_onto_device, open_with_tokenizer
 from .run.parsing import run_function
-from .run.placing import Dtype, open_with_tokenizer, place, until_the_reader_leaves, with_stop_list
 
 
 def chat(
@@ -29,18 +30,18 @@ def chat(
     dtype: Dtype = "float32",
     model: dict[str, Any] | None = None,
 ) -> None:
-    """Talk to a model, in the format that it was trained on. From a pipe, each line is a turn.
+    """Talk to a model, through the chat template that it was trained with. From a pipe, each line is a turn.
 
     Args:
         weights: A run folder, checkpoint, weight file, transformers folder or hub name.
         system: The system prompt.
         max_tokens: The most tokens in a reply.
-        temperature: Divides the logits. 0 always takes the likeliest token. Without this, top_k and top_p, the
-            model's own generation settings apply, or else a temperature of 1.
-        top_k: Draw from this many of the likeliest tokens.
+        temperature: Divides the logits. 0 is greedy decoding. Without this, top_k and top_p, the model's own
+            generation settings apply, or else a temperature of 1.
+        top_k: Sample from this many of the likeliest tokens.
         top_p: Then, from the fewest whose probabilities add up to this.
         repetition_penalty: Above 1, it makes each token of the chat so far less likely.
-        seed: Fixes the draws. By default, each run differs.
+        seed: Fixes the samples. By default, each run differs.
         stop: End a reply before this text. Repeat the option for several.
         chat_template_kwargs: The template's variables, as in --chat_template_kwargs.enable_thinking false.
         state: An RWKV state file to start from.
@@ -54,16 +55,16 @@ def chat(
     conversation = Conversation(
         module, system or None, max_tokens, seed=seed, stop=stop, chat_template_kwargs=chat_template_kwargs, **sampling
     )
-    place(module, device, dtype, state)
-    with until_the_reader_leaves():
+    load_onto_device(module, device, dtype, state)
+    with exit_quietly_on_broken_pipe():
         if sys.stdin.isatty():
-            _at_a_terminal(conversation)
+            _chat_at_terminal(conversation)
         else:
             for turn in _piped_turns():
-                _answer(conversation, turn)
+                _print_reply(conversation, turn)
 
 
-def _answer(conversation: Conversation, turn: str) -> None:
+def _print_reply(conversation: Conversation, turn: str) -> None:
     with closing(conversation.stream(turn)) as pieces:
         for piece in pieces:
             print(piece, end="", flush=True)
@@ -75,14 +76,15 @@ def _answer(conversation: Conversation, turn: str) -> None:
 def _piped_turns() -> Iterator[str]:
     try:
         for line in sys.stdin:
-            line.encode()  # Python lets bytes that are not text through in some locales.
-            if turn := line.lstrip("\ufeff").strip():
+            line.encode()  # In some locales, Python turns undecodable bytes into surrogates. This raises on them.
+            turn = line.lstrip("\ufeff").strip()
+            if turn:
                 yield turn
     except UnicodeError:
         raise UserError(f"The input is not {sys.stdin.encoding} text. Set PYTHONIOENCODING to its encoding.") from None
 
 
-def _at_a_terminal(conversation: Conversation) -> None:
+def _chat_at_terminal(conversation: Conversation) -> None:
     with suppress(ImportError):
         import_module("readline")  # Gives `input` line editing and a history.
     print("Ctrl-C stops a reply, and Ctrl-D ends the chat.", file=sys.stderr)
@@ -94,12 +96,12 @@ def _at_a_terminal(conversation: Conversation) -> None:
             return
         try:
             if turn:
-                _answer(conversation, turn)
+                _print_reply(conversation, turn)
         except KeyboardInterrupt:
             print()
-        except UserError as error:  # One turn that the model cannot read should not lose the conversation.
+        except UserError as error:  # One turn that cannot be tokenized should not lose the conversation.
             print(f"error: {error}", file=sys.stderr)
 
 
 def main(argv: list[str]) -> None:
-    run_function(chat, with_stop_list(argv))
+    run_function(chat, collect_stop_options(argv))

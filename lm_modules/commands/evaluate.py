@@ -5,8 +5,8 @@ import math
 from typing import Any
 
 from ..inference.tasks import Tasks
+from .loading import Dtype, load_onto_device, open_with_tokenizer
 from .run.parsing import run_function
-from .run.placing import Dtype, open_with_tokenizer, place
 
 
 def evaluate(
@@ -33,10 +33,10 @@ def evaluate(
         tasks: Names of lm-eval's tasks or groups, or task files, with commas between them.
         include_path: A folder of task files, whose names --tasks may use.
         limit: Score only so many records of each task, or if it is below 1, that share of them.
-        num_fewshot: Solved examples before each question. By default, each task's own number.
-        apply_chat_template: Ask in the model's chat format, with the examples as earlier turns.
+        num_fewshot: Few-shot examples before each question. By default, each task's own number.
+        apply_chat_template: Ask through the model's chat template, with the examples as earlier turns.
         system: A system prompt.
-        max_length: The most tokens that the model reads at once. By default, a transformer's positions.
+        max_length: The longest sequence that the model sees. By default, a transformer's context window.
         batch_size: The most requests in a batch.
         confirm_run_unsafe_code: Allow tasks that run the code that the model writes.
         state: An RWKV state file to start from.
@@ -49,25 +49,35 @@ def evaluate(
     loaded = Tasks(
         tasks, include_path, limit, num_fewshot, apply_chat_template, system or None, confirm_run_unsafe_code
     )
+    # lm-eval is optional. By now, `Tasks` has explained if it is missing.
     from lm_eval.utils import handle_non_serializable, make_table
 
     from ..inference.adapter import LMEvalAdapter
 
-    loaded.rehearse(module, max_length, batch_size, limit=2)  # The last task should not fail after hours of the others.
-    place(module, device, dtype, state)
+    loaded.dry_run(module, max_length, batch_size, limit=2)  # The last task should not fail after hours of the others.
+    load_onto_device(module, device, dtype, state)
     report = loaded.run(LMEvalAdapter(module, max_length, batch_size))
     print(make_table(report))
-    results = {task: {name: _finite(x) for name, x in scores.items()} for task, scores in report["results"].items()}
+    results = {}
+    for task, scores in report["results"].items():
+        results[task] = {name: _null_if_not_finite(value) for name, value in scores.items()}
     print(json.dumps(results, default=handle_non_serializable))
 
 
-def _finite(value: Any) -> Any:
-    return None if isinstance(value, float) and not math.isfinite(value) else value  # JSON has no NaN.
+def _null_if_not_finite(value: Any) -> Any:
+    """JSON has no NaN and no infinity."""
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value
 
 
 def main(argv: list[str]) -> None:
-    # lm-eval's users type its switches without a value.
+    # lm-eval's users type these two without a value, and jsonargparse needs one.
     switches = ("--apply_chat_template", "--confirm_run_unsafe_code")
-    following = [*argv[1:], "--"]
-    bare = [word in switches and after.startswith("--") for word, after in zip(argv, following, strict=False)]
-    run_function(evaluate, [f"{word}=true" if alone else word for word, alone in zip(argv, bare, strict=True)])
+    arguments = []
+    for index, word in enumerate(argv):
+        has_value = index + 1 < len(argv) and not argv[index + 1].startswith("--")
+        if word in switches and not has_value:
+            word += "=true"
+        arguments.append(word)
+    run_function(evaluate, arguments)

@@ -1,15 +1,38 @@
-"""The `generate` command."""
+"""The `generate` command, and its files of prompts."""
 
+import argparse
 import codecs
 import json
+import os
+import re
 import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
+from ..data.examples.fields import Fields
+from ..data.examples.forms import prompt_of
+from ..data.examples.values import TOO_DEEP, refuse_long, shown, size_of
+from ..data.files.formats import Source, recognise
+from ..data.files.records import lines_of, place
 from ..errors import UserError
-from ..inference.prompt_files import read_prompts
-from ..inference.text import Writer
+from ..inference.text import TextGenerator, TextRequest
+from .loading import Dtype, load_onto_device, open_with_tokenizer
 from .run.parsing import run_function
-from .run.placing import Dtype, open_with_tokenizer, place, until_the_reader_leaves, with_stop_list
+
+# Limits for a file of prompts. It is held in memory, so that every prompt is checked before the first is answered.
+MAX_PROMPTS = 1_000_000
+MAX_BYTES = 1 << 28  # After decompression.
+MAX_LINES = 10_000_000
+
+# The errors of the data readers may end in advice on a `data.` setting, which this command does not have.
+_TRAINING_ADVICE = re.compile(r"(?<=\.) [A-Z][^.]* data\.\w.*")
+
+
+def main(argv: list[str]) -> None:
+    run_function(generate, collect_stop_options(argv))
 
 
 def generate(
@@ -32,17 +55,17 @@ def generate(
     chat_template_kwargs: dict[str, Any] | None = None,
     ignore_keys: list[str] | None = None,
 ) -> None:
-    """Print a prompt and its continuation as that is drawn, or continue every prompt of a file.
+    """Print a prompt and stream its continuation, or complete every prompt of a file.
 
     Args:
         weights: A run folder, checkpoint, weight file, transformers folder or hub name.
         prompt: The text to continue. Without one, the model starts a new document.
-        max_tokens: The most tokens to draw. An end token stops sooner.
-        temperature: Divides the logits. 0 always takes the likeliest token. Without this, top_k and top_p, the
-            model's own generation settings apply, or else a temperature of 1.
-        top_k: Draw from this many of the likeliest tokens.
+        max_tokens: The most tokens to generate. EOS stops sooner.
+        temperature: Divides the logits. 0 is greedy decoding. Without this, top_k and top_p, the model's own
+            generation settings apply, or else a temperature of 1.
+        top_k: Sample from this many of the likeliest tokens.
         top_p: Then, from the fewest whose probabilities add up to this.
-        seed: Fixes the draws. By default, each run differs.
+        seed: Fixes the samples. By default, each run differs.
         tokenizer: For weights that carry none: byte, world, a path or a hub name.
         device: One of torch's devices. By default, cuda where there is one, else cpu.
         dtype: The weights' precision while generating.
@@ -50,9 +73,9 @@ def generate(
         stop: End before this text. Repeat the option for several.
         repetition_penalty: Above 1, it makes each token of the prompt and of the text so far less likely.
         prompts: A file of records, or of one prompt a line. Each is printed as JSON, with its `completion`.
-        batch_size: How many of those to continue at once.
+        batch_size: How many of those to complete at once.
         state: An RWKV state file to start from.
-        chat_template_kwargs: For chats among the prompts, as in --chat_template_kwargs.enable_thinking false.
+        chat_template_kwargs: For the chats in --prompts, as in --chat_template_kwargs.enable_thinking false.
         ignore_keys: Keys to leave out of the records and messages in --prompts, as data.ignore_keys does in training.
     """
     if prompt and prompts is not None:
@@ -60,27 +83,157 @@ def generate(
     if ignore_keys and prompts is None:
         raise UserError("--ignore_keys concerns the records of a file. Give --prompts, or leave it out.")
     module = open_with_tokenizer(weights, tokenizer, model)
-    writer = Writer(module, max_tokens, temperature, top_k, top_p, repetition_penalty, seed, stop, chat_template_kwargs)
+    generator = TextGenerator(
+        module, max_tokens, temperature, top_k, top_p, repetition_penalty, seed, stop, chat_template_kwargs
+    )
     if prompts is None:
-        draft = writer.begin(prompt)
-        place(module, device, dtype, state)
-        with until_the_reader_leaves():
-            print("".join(writer.tokenizer.stream(writer.tokenizer.encode_prompt(prompt))), end="", flush=True)
-            try:
-                for piece in writer.stream(draft):
-                    print(piece, end="", flush=True)
-            finally:
-                if sys.stdout.isatty():
-                    print()
-        return
+        requests = [generator.request(prompt)]
+    else:
+        records, requests = _read_prompt_file(prompts, generator, ignore_keys or ())
+    generator.refuse_unused_template_kwargs(requests)
 
-    records, drafts = read_prompts(prompts, writer, ignore_keys or ())
-    place(module, device, dtype, state)
-    escape = codecs.lookup(sys.stdout.encoding or "utf-8").name != "utf-8"  # JSON is read as UTF-8.
-    with until_the_reader_leaves():
-        for record, draft in zip(records, writer.finish(drafts, batch_size), strict=True):
-            print(json.dumps(record | {"completion": draft.text}, ensure_ascii=escape, default=str), flush=True)
+    load_onto_device(module, device, dtype, state)
+    with exit_quietly_on_broken_pipe():
+        if prompts is None:
+            _print_stream(generator, prompt, requests[0])
+        else:
+            _print_records(records, generator.complete(requests, batch_size))
 
 
-def main(argv: list[str]) -> None:
-    run_function(generate, with_stop_list(argv))
+def _print_stream(generator: TextGenerator, prompt: str, request: TextRequest) -> None:
+    tokenizer = generator.tokenizer
+    print("".join(tokenizer.stream(tokenizer.encode_prompt(prompt))), end="", flush=True)  # Without special tokens.
+    try:
+        for piece in generator.stream(request):
+            print(piece, end="", flush=True)
+    finally:
+        if sys.stdout.isatty():
+            print()
+
+
+def _print_records(records: list[dict[str, Any]], completions: Iterator[str]) -> None:
+    # Other programs read JSON as UTF-8. In any other encoding, only ASCII means the same to them.
+    is_utf8 = codecs.lookup(sys.stdout.encoding or "utf-8").name == "utf-8"
+    for record, completion in zip(records, completions, strict=True):
+        print(json.dumps(record | {"completion": completion}, ensure_ascii=not is_utf8, default=str), flush=True)
+
+
+def _read_prompt_file(
+    name: str, generator: TextGenerator, ignore_keys: Sequence[str]
+) -> tuple[list[dict[str, Any]], list[TextRequest]]:
+    """Each record as it will be printed, and a request for its prompt."""
+    path = Path(name).expanduser()
+    if not path.exists():
+        raise UserError(f"There is no file {name}.")
+    if not path.is_file():
+        raise UserError(f"{name} must be an ordinary file.")
+
+    fields = Fields(ignore_keys=tuple(ignore_keys))
+    records, requests = [], []
+    try:
+        for source, numbered_records in _load_records(path, fields).items():
+            has_chats = source.format != "text" and fields.has_chats(source)
+            for number, raw in numbered_records:
+                with _at(source, number):
+                    requests.append(_request_for(raw, source, fields, has_chats, generator))
+                    records.append(_output_record(raw))
+    except UserError as error:
+        raise UserError(_TRAINING_ADVICE.sub("", str(error))) from None
+    if not records:
+        raise UserError(f"{name} holds no prompts.")
+    return records, requests
+
+
+@contextmanager
+def _at(source: Source, number: int) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{place(source, number)}: {error}") from None
+    except RecursionError:
+        raise UserError(f"{place(source, number)}: {TOO_DEEP}") from None
+
+
+def _load_records(path: Path, fields: Fields) -> dict[Source, list[tuple[int, Any]]]:
+    """The records of the file, or of each file in an archive, with their line numbers. It enforces the limits."""
+
+    def check_limit(count: int, limit: int, unit: str) -> None:
+        if count > limit:
+            raise UserError(f"{path} holds more than {limit:,} {unit}, the limit for a file of prompts. Split it.")
+
+    sources = [source for source in recognise(path, "auto", None, False) if isinstance(source, Source)]
+    if not sources:
+        raise UserError(f"{path} holds tokens, not prompts.")
+    size = line_count = 0
+    for source in sources:
+        for block in source.blocks():
+            size += len(block)
+            line_count += block.count(b"\n")
+            check_limit(size, MAX_BYTES, "bytes")
+            check_limit(line_count, MAX_LINES, "lines")
+
+    records: dict[Source, list[tuple[int, Any]]] = {source: [] for source in sources}
+    prompt_count = 0
+    for source in sources:
+        for number, record in _numbered_records(source, fields):
+            prompt_count += 1
+            check_limit(prompt_count, MAX_PROMPTS, "prompts")
+            if source.is_table:  # Parquet compresses its columns, so only the rows show their size.
+                size += size_of(record)
+                check_limit(size, MAX_BYTES, "bytes")
+            if isinstance(record, str):
+                record = {"prompt": record}
+            records[source].append((number, record))
+    return records
+
+
+def _numbered_records(source: Source, fields: Fields) -> Iterator[tuple[int, Any]]:
+    """In plain text, each line that is not blank is a record."""
+    if source.format != "text":
+        return fields.records(source)
+    return ((number, line) for number, line in enumerate(lines_of(source, source.text()), 1) if line.strip())
+
+
+def _request_for(raw: Any, source: Source, fields: Fields, has_chats: bool, generator: TextGenerator) -> TextRequest:
+    """A record's prompt is what would precede its last answer in training."""
+    record = fields.record_of(raw, source)
+    if record is None:
+        raise UserError(f"the record is {shown(raw)}, which holds no prompt.")
+    refuse_long(record.known_values())
+    prompt = prompt_of(record, as_chat=has_chats and record.form is not None)
+    if isinstance(prompt, str):
+        return generator.request(prompt)
+    return generator.request(prompt.messages, prompt.options)
+
+
+def _output_record(raw: Any) -> dict[str, Any]:
+    """The record, with its own `completion` renamed to `reference` to make room for the model's."""
+    if not isinstance(raw, dict):  # A bare list of messages.
+        return {"messages": raw}
+    if "completion" in raw and "reference" in raw:
+        raise UserError("its own `completion` would be lost, since `reference` is taken. Rename either.")
+    return {"reference" if key == "completion" else key: value for key, value in raw.items()}
+
+
+def collect_stop_options(argv: list[str]) -> list[str]:
+    """Turn every `--stop TEXT` into one JSON list. jsonargparse would read each as YAML, and keep only the last."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    parser.add_argument("--stop", action="append")
+    try:
+        options, other_arguments = parser.parse_known_args(argv)
+    except argparse.ArgumentError:
+        raise UserError("--stop needs a text. Give one that starts with a dash as --stop=TEXT.") from None
+    if not options.stop:
+        return argv
+    if any("\\n" in text for text in options.stop):
+        warnings.warn(r"--stop has a backslash and an n. For a line break, type $'\n' in bash or zsh.", stacklevel=1)
+    return other_arguments + [f"--stop={json.dumps(options.stop, ensure_ascii=False)}"]
+
+
+@contextmanager
+def exit_quietly_on_broken_pipe() -> Iterator[None]:
+    """Leave the block without an error when the reader of standard output, such as `head`, has closed it."""
+    try:
+        yield
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python would flush again at exit.

@@ -1,1 +1,1 @@
-"""Generation, chat and scoring, for use from Python."""
+"""Run a trained model: generation, chat, log-likelihoods and lm-eval's benchmarks."""

@@ -1,13 +1,14 @@
-"""Our models behind lm-eval's interface. Importing this needs the extra `evaluate`."""
+"""Our models behind the interface of lm-eval (lm-evaluation-harness). Importing this needs the extra `evaluate`."""
 
 import hashlib
 import json
 import random
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
+import torch
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text, resolve_max_length
@@ -15,23 +16,46 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from tqdm.auto import tqdm
 
 from ..data.examples.chat import Chat
+from ..data.examples.messages import Message
 from ..errors import UserError, require_positive
 from ..models.module import LanguageModel
-from .generation import advance
-from .likelihood import Likelihood, Pair, likelihoods
-from .lockstep import Lockstep
-from .reading import device_of, tokenizer_of, window_of
-from .task_generation import SAMPLING, masks_of, task_settings
-from .text import Messages, TextDraft, Writer, document_start
+from .generation import LogitsProcessor, Request, context_window, device_of, run_requests
+from .likelihood import LogLikelihood, Pair, log_likelihoods
+from .text import TextGenerator, document_separator, tokenizer_of
+
+# The keys of a task's generation_kwargs, and of a model's generation_config.json. We apply these, with the defaults
+# that they have in lm-eval's transformers backend:
+_SAMPLING_DEFAULTS = {"temperature": 0.0, "top_k": 50, "top_p": 1.0, "repetition_penalty": 1.0}
+# We apply these through transformers' logits processors:
+_TOKEN_BANS = {
+    "no_repeat_ngram_size",
+    "bad_words_ids",
+    "min_length",
+    "min_new_tokens",
+    "suppress_tokens",
+    "begin_suppress_tokens",
+}
+# We refuse these, unless they have the value at which they have no effect:
+_UNSUPPORTED = {
+    "num_beams": 1,
+    "penalty_alpha": 0,
+    "guidance_scale": 1,
+    "sequence_bias": [],
+    "encoder_repetition_penalty": 1,
+    "encoder_no_repeat_ngram_size": 0,
+    "exponential_decay_length_penalty": None,
+    "forced_eos_token_id": None,
+}
+_UNSUPPORTED_UNLESS_GREEDY = {"min_p": 0, "top_h": None, "typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0}
 
 
 class LMEvalAdapter(TemplateLM):
     """A model for `lm_eval.simple_evaluate`. It tokenizes, truncates and stops as lm-eval's transformers backend does.
 
     Args:
-        model: A model with a tokenizer, on its device, in any mode.
-        max_length: The most tokens that the model reads at once. Longer contexts lose their start. None takes what
-            that backend would. Our RWKV then reads any context whole, and a rolling text in windows of its `ctx_len`.
+        model: A model with a tokenizer, on its device, in train or eval mode.
+        max_length: The longest sequence that the model sees. Longer contexts lose their start. None takes what that
+            backend would. Our RWKV then sees any context whole, and a rolling text in windows of its `ctx_len`.
         batch_size: The most requests in a batch. Long ones are scored fewer at a time.
         progress: Show progress bars, where standard error is a terminal.
     """
@@ -40,23 +64,30 @@ class LMEvalAdapter(TemplateLM):
         self, model: LanguageModel, max_length: int | None = None, batch_size: int = 32, progress: bool = True
     ) -> None:
         super().__init__()
-        window = window_of(model)
-        require_positive(batch_size=batch_size, max_length=1 if max_length is None else max_length)
-        if window and max_length and max_length > window:
-            raise UserError(f"max_length is {max_length:,}, and this model has only {window:,} positions.")
-        self.model, self.batch_size, self.progress = model, batch_size, progress
-        self.max_length = max_length or _usual_length(model)
+        require_positive(batch_size=batch_size)
+        if max_length is not None:
+            require_positive(max_length=max_length)
+            window = context_window(model)
+            if window and max_length > window:
+                raise UserError(f"max_length is {max_length:,}, and this model has only {window:,} positions.")
+        self.model = model
+        self.max_length = max_length or _default_max_length(model)
+        self.batch_size = batch_size
+        self.progress = progress
         self._tokenizer = tokenizer_of(model)
         self._chat = Chat(self._tokenizer)
-        self._chat_prompts: set[str] = set()
+        self._chat_prompts: set[str] = set()  # lm-eval hands a rendered chat back as plain text.
 
     @property
     def eot_token_id(self) -> int:
-        return document_start(self._tokenizer)[-1]
+        return document_separator(self._tokenizer)[-1]
 
     @property
     def prefix_token_id(self) -> int:
-        return self.eot_token_id if self._tokenizer.bos_id is None else self._tokenizer.bos_id
+        """The context of a text's first token: BOS, or else EOS."""
+        if self._tokenizer.bos_id is None:
+            return self.eot_token_id
+        return self._tokenizer.bos_id
 
     @property
     def tokenizer_name(self) -> str:
@@ -64,14 +95,16 @@ class LMEvalAdapter(TemplateLM):
         return hashlib.sha256(json.dumps(self.model.tokenizer_record, sort_keys=True).encode()).hexdigest()[:12]
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
-        return self._tokenizer.encode(string) if add_special_tokens is False else self._tokenizer.encode_prompt(string)
+        if add_special_tokens is False:
+            return self._tokenizer.encode(string)
+        return self._tokenizer.encode_prompt(string)
 
     def chat_template(self, chat_template: bool | str = False) -> str | None:
         if isinstance(chat_template, str):
             raise UserError(f"A model has one chat template, so none can be chosen by the name {chat_template!r}.")
         return self._chat.template if chat_template else None
 
-    def apply_chat_template(self, chat_history: Messages, add_generation_prompt: bool = True) -> str:
+    def apply_chat_template(self, chat_history: list[Message], add_generation_prompt: bool = True) -> str:
         if not add_generation_prompt:  # The task has begun the answer itself.
             return self._chat.continued_text(chat_history)
         text = self._chat.prompt_text(chat_history)
@@ -79,6 +112,7 @@ class LMEvalAdapter(TemplateLM):
         return text
 
     def loglikelihood(self, requests: list[Instance], disable_tqdm: bool = True) -> list[tuple[float, bool]]:
+        """Overridden only to turn off lm-eval's progress bar for tokenizing."""
         return super().loglikelihood(requests, disable_tqdm)
 
     def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
@@ -90,106 +124,184 @@ class LMEvalAdapter(TemplateLM):
                 raise UserError(
                     f"A continuation has {len(continuation):,} tokens, and the model reads at most {self.max_length:,}."
                 )
-            context = context or [self.prefix_token_id]  # It was all white space, which went to the continuation.
-            pairs.append((tuple(self._cut(context, len(continuation) - 1)), tuple(continuation)))
-        return [(log_prob, greedy) for log_prob, greedy in self.score(pairs)]
+            if not context:  # It was all white space, which lm-eval moves into the continuation.
+                context = [self.prefix_token_id]
+            context = self._truncate(context, reserved=len(continuation) - 1)
+            pairs.append(Pair(tuple(context), tuple(continuation)))
+        return [(result.log_prob, result.is_greedy) for result in self._score(pairs)]
 
     def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = True) -> list[float]:
         width = self.max_length or self.model.ctx_len
-        owners, pairs = [], []
+        pairs, request_indices = [], []
         for index, request in enumerate(requests):
-            for window in get_rolling_token_windows(self.tok_encode(request.args[0]), self.prefix_token_id, width, 1):
+            tokens = self.tok_encode(request.args[0])
+            for window in get_rolling_token_windows(tokens, self.prefix_token_id, width, 1):
                 context, continuation = make_disjoint_window(window)
-                owners.append(index)
-                pairs.append((tuple(context), tuple(continuation)))
+                pairs.append(Pair(tuple(context), tuple(continuation)))
+                request_indices.append(index)
         totals = [0.0] * len(requests)
-        for index, likelihood in zip(owners, self.score(pairs), strict=True):
-            totals[index] += likelihood.log_prob
+        for index, result in zip(request_indices, self._score(pairs), strict=True):
+            totals[index] += result.log_prob
         return totals
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = True) -> list[str]:
-        writers: dict[str, tuple[Writer, dict[str, Any]]] = {}
-        drafts = []
-        for context, options in (request.args for request in requests):
-            if (key := repr(options)) not in writers:
-                writers[key] = self._writer(options)
-            writer, settings = writers[key]
-            # Where the answer alone may fill the window, the window moves along with it.
-            reserved = writer.sampling.max_tokens if writer.sampling.max_tokens < (self.max_length or 0) else 0
-            draft = writer.begin_after(self._cut(writer.encode(context), reserved))
-            draft.masks = masks_of(settings, len(draft.tokens), sorted(writer.sampling.stop_ids), device_of(self.model))
-            drafts.append(draft)
-        return [
-            postprocess_generated_text(self._text(request.args[0], tokens), request.args[1].get("until"), None)
-            for request, tokens in zip(requests, self.write(drafts), strict=True)
-        ]
+        generators: dict[str, tuple[TextGenerator, dict[str, Any]]] = {}  # One for each distinct generation_kwargs.
+        our_requests = []
+        for instance in requests:
+            context, generation_kwargs = instance.args
+            key = repr(generation_kwargs)
+            if key not in generators:
+                generators[key] = self._make_generator(generation_kwargs)
+            generator, settings = generators[key]
+            our_requests.append(self._make_request(generator, settings, context))
 
-    # Only these two run the model.
+        texts = []
+        for instance, tokens in zip(requests, self._generate(our_requests), strict=True):
+            context, generation_kwargs = instance.args
+            if context in self._chat_prompts:
+                text = self._tokenizer.decode(tokens)
+            else:  # SentencePiece's `decode` would drop the first space, which a continuation must keep.
+                text = "".join(self._tokenizer.stream(tokens))
+            texts.append(postprocess_generated_text(text, generation_kwargs.get("until"), None))
+        return texts
 
-    def score(self, pairs: Sequence[Pair]) -> list[Likelihood]:
-        with self._bar(len(set(pairs)), "Scoring") as bar:
-            return likelihoods(self.model, pairs, self.batch_size, bar.update)
+    def _make_generator(self, generation_kwargs: dict[str, Any]) -> tuple[TextGenerator, dict[str, Any]]:
+        """The generator for a task's generation_kwargs, and those merged with the model's own settings."""
+        options = dict(normalize_gen_kwargs(generation_kwargs))
+        del options["do_sample"]  # `normalize_gen_kwargs` has turned False into a temperature of 0.
+        stop = [text for text in options.pop("until") if text]
+        max_tokens = options.pop("max_gen_toks")
+        settings = _merge_generation_settings(self.model.generation, options)
+        sampling = {name: settings[name] for name in _SAMPLING_DEFAULTS}
+        seed = random.getrandbits(63)  # lm-eval seeds Python's generator.
+        return TextGenerator(self.model, max_tokens, seed=seed, stop=stop, **sampling), settings
 
-    def write(self, drafts: Sequence[TextDraft]) -> list[list[int]]:
-        with self._bar(len(drafts), "Generating") as bar:
-            for draft in advance(self.model, drafts, self.batch_size):
-                bar.update(draft.done)
-        return [draft.drawn for draft in drafts]
+    def _make_request(self, generator: TextGenerator, settings: dict[str, Any], context: str) -> Request:
+        reserved = generator.params.max_tokens
+        if self.max_length is None or reserved >= self.max_length:
+            reserved = 0  # The completion alone could fill the context window, which then slides.
+        request = generator.request_from_ids(self._truncate(generator.encode(context), reserved))
+        request.logits_processors = _logits_processors(settings, request, device_of(self.model))
+        return request
 
-    def _writer(self, options: dict[str, Any]) -> tuple[Writer, dict[str, Any]]:
-        """The writer for a task's `generation_kwargs`, and all the settings that apply."""
-        options = dict(normalize_gen_kwargs(options))
-        del options["do_sample"]  # Its meaning is now in the temperature.
-        stop, max_tokens = [text for text in options.pop("until") if text], options.pop("max_gen_toks")
-        settings = task_settings(self.model.generation, options)
-        sampling = {name: settings[name] for name in SAMPLING}
-        seed = random.getrandbits(63)  # lm-eval seeds this generator.
-        return Writer(self.model, max_tokens, seed=seed, stop=stop, **sampling), settings
-
-    def _text(self, context: str, tokens: list[int]) -> str:
-        """SentencePiece's `decode` drops the space before a first word. Only a reply is such a start."""
-        if context in self._chat_prompts:
-            return self._tokenizer.decode(tokens)
-        return "".join(self._tokenizer.stream(tokens))
-
-    def _cut(self, context: list[int], reserved: int) -> list[int]:
+    def _truncate(self, context: list[int], reserved: int) -> list[int]:
+        """Cut the start of a context, so that it and `reserved` more tokens fit into `max_length`."""
         if self.max_length is None or len(context) + reserved <= self.max_length:
             return context
         warnings.warn(f"Some contexts lose their start, to fit into {self.max_length:,} tokens.", stacklevel=1)
         return context[reserved - self.max_length :]
 
-    def _bar(self, total: int, title: str) -> tqdm:
-        return tqdm(total=total, desc=title, leave=False, disable=None if self.progress else True)
+    # Only `_score` and `_generate` run the model. The subclasses below override them.
+
+    def _score(self, pairs: Sequence[Pair]) -> list[LogLikelihood]:
+        with self._progress_bar(len(set(pairs)), "Scoring") as bar:
+            return log_likelihoods(self.model, pairs, self.batch_size, bar.update)
+
+    def _generate(self, requests: Sequence[Request]) -> list[list[int]]:
+        with self._progress_bar(len(requests), "Generating") as bar:
+            for request in run_requests(self.model, requests, self.batch_size):
+                if request.finished:
+                    bar.update()
+        return [request.completion for request in requests]
+
+    def _progress_bar(self, total: int, title: str) -> tqdm:
+        disable = None if self.progress else True  # With None, tqdm shows it only at a terminal.
+        return tqdm(total=total, desc=title, leave=False, disable=disable)
 
 
-def _usual_length(model: LanguageModel) -> int | None:
-    """A transformer's positions. For a model of transformers that has none, such as Mamba, lm-eval's choice."""
-    if model.architecture != "huggingface" or window_of(model):
-        return window_of(model)
-    limit = ((model.tokenizer_record or {}).get("config") or {}).get("model_max_length")
-    return resolve_max_length(model.network.model.config, SimpleNamespace(model_max_length=limit))  # type: ignore[union-attr]
+class DryRunAdapter(LMEvalAdapter):
+    """Tokenizes and checks every request, and answers with placeholders. The model never runs, so it may be empty."""
+
+    def _score(self, pairs: Sequence[Pair]) -> list[LogLikelihood]:
+        return [LogLikelihood(-1.0, False)] * len(pairs)
+
+    def _generate(self, requests: Sequence[Request]) -> list[list[int]]:
+        return [request.tokens[-1:] for request in requests]
 
 
-class Rehearsal(LMEvalAdapter):
-    """Takes every request as far as the model, which may be empty, and answers with placeholders."""
+class DistributedAdapter(LMEvalAdapter):
+    """Divides the requests among the ranks that train a model. Every rank gets every result.
 
-    def score(self, pairs: Sequence[Pair]) -> list[Likelihood]:
-        return [Likelihood(-1.0, False)] * len(pairs)
+    Args:
+        map_over_ranks: Called as `(function, items, groups)`, it gives `function(items)`. All the items that have
+            the same number in `groups` go to one rank.
+    """
 
-    def write(self, drafts: Sequence[TextDraft]) -> list[list[int]]:
-        return [draft.tokens[-1:] for draft in drafts]
+    def __init__(
+        self, model: LanguageModel, max_length: int | None, batch_size: int, map_over_ranks: Callable[..., list[Any]]
+    ) -> None:
+        super().__init__(model, max_length, batch_size, progress=False)
+        self._map_over_ranks = map_over_ranks
+
+    def _score(self, pairs: Sequence[Pair]) -> list[LogLikelihood]:
+        # The pairs of one context stay together, so that it is prefilled once.
+        contexts = dict.fromkeys(pair.context for pair in pairs)
+        numbers = {context: number for number, context in enumerate(contexts)}
+        return self._map_over_ranks(super()._score, pairs, [numbers[pair.context] for pair in pairs])
+
+    def _generate(self, requests: Sequence[Request]) -> list[list[int]]:
+        return self._map_over_ranks(super()._generate, requests, range(len(requests)))
 
 
-class Divided(LMEvalAdapter):
-    """For a model that several ranks train. Each scores its share of the requests, and all get every result."""
+def _default_max_length(model: LanguageModel) -> int | None:
+    """The context window. A transformers model that has none, such as Mamba, gets the length that lm-eval gives it."""
+    window = context_window(model)
+    if window or model.architecture != "huggingface":
+        return window
+    tokenizer_config = (model.tokenizer_record or {}).get("config") or {}
+    tokenizer = SimpleNamespace(model_max_length=tokenizer_config.get("model_max_length"))
+    return resolve_max_length(model.network.model.config, tokenizer)
 
-    def __init__(self, ranks: Lockstep, max_length: int | None, batch_size: int) -> None:
-        super().__init__(ranks.model, max_length, batch_size, progress=False)
-        self._ranks = ranks
 
-    def score(self, pairs: Sequence[Pair]) -> list[Likelihood]:
-        numbers: dict[object, int] = {}  # One rank gets all the choices of a context.
-        return self._ranks.divide(super().score, pairs, [numbers.setdefault(pair[0], len(numbers)) for pair in pairs])
+def _merge_generation_settings(generation_config: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
+    """A task's options over the model's generation_config.json. A setting that we cannot apply is refused."""
+    known = _TOKEN_BANS.union(_SAMPLING_DEFAULTS, _UNSUPPORTED, _UNSUPPORTED_UNLESS_GREEDY)
+    unknown = sorted(options.keys() - known)
+    if unknown:
+        raise UserError(f"The task's generation_kwargs have {', '.join(unknown)}, which is not supported.")
 
-    def write(self, drafts: Sequence[TextDraft]) -> list[list[int]]:
-        return self._ranks.divide(super().write, drafts, range(len(drafts)))
+    settings: dict[str, Any] = dict(_SAMPLING_DEFAULTS)
+    for name, value in generation_config.items():
+        if value is not None and name != "temperature":  # The task alone decides whether to sample.
+            settings[name] = value
+    settings.update(options)
+
+    unsupported = dict(_UNSUPPORTED)
+    if settings["temperature"]:
+        unsupported.update(_UNSUPPORTED_UNLESS_GREEDY)
+    for name, neutral in unsupported.items():
+        if settings.get(name) in (None, neutral):
+            continue
+        if name in options:
+            raise UserError(f"The task's generation_kwargs have {name}, which is not supported.")
+        raise UserError(
+            f"The model's generation settings have {name}, which lm-eval's transformers backend applies and this one "
+            f"does not. To score without it, set `{name}: null` in the task's generation_kwargs."
+        )
+    return settings
+
+
+def _logits_processors(settings: Mapping[str, Any], request: Request, device: torch.device) -> list[LogitsProcessor]:
+    """transformers' own logits processors, for the settings that ban tokens."""
+    if not any(settings.get(name) for name in _TOKEN_BANS):
+        return []
+    from transformers import generation
+
+    eos_ids = sorted(request.params.stop_ids)
+    min_length = settings.get("min_length") or 0
+    if settings.get("min_new_tokens") is not None:
+        min_length = request.prompt_length + settings["min_new_tokens"]
+
+    processors = []
+    if settings.get("no_repeat_ngram_size"):
+        processors.append(generation.NoRepeatNGramLogitsProcessor(settings["no_repeat_ngram_size"]))
+    if settings.get("bad_words_ids"):
+        processors.append(generation.NoBadWordsLogitsProcessor(settings["bad_words_ids"], eos_ids))
+    if min_length and eos_ids:
+        processors.append(generation.MinLengthLogitsProcessor(min_length, eos_ids, device=device))
+    if settings.get("suppress_tokens"):
+        processors.append(generation.SuppressTokensLogitsProcessor(settings["suppress_tokens"], device=device))
+    if settings.get("begin_suppress_tokens"):
+        tokens = settings["begin_suppress_tokens"]
+        processors.append(generation.SuppressTokensAtBeginLogitsProcessor(tokens, request.prompt_length, device=device))
+    return processors

@@ -1,10 +1,12 @@
-"""What a run shows of its model beside the loss: benchmark scores and samples of text."""
+"""Inference inside a Trainer: callbacks that log benchmark scores and text samples, and the rank sync they need."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
 from itertools import groupby
 from numbers import Real
-from typing import Any
+from typing import Any, TypeVar
 
 from pytorch_lightning import LightningModule, Trainer
 from tqdm import tqdm
@@ -13,17 +15,22 @@ from ..batch import IGNORE, Batch
 from ..callbacks._shared.base import Callback, report, warn
 from ..callbacks._shared.internals import run_ends
 from ..callbacks._shared.meter import off_the_clock
+from ..callbacks._shared.ranks import from_all, largest
 from ..callbacks._shared.rows import add_row, add_text
 from ..data.examples.chat import Chat
+from ..data.tokenizers import Tokenizer
 from ..errors import UserError, require_positive
 from ..models.module import LanguageModel
-from .lockstep import Lockstep
-from .reading import tokenizer_of
-from .sampling import Sampling
-from .tasks import Tasks, check_numbers
-from .text import Writer, stream
+from ..models.network import State
+from .generation import prefill
+from .sampling import SamplingParams
+from .tasks import Tasks, check_limit_and_fewshot
+from .text import TextGenerator, stream, tokenizer_of
 
-OPENING = 16  # The tokens of plain text that a sample continues.
+SAMPLE_PROMPT_TOKENS = 16  # How much of a batch of plain text serves as a sample's prompt.
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 class Benchmarks(Callback):
@@ -35,10 +42,10 @@ class Benchmarks(Callback):
         tasks: Names of lm-eval's tasks or groups, or task files, as a list or with commas between them.
         every_n_steps: Run them after every so many updates. None runs them only at the end.
         limit: Score only so many records of each task, or if it is below 1, that share of them.
-        num_fewshot: Solved examples before each question. None leaves it to each task.
+        num_fewshot: Few-shot examples before each question. None leaves it to each task.
         include_path: A folder of task files, whose names `tasks` may use.
-        apply_chat_template: Ask in the model's chat format.
-        max_length: The most tokens that the model reads at once. None takes a transformer's positions.
+        apply_chat_template: Ask through the model's chat template.
+        max_length: The longest sequence that the model sees. None takes a transformer's context window.
         batch_size: The most requests in a batch.
     """
 
@@ -53,56 +60,74 @@ class Benchmarks(Callback):
         max_length: int | None = None,
         batch_size: int = 32,
     ) -> None:
-        check_numbers(limit, num_fewshot)
+        check_limit_and_fewshot(limit, num_fewshot)
         sizes = {"every_n_steps": every_n_steps, "max_length": max_length, "batch_size": batch_size}
         require_positive(**{name: size for name, size in sizes.items() if size is not None})
-        self.tasks, self.every_n_steps, self.max_length, self.batch_size = tasks, every_n_steps, max_length, batch_size
-        self._settings = (include_path, limit, num_fewshot, apply_chat_template)
+        self.tasks = tasks
+        self.every_n_steps = every_n_steps
+        self.max_length = max_length
+        self.batch_size = batch_size
+        self._load_tasks = partial(Tasks, tasks, include_path, limit, num_fewshot, apply_chat_template)
         self._loaded: Tasks | None = None
+        self._has_unscored_updates = False
 
     def check(self, model: LanguageModel) -> Tasks:
-        """Load the tasks, and try all their requests on the model's tokenizer. The model may be empty."""
+        """On the first call, load the tasks and tokenize all their requests. The model may be empty."""
         if self._loaded is None:
-            tasks = Tasks(self.tasks, *self._settings)
-            for message in tasks.rehearse(model, self.max_length, self.batch_size):
+            tasks = self._load_tasks()
+            for message in tasks.dry_run(model, self.max_length, self.batch_size):
                 warnings.warn(message, stacklevel=2)
             self._loaded = tasks
         return self._loaded
 
     def describe(self) -> str:
+        """The tasks and their interval, for the summary at a run's start."""
         names = self.tasks if isinstance(self.tasks, str) else ", ".join(self.tasks)
-        return f"{names}, " + (f"every {self.every_n_steps:,} steps and " if self.every_n_steps else "") + "at the end"
+        if self.every_n_steps:
+            return f"{names}, every {self.every_n_steps:,} steps and at the end"
+        return f"{names}, at the end"
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.check(_ours(self, pl_module))
-
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._scored = True  # Whether these weights have been. A run that is complete has logged its scores.
+        self.check(_as_language_model(self, pl_module))
+        self._has_unscored_updates = False
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
-        if self.clock.updated:
-            self._scored = False
-            # Here, and not when training has ended: a run counts as complete once its last checkpoint is written.
-            if run_ends(trainer) or (self.every_n_steps and self.clock.step % self.every_n_steps == 0):
-                self._score(trainer, _ours(self, pl_module))
+        if not self.clock.updated:
+            return
+        self._has_unscored_updates = True
+        is_due = self.every_n_steps is not None and self.clock.step % self.every_n_steps == 0
+        # The last scores cannot wait for `on_train_end`: a run counts as complete once its last checkpoint is written.
+        if is_due or run_ends(trainer):
+            self._score(trainer, _as_language_model(self, pl_module))
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not self._scored:  # The run was stopped early.
-            self._score(trainer, _ours(self, pl_module))
+        if self._has_unscored_updates:  # The run was stopped early.
+            self._score(trainer, _as_language_model(self, pl_module))
 
     def _score(self, trainer: Trainer, model: LanguageModel) -> None:
-        from .adapter import Divided
+        from .adapter import DistributedAdapter  # It imports lm-eval, which is optional.
 
-        self._scored = True
-        adapter = Divided(Lockstep(trainer, model), self.max_length, self.batch_size)
+        self._has_unscored_updates = False
+        adapter = DistributedAdapter(model, self.max_length, self.batch_size, partial(map_over_ranks, trainer, model))
         options = {"limit": 2} if trainer.fast_dev_run else {}  # type: ignore[attr-defined]
         try:
             with off_the_clock(trainer):
-                scores = self.check(model).run_quietly(adapter, **options)
-        except (UserError, OverflowError) as error:  # Such as a diverged model's. Scores are not worth a run.
+                results = self.check(model).run_quietly(adapter, **options)["results"]
+        except (UserError, OverflowError) as error:  # A diverged model raises these. Training goes on.
             warn(trainer, f"There are no benchmark scores for step {self.clock.step}: {error}")
-        else:
-            add_row(trainer, _columns(scores["results"]))
+            return
+        add_row(trainer, _benchmark_columns(results))
+
+
+def _benchmark_columns(results: Mapping[str, Mapping[str, Any]]) -> dict[str, float]:
+    """From lm-eval's `METRIC,FILTER` to `benchmark/TASK/METRIC/FILTER`. The filter `none` is left out."""
+    columns = {}
+    for task, scores in results.items():
+        for key, value in scores.items():
+            if "," in key and "_stderr," not in key and isinstance(value, Real):
+                name = key.removesuffix(",none").replace(",", "/")
+                columns[f"benchmark/{task}/{name}"] = float(value)
+    return columns
 
 
 class Samples(Callback):
@@ -110,23 +135,25 @@ class Samples(Callback):
 
     Args:
         prompt: The text to continue. None takes the start of the validation data, or its first example's prompt.
-        max_tokens: The most tokens to draw.
-        temperature: Divides the logits. 0 always takes the likeliest token.
+        max_tokens: The most tokens to generate.
+        temperature: Divides the logits. 0 is greedy decoding.
     """
 
     def __init__(self, prompt: str | None = None, max_tokens: int = 100, temperature: float = 0.8) -> None:
-        Sampling(max_tokens, temperature)  # Refuses bad values.
-        self.prompt, self.max_tokens, self.temperature = prompt, max_tokens, temperature
-        self._batch: Batch | None = None
+        SamplingParams(max_tokens, temperature)  # Refuses bad values.
+        self.prompt = prompt
+        self.max_tokens = max_tokens
+        self.temperature = temperature
+        self._prompt_or_batch: str | Batch | None = prompt
 
     def check(self, model: LanguageModel) -> None:
-        """Refuse a model without a tokenizer, or a prompt that it cannot read. The model may be empty."""
-        writer = Writer(model, self.max_tokens, self.temperature)
+        """Refuse a model without a tokenizer, or a prompt that it cannot tokenize. The model may be empty."""
+        generator = TextGenerator(model, self.max_tokens, self.temperature)
         if self.prompt is not None:
-            writer.begin(self.prompt)
+            generator.request(self.prompt)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.check(_ours(self, pl_module))
+        self.check(_as_language_model(self, pl_module))
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.enable_validation:
@@ -135,63 +162,118 @@ class Samples(Callback):
     def on_validation_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, *_: Any, **__: Any
     ) -> None:
-        if self._batch is None and self.prompt is None:
-            self._batch = Batch.of(batch).to("cpu")
+        if self._prompt_or_batch is None:
+            self._prompt_or_batch = Batch.of(batch).to("cpu")
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.sanity_checking:
             return
-        model = _ours(self, pl_module)
+        model = _as_language_model(self, pl_module)
 
-        def sample(prompts: list[Any]) -> list[str]:
+        def sample_each(prompts: list[Any]) -> list[str]:
             return [sample_text(model, prompt, self.max_tokens, self.temperature) for prompt in prompts]
 
         try:
             with off_the_clock(trainer):
-                [text] = Lockstep(trainer, model).divide(
-                    sample, [self._batch if self.prompt is None else self.prompt], [0]
-                )
+                [text] = map_over_ranks(trainer, model, sample_each, [self._prompt_or_batch], groups=[0])
         except UserError as error:
             warn(trainer, f"There is no sample for step {self.clock.step}: {error}")
-        else:
-            add_text(trainer, "sample", text)
-            with tqdm.external_write_mode():  # It takes any progress bar off the screen meanwhile.
-                report(trainer, f"Sample at step {self.clock.step}:\n{text}")
+            return
+        add_text(trainer, "sample", text)
+        with tqdm.external_write_mode():  # It takes any progress bar off the screen meanwhile.
+            report(trainer, f"Sample at step {self.clock.step}:\n{text}")
 
 
 def sample_text(model: LanguageModel, prompt: Any, max_tokens: int, temperature: float = 0.8, seed: int = 0) -> str:
-    """A prompt with its continuation, up to the end token.
+    """A prompt, followed by its completion up to EOS.
 
     `prompt` is text, or a batch whose first row supplies it: an example's whole prompt, or the start of plain text.
     """
     if isinstance(prompt, str):
         return prompt + "".join(stream(model, prompt, max_tokens=max_tokens, temperature=temperature, seed=seed))
+
+    tokenizer = tokenizer_of(model)
     inputs, targets = Batch.of(prompt)
-    scored = (targets[0] != IGNORE).int()
-    asked = int(scored.argmax())  # An example's first scored target follows its prompt.
-    ids = inputs[0, : asked + 1 if asked else min(OPENING, max(1, int(scored.cumprod(0).sum())))].tolist()
-    stop = Chat(tokenizer_of(model)).stop_strings if asked else None
-    writer = Writer(model, max_tokens, temperature, seed=seed, stop=stop)
-    tokenizer, shown = writer.tokenizer, ""
-    for is_text, run in groupby(ids, lambda token: token < len(tokenizer.pieces) and bool(tokenizer.pieces[token])):
+    loss_mask = (targets[0] != IGNORE).int()
+    first_scored = int(loss_mask.argmax())
+    if first_scored > 0:  # An example: its prompt is masked, and its first scored target starts the answer.
+        prompt_length = first_scored + 1
+        stop = Chat(tokenizer).stop_strings
+    else:
+        leading_scored = int(loss_mask.cumprod(0).sum())
+        prompt_length = min(SAMPLE_PROMPT_TOKENS, max(1, leading_scored))
+        stop = []
+    ids = inputs[0, :prompt_length].tolist()
+    generator = TextGenerator(model, max_tokens, temperature, seed=seed, stop=stop)
+    return _printable_prompt(tokenizer, ids) + "".join(generator.stream(generator.request_from_ids(ids)))
+
+
+def _printable_prompt(tokenizer: Tokenizer, ids: list[int]) -> str:
+    """Detokenize with a line break for special tokens, which have no text. Otherwise a chat's turns run together."""
+
+    def has_text(token: int) -> bool:
+        return token < len(tokenizer.pieces) and bool(tokenizer.pieces[token])
+
+    text = ""
+    for is_text, tokens in groupby(ids, has_text):
         if is_text:
-            shown += "".join(tokenizer.stream(run))
-        elif shown and not shown.endswith("\n"):  # Special tokens have no text, and the turns would run together.
-            shown += "\n"
-    return shown + "".join(writer.stream(writer.begin_after(ids)))
+            text += "".join(tokenizer.stream(tokens))
+        elif text and not text.endswith("\n"):
+            text += "\n"
+    return text
 
 
-def _ours(callback: Callback, module: LightningModule) -> LanguageModel:
+def _as_language_model(callback: Callback, module: LightningModule) -> LanguageModel:
     if not isinstance(module, LanguageModel):
         raise UserError(f"{type(callback).__name__} needs one of lm-modules' models, not a {type(module).__name__}.")
     return module
 
 
-def _columns(results: Mapping[str, Mapping[str, Any]]) -> dict[str, float]:
-    """lm-eval names a score `METRIC,FILTER`."""
-    return {
-        f"benchmark/{task}/{name.removesuffix(',none').replace(',', '/')}": float(value)
-        for task, scores in results.items()
-        for name, value in scores.items()
-        if "," in name and "_stderr," not in name and isinstance(value, Real)
-    }
+def map_over_ranks(
+    trainer: Trainer,
+    model: LanguageModel,
+    function: Callable[[list[Item]], list[Result]],
+    items: Sequence[Item],
+    groups: Sequence[int],
+) -> list[Result]:
+    """Compute `function(items)`, which runs the model, with the items divided among the data-parallel ranks.
+
+    All the items that have the same number in `groups` go to one rank. Every rank must make this call. Each gets all
+    the results, or raises the `UserError` that any of them met.
+    """
+    # Tensor-parallel ranks of one replica have the same data-parallel rank, and so the same items.
+    layout = trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
+    own_indices = [index for index, group in enumerate(groups) if group % layout["num_replicas"] == layout["rank"]]
+
+    outcome: dict[int, Result] | UserError
+    with trainer.precision_plugin.forward_context(), rank_sync(trainer, model):
+        try:
+            own_results = function([items[index] for index in own_indices])
+            outcome = dict(zip(own_indices, own_results, strict=True))
+        except UserError as error:
+            outcome = error
+
+    results: dict[int, Result] = {}
+    for rank_outcome in from_all(trainer, outcome):
+        if isinstance(rank_outcome, UserError):
+            raise rank_outcome
+        results = rank_outcome | results  # Where tensor-parallel ranks overlap, the lowest counts.
+    return [results[index] for index in range(len(items))]
+
+
+@contextmanager
+def rank_sync(trainer: Trainer, model: LanguageModel) -> Iterator[None]:
+    """Let each rank make its own number of forward passes inside the block. Every rank must enter it.
+
+    FSDP and ZeRO-3 gather weights in each pass, so a rank that stopped early would hang the others. Before each pass,
+    a rank therefore tells all the others that it is busy. One that has left the block answers each time with a pass
+    over a dummy token, until none is busy.
+    """
+
+    def announce_busy(*_: object) -> None:
+        largest(trainer, 1)
+
+    with model.network.register_forward_pre_hook(announce_busy, prepend=True):
+        yield
+    while largest(trainer, 0):
+        prefill(model, [[0]], State())

@@ -1,6 +1,11 @@
-"""Drawing tokens from any of the models, for one prompt or for many at once."""
+"""Generate token ids for a batch of requests: prefill the prompts, then decode one token at a time.
+
+A `State` holds what the network has seen: a transformer's KV cache, or an RWKV's recurrent state. Only `prefill`,
+`decode` and `select_rows` touch it. Nothing here needs a tokenizer.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from itertools import groupby
 from typing import TypeVar
 
@@ -10,99 +15,78 @@ from torch import Tensor
 from ..errors import UserError
 from ..models.module import LanguageModel
 from ..models.network import State
-from .reading import read, rows_of, window_of
-from .sampling import Sampling, draw, penalised
+from .sampling import SamplingParams, apply_repetition_penalty, sample
+
+PREFILL_CHUNK = 1024  # Tokens of a prompt in one forward pass. It bounds the activations' memory.
+
+LogitsProcessor = Callable[[Tensor, Tensor], Tensor]  # As in transformers: (tokens [1, time], logits [1, vocab]).
 
 
-class Draft:
-    """One prompt and the tokens that have been drawn after it.
+class Request:
+    """One prompt, and the completion that has been sampled for it so far.
 
-    A transformer looks back no further than it was trained to: from a full window it keeps the newer half.
+    Attributes:
+        tokens: The prompt and the completion.
+        context_start: The index of the oldest token that the model sees. It moves when a transformer's context
+            window overflows, so that the newer half remains.
+        stopped: Whether the completion came to an end of its own, such as EOS, and was not cut off by `max_tokens`.
+        logits_processors: Applied to the logits before each token is sampled.
     """
 
-    def __init__(self, model: LanguageModel, prompt: Sequence[int], sampling: Sampling) -> None:
+    def __init__(self, model: LanguageModel, prompt: Sequence[int], params: SamplingParams) -> None:
         if len(prompt) == 0:
             raise UserError("The prompt must have at least one token.")
         for token in (min(prompt), max(prompt)):
             if not 0 <= token < model.vocab_size:
                 raise UserError(f"The prompt has token {token}, but the model knows only {model.vocab_size} ids.")
-        self.sampling, self.tokens = sampling, list(prompt)
-        self.stopped = False  # Whether the text came to its end, and was not cut off by `max_tokens`.
-        self.masks: list[Callable[[Tensor, Tensor], Tensor]] = []  # transformers' logits processors that ban tokens.
-        self._prompt_length, self._window = len(prompt), window_of(model)
-        self.first = max(0, len(prompt) - (self._window or len(prompt)))  # The oldest token that the model sees.
+        self.params = params
+        self.tokens = list(prompt)
+        self.prompt_length = len(prompt)
+        self.stopped = False
+        self.logits_processors: list[LogitsProcessor] = []
+
+        self._window = context_window(model)
+        self.context_start = 0
+        if self._window and len(prompt) > self._window:
+            self.context_start = len(prompt) - self._window
+
+        # Each request has its own generator, so that its tokens do not depend on the batch that it is in.
         self._generator = torch.Generator()
-        self._generator.manual_seed(self._generator.seed() if sampling.seed is None else sampling.seed % 2**64)
+        if params.seed is None:
+            self._generator.seed()
+        else:
+            self._generator.manual_seed(params.seed % 2**64)
 
     @property
-    def drawn(self) -> list[int]:
-        return self.tokens[self._prompt_length :]
+    def context(self) -> list[int]:
+        return self.tokens[self.context_start :]
 
     @property
-    def done(self) -> bool:
-        return self.stopped or len(self.tokens) - self._prompt_length >= self.sampling.max_tokens
+    def completion(self) -> list[int]:
+        return self.tokens[self.prompt_length :]
 
-    def extend(self, logits: Tensor) -> None:
-        """Draw the next token from the logits [vocab] that follow the last."""
-        sampling = self.sampling
-        for mask in self.masks:
-            logits = mask(torch.tensor([self.tokens], device=logits.device), logits[None])[0]
-        logits = penalised(logits, self.tokens, sampling.repetition_penalty)[: sampling.vocab_size]
-        token = draw(logits, sampling.temperature, sampling.top_k, sampling.top_p, self._generator)
-        if token in sampling.stop_ids:
+    @property
+    def finished(self) -> bool:
+        return self.stopped or len(self.tokens) - self.prompt_length >= self.params.max_tokens
+
+    def sample_next(self, logits: Tensor) -> int:
+        """Sample a token from the logits [vocab] that follow `tokens`."""
+        for processor in self.logits_processors:
+            logits = processor(torch.tensor([self.tokens], device=logits.device), logits[None])[0]
+        logits = apply_repetition_penalty(logits, self.tokens, self.params.repetition_penalty)
+        return sample(logits, self.params, self._generator)
+
+    def append(self, token: int) -> None:
+        """Add a sampled token to the completion, or stop if it is EOS."""
+        if token in self.params.stop_ids:
             self.stopped = True
             return
         self.tokens.append(token)
-        if self._window and len(self.tokens) - self.first > self._window:
-            self.first = len(self.tokens) - self._window + self._window // 2
+        if self._window and len(self.tokens) - self.context_start > self._window:
+            self.context_start = len(self.tokens) - self._window + self._window // 2
 
 
-D = TypeVar("D", bound=Draft)
-
-
-def advance(
-    model: LanguageModel, drafts: Sequence[D], batch_size: int = 1, state: State | None = None, known: int = 0
-) -> Iterator[D]:
-    """Extend the drafts until all are done, and yield one each time that it was extended.
-
-    Args:
-        model: The model, in any mode.
-        drafts: They are read in batches of similar length. Each gets the tokens that it would get alone.
-        batch_size: The most drafts in a batch.
-        state: One row that every draft starts from. It is left as it is.
-        known: How many of a draft's first tokens that state has read.
-    """
-
-    def length(draft: Draft) -> int:
-        return len(draft.tokens) - draft.first
-
-    while waiting := sorted((draft for draft in drafts if not draft.done), key=length, reverse=True):
-        # Padding would end in a new document, which forgets the state.
-        pads = model.network.separates_documents and state is None
-        for group in [waiting] if pads else [list(equal) for _, equal in groupby(waiting, length)]:
-            for start in range(0, len(group), batch_size):
-                batch = group[start : start + batch_size]
-                own = State() if state is None else rows_of(model, state, [0] * len(batch))
-                yield from _advance_together(model, batch, own, known)
-        state, known = None, 0  # What is left are drafts whose window has moved on.
-
-
-def _advance_together(model: LanguageModel, batch: list[D], state: State, known: int) -> Iterator[D]:
-    """A draft leaves the batch when it is done, or when its window moves."""
-    unread = [draft.tokens[draft.first + known :] for draft in batch]
-    while True:
-        staying = []
-        for row, (draft, logits) in enumerate(zip(batch, read(model, unread, state), strict=True)):
-            first = draft.first
-            draft.extend(logits)
-            if not draft.done and draft.first == first:
-                staying.append(row)
-            yield draft
-        if not staying:
-            return
-        if len(staying) < len(batch):
-            batch, state = [batch[row] for row in staying], rows_of(model, state, staying)
-        unread = [draft.tokens[-1:] for draft in batch]
+AnyRequest = TypeVar("AnyRequest", bound=Request)
 
 
 def generate(
@@ -116,11 +100,135 @@ def generate(
     vocab_size: int | None = None,
     stop: int | None = None,
 ) -> Iterator[int]:
-    """Yield the tokens that follow a prompt, each as soon as it is drawn, up to the token `stop`.
-
-    It needs no tokenizer. The other arguments are those of `Sampling`.
-    """
+    """Yield each token of one prompt's completion as it is sampled. `stop` is the EOS id. See `SamplingParams`."""
     stop_ids = frozenset(() if stop is None else [stop])
-    sampling = Sampling(max_tokens, temperature, top_k, top_p, seed=seed, vocab_size=vocab_size, stop_ids=stop_ids)
-    draft = Draft(model, prompt_ids, sampling)
-    return (draft.tokens[-1] for _ in advance(model, [draft]) if not draft.stopped)
+    params = SamplingParams(max_tokens, temperature, top_k, top_p, seed=seed, vocab_size=vocab_size, stop_ids=stop_ids)
+    request = Request(model, prompt_ids, params)
+    return (request.tokens[-1] for _ in run_requests(model, [request]) if not request.stopped)
+
+
+def run_requests(
+    model: LanguageModel, requests: Sequence[AnyRequest], batch_size: int = 1, prefix_state: State | None = None
+) -> Iterator[AnyRequest]:
+    """Generate until every request has finished. Each time that a token is sampled, yield its request.
+
+    Args:
+        model: The model, in train or eval mode.
+        requests: Each gets the tokens that it would get alone.
+        batch_size: The most requests in a batch.
+        prefix_state: A state of one row, prefilled with the start of every request's context, but not with all of
+            any. It is copied, and stays as it is.
+    """
+    unfinished = [request for request in requests if not request.finished]
+    while unfinished:
+        # Left padding works by starting a new document, which would also forget a prefix.
+        can_pad = model.network.separates_documents and prefix_state is None
+        for batch in _batches_by_length(unfinished, batch_size, can_pad):
+            state = State()
+            if prefix_state is not None:
+                state = select_rows(model, prefix_state, [0] * len(batch))
+            yield from _run_batch(model, batch, state)
+        # These have overflowed the context window. They are prefilled again, from their new start.
+        unfinished = [request for request in requests if not request.finished]
+        prefix_state = None
+
+
+def _run_batch(model: LanguageModel, batch: list[AnyRequest], state: State) -> Iterator[AnyRequest]:
+    """Prefill, then decode. A request leaves the batch when it finishes, or when the start of its context moves."""
+    logits = prefill(model, [request.context[state.position :] for request in batch], state)
+    while True:
+        continuing_rows = []
+        for row, request in enumerate(batch):
+            context_start = request.context_start
+            request.append(request.sample_next(logits[row]))
+            if not request.finished and request.context_start == context_start:
+                continuing_rows.append(row)
+            yield request
+        if not continuing_rows:
+            return
+        if len(continuing_rows) < len(batch):
+            batch = [batch[row] for row in continuing_rows]
+            state = select_rows(model, state, continuing_rows)
+        logits = decode(model, [request.tokens[-1] for request in batch], state)
+
+
+def _batches_by_length(requests: list[AnyRequest], batch_size: int, can_pad: bool) -> Iterator[list[AnyRequest]]:
+    """Batches of requests with contexts of similar length, the longest first. Without padding, of equal length."""
+
+    def length(request: Request) -> int:
+        return len(request.context)
+
+    ordered = sorted(requests, key=length, reverse=True)
+    groups = [ordered]
+    if not can_pad:
+        groups = [list(group) for _, group in groupby(ordered, length)]
+    for group in groups:
+        for start in range(0, len(group), batch_size):
+            yield group[start : start + batch_size]
+
+
+def prefill(model: LanguageModel, prompts: Sequence[Sequence[int]], state: State) -> Tensor:
+    """Run the prompts into `state`, and return the logits [rows, vocab] of the token that follows each.
+
+    Shorter prompts are padded on the left. The padding is a document of its own, which the prompt cannot attend to.
+    So prompts of unequal length need a network that `separates_documents`, and an empty state.
+    """
+    width = max(len(prompt) for prompt in prompts)
+    padded_rows, position_rows = [], []
+    for prompt in prompts:
+        padding = width - len(prompt)
+        padded_rows.append([0] * padding + list(prompt))
+        position_rows.append(list(range(padding)) + list(range(len(prompt))))
+    is_padded = any(len(prompt) < width for prompt in prompts)
+
+    device = device_of(model)
+    tokens = torch.tensor(padded_rows, device=device)
+    with eval_mode(model):
+        for start in range(0, width, PREFILL_CHUNK):
+            chunk = slice(start, start + PREFILL_CHUNK)
+            position_ids = None
+            if is_padded:
+                position_ids = torch.tensor([row[chunk] for row in position_rows], device=device)
+            logits = model.network(tokens[:, chunk], state=state, last_only=True, positions=position_ids)
+    return logits[:, -1]
+
+
+def decode(model: LanguageModel, tokens: Sequence[int], state: State) -> Tensor:
+    """Run one more token of each row into `state`, and return the logits [rows, vocab] of the next."""
+    inputs = torch.tensor(tokens, device=device_of(model))[:, None]
+    with eval_mode(model):
+        return model.network(inputs, state=state, last_only=True)[:, -1]
+
+
+def select_rows(model: LanguageModel, state: State, rows: Sequence[int]) -> State:
+    """A copy of these rows of a state. A row may repeat."""
+    return state.select(torch.tensor(rows, device=device_of(model)))
+
+
+def context_window(model: LanguageModel) -> int | None:
+    """The most tokens that a transformer may look back on. A recurrent model has no limit."""
+    return model.network.max_positions or model.settings.get("n_positions")
+
+
+def device_of(model: LanguageModel) -> torch.device:
+    return next(model.network.parameters()).device
+
+
+@contextmanager
+def eval_mode(model: LanguageModel) -> Iterator[None]:
+    """Turn off gradients and dropout, and run compiled blocks eagerly: each new shape would compile them again."""
+    in_training = []
+    if model.training:
+        in_training = [module for module in model.modules() if module.training]
+    for module in in_training:
+        module.training = False
+    try:
+        with ExitStack() as stack:
+            # Not `inference_mode`: FSDP and ZeRO keep tensors that are made here, and go on to train with them.
+            stack.enter_context(torch.no_grad())
+            if model.settings["compile"]:
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            yield
+    finally:
+        for module in in_training:
+            module.training = True

@@ -1,4 +1,8 @@
-"""The log-probabilities of continuations, with each context read once and the head run only where it scores."""
+"""The log-likelihood of continuations, in batches.
+
+A context with several continuations, as in a multiple-choice question, is prefilled once. The output layer runs only
+at the positions that are scored.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -9,110 +13,135 @@ import torch
 from ..batch import IGNORE
 from ..models.module import LanguageModel
 from ..models.network import State
-from .reading import device_of, evaluating, read, rows_of, window_of
-
-Tokens = tuple[int, ...]
-Pair = tuple[Tokens, Tokens]  # A context and a continuation, neither empty.
-T = TypeVar("T")
+from .generation import context_window, device_of, eval_mode, prefill, select_rows
 
 # The most tokens in a batch, padding included. A CPU is as fast with few, and an accelerator needs more to be busy.
-CPU_TOKENS, ACCELERATOR_TOKENS = 2048, 16384
+CPU_BATCH_TOKENS = 2048
+ACCELERATOR_BATCH_TOKENS = 16384
+
+Tokens = tuple[int, ...]
+Item = TypeVar("Item")
 
 
-class Likelihood(NamedTuple):
-    log_prob: float
-    greedy: bool  # Whether each token is the likeliest.
+class Pair(NamedTuple):
+    """What to score. Neither part is empty."""
+
+    context: Tokens
+    continuation: Tokens
+
+    @property
+    def input_length(self) -> int:
+        """The last token is only a target."""
+        return len(self.context) + len(self.continuation) - 1
 
 
-def likelihoods(
-    model: LanguageModel, pairs: Sequence[Pair], batch_size: int, progress: Callable[[int], object] = int
-) -> list[Likelihood]:
-    """Each continuation's likelihood after its context. `progress` is told how many more distinct pairs are done."""
-    choices: defaultdict[Tokens, list[Tokens]] = defaultdict(list)
-    for context, continuation in dict.fromkeys(pairs):
-        choices[context].append(continuation)
-    scorer = _Scorer(model, batch_size)
-    found: dict[Pair, Likelihood] = {}
-    with evaluating(model):
-        alone = [(context, options[0]) for context, options in choices.items() if len(options) == 1]
-        shared = {context: options for context, options in choices.items() if len(options) > 1}
-        for batches in (scorer.whole(alone), scorer.sharing(shared)):
-            for batch in batches:
-                found |= batch
-                progress(len(batch))
-    return [found[pair] for pair in pairs]
+class LogLikelihood(NamedTuple):
+    log_prob: float  # Summed over the continuation.
+    is_greedy: bool  # Whether greedy decoding would give the continuation.
+
+
+def log_likelihoods(
+    model: LanguageModel, pairs: Sequence[Pair], batch_size: int, progress: Callable[[int], object] | None = None
+) -> list[LogLikelihood]:
+    """Score each pair. After each batch, `progress` is called with the number of distinct pairs in it."""
+    results: dict[Pair, LogLikelihood] = {}
+    with eval_mode(model):
+        for batch_results in _Scorer(model, batch_size).score(pairs):
+            results |= batch_results
+            if progress:
+                progress(len(batch_results))
+    return [results[pair] for pair in pairs]
 
 
 class _Scorer:
     def __init__(self, model: LanguageModel, batch_size: int) -> None:
-        self.model, self.batch_size, self.device = model, batch_size, device_of(model)
-        self.tokens = CPU_TOKENS if self.device.type == "cpu" else ACCELERATOR_TOKENS
+        self.model = model
+        self.batch_size = batch_size
+        self.device = device_of(model)
+        self.batch_tokens = CPU_BATCH_TOKENS if self.device.type == "cpu" else ACCELERATOR_BATCH_TOKENS
 
-    def whole(self, pairs: list[Pair]) -> Iterator[dict[Pair, Likelihood]]:
-        """Each pair as one row."""
+    def score(self, pairs: Sequence[Pair]) -> Iterator[dict[Pair, LogLikelihood]]:
+        """Score each distinct pair once, and yield the results batch by batch."""
+        by_context: defaultdict[Tokens, list[Pair]] = defaultdict(list)
+        for pair in dict.fromkeys(pairs):
+            by_context[pair.context].append(pair)
 
-        def length(pair: Pair) -> int:
-            return len(pair[0]) + len(pair[1]) - 1
+        singles = [group[0] for group in by_context.values() if len(group) == 1]
+        for batch in self._batches(singles, lambda pair: pair.input_length, self._pairs_fit):
+            yield dict(zip(batch, self._score_in_one_pass(batch), strict=True))
 
-        for batch in self._batches(pairs, length, lambda batch: len(batch) * length(batch[0]) <= self.tokens):
-            yield dict(zip(batch, self._score(batch, None), strict=True))
+        # A question is the pairs that share one context.
+        questions = [group for group in by_context.values() if len(group) > 1]
+        for question_batch in self._batches(questions, lambda question: len(question[0].context), self._questions_fit):
+            yield self._score_questions(question_batch)
 
-    def sharing(self, choices: dict[Tokens, list[Tokens]]) -> Iterator[dict[Pair, Likelihood]]:
-        """A batch of contexts into a state, whose rows are then copied for their choices."""
-        window, pads = window_of(self.model), self.model.network.separates_documents
+    def _pairs_fit(self, pairs: list[Pair]) -> bool:
+        return len(pairs) * pairs[0].input_length <= self.batch_tokens
 
-        def fits(contexts: list[Tokens]) -> bool:
-            width = len(contexts[0])
-            longest = max(len(choice) for context in contexts for choice in choices[context])
-            in_window = window is None or width + longest - 1 <= window  # Padding takes up positions too.
-            return in_window and len(contexts) * width <= self.tokens and (pads or len(contexts[-1]) == width)
+    def _questions_fit(self, questions: list[list[Pair]]) -> bool:
+        width = len(questions[0][0].context)
+        needs_padding = len(questions[-1][0].context) < width
+        if needs_padding and not self.model.network.separates_documents:
+            return False
+        window = context_window(self.model)
+        if window is not None:
+            for question in questions:
+                if any(width + len(pair.continuation) - 1 > window for pair in question):  # Padding takes positions.
+                    return False
+        return len(questions) * width <= self.batch_tokens
 
-        for contexts in self._batches(list(choices), len, fits):
-            yield self._choose([(context, choices[context]) for context in contexts])
-
-    def _choose(self, questions: list[tuple[Tokens, list[Tokens]]]) -> dict[Pair, Likelihood]:
+    def _score_questions(self, questions: list[list[Pair]]) -> dict[Pair, LogLikelihood]:
+        """Prefill each context once, and score its continuations from copies of its row of the state."""
         state = State()
-        log_probs = read(self.model, [context for context, _ in questions], state).float().log_softmax(-1)
-        choices = [(row, choice) for row, (_, options) in enumerate(questions) for choice in options]
-        # The context's own logits score the first token of every choice, and most often that is all there is.
-        firsts = log_probs[[row for row, _ in choices], [choice[0] for _, choice in choices]].tolist()
+        contexts = [question[0].context for question in questions]
+        log_probs = prefill(self.model, contexts, state).float().log_softmax(-1)  # [questions, vocab]
+        rows: dict[Pair, int] = {}
+        for row, question in enumerate(questions):
+            rows |= dict.fromkeys(question, row)
+
+        # The prefill's logits score the first token of each continuation, and most often there is no other.
+        first_log_probs = log_probs[list(rows.values()), [pair.continuation[0] for pair in rows]].tolist()
         likeliest = log_probs.argmax(-1).tolist()
-        found = {
-            (row, choice): Likelihood(log_prob, likeliest[row] == choice[0])
-            for (row, choice), log_prob in zip(choices, firsts, strict=True)
-        }
+        results = {}
+        for pair, log_prob in zip(rows, first_log_probs, strict=True):
+            results[pair] = LogLikelihood(log_prob, likeliest[rows[pair]] == pair.continuation[0])
 
-        def fits(batch: list[tuple[int, Tokens]]) -> bool:
-            # A token in the state takes less memory than one that is being read.
-            return len(batch) * (state.position // 4 + len(batch[0][1])) <= self.tokens
+        def fit(pairs: list[Pair]) -> bool:
+            # A cached token counts as a quarter, since it takes less memory than one in the forward pass.
+            return len(pairs) * (state.position // 4 + len(pairs[0].continuation)) <= self.batch_tokens
 
-        for batch in self._batches([item for item in choices if len(item[1]) > 1], lambda item: len(item[1]), fits):
-            copies = rows_of(self.model, state, [row for row, _ in batch])
-            rests = self._score([(choice[:1], choice[1:]) for _, choice in batch], copies)
-            for item, rest in zip(batch, rests, strict=True):
-                found[item] = Likelihood(found[item].log_prob + rest.log_prob, found[item].greedy and rest.greedy)
-        return {(questions[row][0], choice): likelihood for (row, choice), likelihood in found.items()}
+        longer = [pair for pair in rows if len(pair.continuation) > 1]
+        for batch in self._batches(longer, lambda pair: len(pair.continuation), fit):
+            tails = [Pair(pair.continuation[:1], pair.continuation[1:]) for pair in batch]
+            batch_state = select_rows(self.model, state, [rows[pair] for pair in batch])
+            for pair, tail in zip(batch, self._score_in_one_pass(tails, batch_state), strict=True):
+                first = results[pair]
+                results[pair] = LogLikelihood(first.log_prob + tail.log_prob, first.is_greedy and tail.is_greedy)
+        return results
 
-    def _score(self, pairs: list[Pair], state: State | None) -> list[Likelihood]:
-        """One pass over the pairs, padded on the right, where no real token sees the padding."""
-        width = max(len(context) + len(continuation) for context, continuation in pairs)
-        inputs, targets = [], []
-        for context, continuation in pairs:
-            padding = width - len(context) - len(continuation)
-            inputs.append([*context, *continuation[:-1], *[0] * padding])
-            targets.append([*[IGNORE] * (len(context) - 1), *continuation, *[IGNORE] * padding])
-        wanted = torch.tensor(targets, device=self.device)
-        scores = self.model.network(torch.tensor(inputs, device=self.device), wanted, state=state, per_token=True)
-        greedy = ((scores.predictions == wanted) | (wanted == IGNORE)).all(1)
-        return list(map(Likelihood, (-scores.loss.cpu().double().sum(1)).tolist(), greedy.tolist()))
+    def _score_in_one_pass(self, pairs: list[Pair], state: State | None = None) -> list[LogLikelihood]:
+        """One row a pair. Rows are padded on the right, which a causal model's real tokens never see."""
+        width = max(pair.input_length for pair in pairs)
+        input_rows, target_rows = [], []
+        for pair in pairs:
+            padding = width - pair.input_length
+            input_rows.append(pair.context + pair.continuation[:-1] + (0,) * padding)
+            target_rows.append((IGNORE,) * (len(pair.context) - 1) + pair.continuation + (IGNORE,) * padding)
+        inputs = torch.tensor(input_rows, device=self.device)
+        targets = torch.tensor(target_rows, device=self.device)
+
+        scores = self.model.network(inputs, targets, state=state, per_token=True)
+        log_probs = -scores.loss.cpu().double().sum(1)
+        is_greedy = ((scores.predictions == targets) | (targets == IGNORE)).all(1)
+        return list(map(LogLikelihood, log_probs.tolist(), is_greedy.tolist()))
 
     def _batches(
-        self, items: list[T], length: Callable[[T], int], fits: Callable[[list[T]], bool]
-    ) -> Iterator[list[T]]:
-        """The longest come first, so that a lack of memory shows at once. A batch has at least one item."""
-        batch: list[T] = []
+        self, items: list[Item], length: Callable[[Item], int], fit: Callable[[list[Item]], bool]
+    ) -> Iterator[list[Item]]:
+        """Fill each batch for as long as its items `fit`. The longest come first, so a lack of memory shows at once."""
+        batch: list[Item] = []
         for item in sorted(items, key=length, reverse=True):
-            if batch and not (len(batch) < self.batch_size and fits([*batch, item])):
+            if batch and (len(batch) == self.batch_size or not fit(batch + [item])):
                 yield batch
                 batch = []
             batch.append(item)

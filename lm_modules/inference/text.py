@@ -1,65 +1,112 @@
-"""Text from a model: its end tokens and sampling defaults, stop strings, streaming and batches."""
+"""Generate text: tokenize prompts and chats, detokenize as tokens arrive, and end at EOS or a stop string."""
 
 import codecs
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from bisect import bisect_left
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
-
-from torch import Tensor
+from weakref import WeakKeyDictionary
 
 from ..data.examples.chat import Chat
 from ..data.examples.messages import Message
 from ..data.examples.values import listed
-from ..data.tokenizers import Tokenizer
+from ..data.tokenizers import Tokenizer, from_record
 from ..errors import UserError, require_positive
 from ..models.module import LanguageModel
-from .generation import Draft, advance
-from .reading import tokenizer_of, window_of
-from .sampling import Sampling, with_defaults
+from ..models.network import State
+from .generation import Request, context_window, prefill, run_requests
+from .sampling import SamplingParams, with_model_defaults
 
-Messages = list[Message]
+Prompt = str | list[Message]
+
+# How many batches' worth of prompts are sorted by length at a time. More would pad less, and hold results back longer.
+_SORTED_BATCHES = 16
+
+# Building a tokenizer takes up to a second, so each model's is kept, beside the record that it was built from.
+_tokenizers: WeakKeyDictionary[LanguageModel, tuple[object, Tokenizer]] = WeakKeyDictionary()
 
 
-class TextDraft(Draft):
-    """A draft as text, which ends before the first stop string. A reply has no white space at either end."""
+def stream(model: LanguageModel, prompt: Prompt, **settings: Any) -> Iterator[str]:
+    """The continuation of a text, or the reply to a list of messages, in pieces as it is sampled.
+
+    `settings` are those of `TextGenerator`, such as `max_tokens`, `temperature` and `stop`.
+    """
+    generator = TextGenerator(model, **settings)
+    request = generator.request(prompt)
+    generator.refuse_unused_template_kwargs([request])
+    return generator.stream(request)
+
+
+def complete(model: LanguageModel, prompts: Sequence[Prompt], batch_size: int = 16, **settings: Any) -> list[str]:
+    """For each prompt, the text that `stream` gives, generated in batches. With a seed, prompt n takes `seed + n`."""
+    if isinstance(prompts, str):
+        raise UserError("`complete` takes a list of prompts. Put this one in a list, or use `stream`.")
+    generator = TextGenerator(model, **settings)
+    requests = [generator.request(prompt) for prompt in prompts]
+    generator.refuse_unused_template_kwargs(requests)
+    return list(generator.complete(requests, batch_size))
+
+
+class TextRequest(Request):
+    """A request that detokenizes its completion as it grows, and ends before the first stop string.
+
+    Attributes:
+        text: The completion so far. It only grows: what may yet turn into a stop string is held back.
+        is_reply: Whether the prompt is a chat. A reply has no white space at either end.
+    """
 
     def __init__(
-        self, model: LanguageModel, prompt: Sequence[int], sampling: Sampling, stop: Sequence[str], reply: bool
+        self, model: LanguageModel, prompt: Sequence[int], params: SamplingParams, stop: Sequence[str], is_reply: bool
     ) -> None:
-        super().__init__(model, prompt, sampling)
-        self.text = ""  # It only ever grows.
-        self._held = ""  # What follows `text`, and may yet turn out to be no part of it.
-        self._pieces, self._stop, self._reply = tokenizer_of(model).pieces, stop, reply
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        super().__init__(model, prompt, params)
+        self.text = ""
+        self.is_reply = is_reply
+        self._stop_strings = stop
+        self._held_back = ""
+        self._token_bytes = tokenizer_of(model).pieces
+        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")  # A character may span several tokens.
 
-    def extend(self, logits: Tensor) -> None:
-        super().extend(logits)
-        held = self._held + self._decoder.decode(b"" if self.stopped else self._pieces[self.tokens[-1]], self.done)
-        if found := [place for stop in self._stop if (place := held.find(stop)) >= 0]:
-            held, self.stopped = held[: min(found)], True
-        end = len(held)
-        if not self.done:
-            starts = (place for place in range(end) if any(stop.startswith(held[place:]) for stop in self._stop))
-            end = next(starts, end)
-        if self._reply:
-            end = len(held[:end].rstrip())
-        self.text += held[:end].lstrip() if self._reply and not self.text else held[:end]
-        self._held = held[end:]
+    def append(self, token: int) -> None:
+        super().append(token)
+        new_bytes = b"" if self.stopped else self._token_bytes[token]
+        pending = self._held_back + self._utf8.decode(new_bytes, self.finished)
+
+        stop_starts = [pending.index(stop) for stop in self._stop_strings if stop in pending]
+        if stop_starts:
+            pending = pending[: min(stop_starts)]
+            self.stopped = True
+
+        ready = pending
+        if not self.finished:
+            ready = self._without_partial_stop(ready)
+        if self.is_reply:
+            ready = ready.rstrip()
+        self._held_back = pending[len(ready) :]
+        if self.is_reply and not self.text:
+            ready = ready.lstrip()
+        self.text += ready
+
+    def _without_partial_stop(self, text: str) -> str:
+        """Cut off the longest ending of `text` that is the beginning of a stop string."""
+        for start in range(len(text)):
+            if any(stop.startswith(text[start:]) for stop in self._stop_strings):
+                return text[:start]
+        return text
 
 
-class Writer:
-    """Generates text with one set of settings.
+class TextGenerator:
+    """Turns prompts into requests that share one set of sampling parameters, and runs them.
 
     Args:
-        model: A model with a tokenizer, in any mode.
-        max_tokens: The most tokens to draw. An end token of the tokenizer, the model or its chat format stops sooner.
-        temperature: Divides the logits. 0 always takes the likeliest token. If none of this, `top_k` and `top_p` is
-            given, the model's own generation settings apply.
-        top_k: Draw from this many of the likeliest tokens. 0 sets no limit.
+        model: A model with a tokenizer, in train or eval mode. To make requests, it may still be empty.
+        max_tokens: The most tokens to generate. An EOS of the tokenizer, the model or its chat template stops sooner.
+        temperature: Divides the logits. 0 is greedy decoding. If none of this, `top_k` and `top_p` is given, the
+            model's generation_config.json applies.
+        top_k: Sample from this many of the likeliest tokens. 0 sets no limit.
         top_p: Then, from the fewest whose probabilities add up to this.
         repetition_penalty: Above 1, it makes each token of the prompt and of the text so far less likely.
-        seed: Fixes the draws. The nth text, counted from 0, takes `seed + n`.
+        seed: Fixes the samples. The nth request, counted from 0, takes `seed + n`.
         stop: The text ends before the first of these strings.
         chat_template_kwargs: Variables of the chat template, such as `enable_thinking` or `tools`.
     """
@@ -76,102 +123,187 @@ class Writer:
         stop: str | Sequence[str] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
-        self.model, self.tokenizer = model, tokenizer_of(model)
-        self.chat, self._options = Chat(self.tokenizer), chat_template_kwargs or {}
-        self._stop = [*_one_or_many(stop), *_one_or_many(model.generation.get("stop_strings"))]
-        if "" in self._stop:
+        self.model = model
+        self.tokenizer = tokenizer_of(model)
+        self._chat = Chat(self.tokenizer)
+        self._template_kwargs = dict(chat_template_kwargs or {})
+        self._stop_strings = _as_list(stop) + _as_list(model.generation.get("stop_strings"))
+        if "" in self._stop_strings:
             raise UserError("A stop string must not be empty.")
-        given = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "repetition_penalty": repetition_penalty}
-        self.sampling = Sampling(
-            max_tokens,
-            seed=seed,
-            vocab_size=self.tokenizer.vocab_size,
-            stop_ids=self._end_ids(),
-            **with_defaults(model.generation, **given),
+        sampling = with_model_defaults(
+            model.generation, temperature=temperature, top_k=top_k, top_p=top_p, repetition_penalty=repetition_penalty
         )
-        self._begun = 0
+        self.params = SamplingParams(
+            max_tokens, seed=seed, vocab_size=self.tokenizer.vocab_size, stop_ids=self._stop_ids(), **sampling
+        )
+        self._request_count = 0
 
-    def begin(self, prompt: str | Messages, options: Mapping[str, Any] | None = None) -> TextDraft:
-        """Text is continued as it is. Messages get a reply, in the format that the model was trained on."""
-        ids = self.encode(prompt, options)
-        if (window := window_of(self.model)) and len(ids) > window:
-            warnings.warn(f"A prompt is longer than the model's {window:,} positions. Its start is cut.", stacklevel=1)
-        return self.begin_after(ids, reply=not isinstance(prompt, str))
+    def _stop_ids(self) -> frozenset[int]:
+        ids = self._chat.stop_ids + _as_list(self.model.generation.get("eos_token_id"))
+        # A special token detokenizes to nothing, so a stop string that names one is matched by its id.
+        named_ids = self.tokenizer.named_ids
+        ids += [named_ids[stop] for stop in self._stop_strings if stop in named_ids]
+        return frozenset(ids)
 
-    def begin_after(self, ids: Sequence[int], reply: bool = False) -> TextDraft:
-        seed = None if self.sampling.seed is None else self.sampling.seed + self._begun
-        self._begun += 1
-        stop = [*self._stop, *self.chat.stop_strings] if reply else self._stop
-        return TextDraft(self.model, ids, replace(self.sampling, seed=seed), stop, reply)
-
-    def encode(self, prompt: str | Messages, options: Mapping[str, Any] | None = None) -> list[int]:
-        """`options` are variables of the chat template for these messages alone, such as `tools`."""
+    def encode(self, prompt: Prompt, template_kwargs: Mapping[str, Any] | None = None) -> list[int]:
+        """Tokenize a text, or a chat through its template. `template_kwargs` are variables for this chat alone."""
         if isinstance(prompt, str):
-            return self.tokenizer.encode_prompt(prompt) or document_start(self.tokenizer)
-        self.chat.ignored.clear()
-        ids = self.chat.prompt(prompt, **{**self._options, **(options or {})})
-        if self.chat.ignored:
+            return self.tokenizer.encode_prompt(prompt) or document_separator(self.tokenizer)
+        self._chat.ignored.clear()
+        ids = self._chat.prompt(prompt, **self._template_kwargs | dict(template_kwargs or {}))
+        if self._chat.ignored:
             raise UserError(
-                f"the chat template has no place for {listed(sorted(self.chat.ignored))}, so the model would not see "
+                f"the chat template has no place for {listed(sorted(self._chat.ignored))}, so the model would not see "
                 "that. Leave it out. For a file of prompts, name it in --ignore_keys."
             )
         return ids
 
-    def stream(self, draft: TextDraft) -> Iterator[str]:
-        return pieces_of(advance(self.model, [draft]))
+    def request(self, prompt: Prompt, template_kwargs: Mapping[str, Any] | None = None) -> TextRequest:
+        """A request to continue a text, or to reply to a chat. The arguments are those of `encode`."""
+        ids = self.encode(prompt, template_kwargs)
+        window = context_window(self.model)
+        if window and len(ids) > window:
+            warnings.warn(f"A prompt is longer than the model's {window:,} positions. Its start is cut.", stacklevel=1)
+        return self.request_from_ids(ids, is_reply=not isinstance(prompt, str))
 
-    def finish(self, drafts: Sequence[TextDraft], batch_size: int) -> Iterator[TextDraft]:
-        """Each draft when it is done, in order."""
+    def request_from_ids(self, ids: Sequence[int], is_reply: bool = False) -> TextRequest:
+        params = self.params
+        if params.seed is not None:
+            params = replace(params, seed=params.seed + self._request_count)
+        self._request_count += 1
+        stop_strings = self._stop_strings
+        if is_reply:
+            stop_strings = stop_strings + self._chat.stop_strings
+        return TextRequest(self.model, ids, params, stop_strings, is_reply)
+
+    def refuse_unused_template_kwargs(self, requests: Sequence[TextRequest]) -> None:
+        """Text is continued without the chat template, so the template's variables need a chat among the prompts."""
+        if self._template_kwargs and not any(request.is_reply for request in requests):
+            raise UserError(
+                f"chat_template_kwargs ({', '.join(self._template_kwargs)}) would have no effect: no prompt is a chat, "
+                "and text is continued without the chat template. Give messages, or leave it out."
+            )
+
+    def stream(self, request: TextRequest, prefix_state: State | None = None) -> Iterator[str]:
+        """Run one request, and yield each new piece of its text. `prefix_state` is as in `run_requests`."""
+        yielded = 0
+        for _ in run_requests(self.model, [request], prefix_state=prefix_state):
+            piece = request.text[yielded:]
+            if piece:
+                yielded += len(piece)
+                yield piece
+
+    def complete(self, requests: Sequence[TextRequest], batch_size: int) -> Iterator[str]:
+        """Run the requests in batches, and yield the whole text of each, in order."""
         require_positive(batch_size=batch_size)
-        # Enough at a time to find prompts of similar length, and few enough that results keep coming.
-        for start in range(0, len(drafts), 16 * batch_size):
-            some = drafts[start : start + 16 * batch_size]
-            for _ in advance(self.model, some, batch_size):
+        group_size = _SORTED_BATCHES * batch_size
+        for start in range(0, len(requests), group_size):
+            group = requests[start : start + group_size]
+            for _ in run_requests(self.model, group, batch_size):
                 pass
-            yield from some
-
-    def _end_ids(self) -> frozenset[int]:
-        """A special token has no text, so a stop string that names one is known by its id."""
-        ends = {*self.chat.stop_ids, *_one_or_many(self.model.generation.get("eos_token_id"))}
-        named = self.tokenizer.named_ids
-        return frozenset(ends | {named[stop] for stop in self._stop if stop in named})
+            for request in group:
+                yield request.text
 
 
-def stream(model: LanguageModel, prompt: str | Messages, **settings: Any) -> Iterator[str]:
-    """The text that follows a prompt, or the reply to a list of messages, in pieces as it is drawn.
+class Conversation:
+    """A chat with a model, which keeps its history and the KV cache or recurrent state between turns.
 
-    `settings` are those of `Writer`, such as `max_tokens`, `temperature` and `stop`.
+    Only new tokens are prefilled, unless the history was edited or the chat template has rewritten an earlier turn.
+
+    Args:
+        model: A model with a tokenizer.
+        system: The system prompt. None leaves it to the chat template.
+        max_tokens: The most tokens in a reply.
+        settings: Those of `TextGenerator`, such as `temperature`, `stop` and `chat_template_kwargs`.
+
+    Attributes:
+        messages: The history. It may be edited between turns.
+        cut_off: Whether the latest reply was ended by `max_tokens` or by the caller.
     """
-    writer = Writer(model, **settings)
-    return writer.stream(writer.begin(prompt))
+
+    def __init__(self, model: LanguageModel, system: str | None = None, max_tokens: int = 512, **settings: Any) -> None:
+        self.model = model
+        self.messages: list[Message] = []
+        if system is not None:
+            self.messages.append({"role": "system", "content": system})
+        self.cut_off = False
+        self._generator = TextGenerator(model, max_tokens, **settings)
+        # The state holds prompts only. A reply may have other tokens in the next prompt than it was sampled with.
+        self._state = State()
+        self._cached_tokens: list[int] = []
+
+    def reply(self, text: str) -> str:
+        """The reply to a user's turn. Both are added to `messages`."""
+        return "".join(self.stream(text))
+
+    def stream(self, text: str) -> Generator[str, None, None]:
+        """The reply, in pieces as it is sampled. If the caller stops early, `messages` has the reply up to there."""
+        turn = {"role": "user", "content": text}
+        request = self._generator.request(self._truncate(self.messages + [turn]))
+        try:
+            self._cache_prefix(request.context[:-1])  # The last token is left to give the first logits.
+            yield from self._generator.stream(request, self._state)
+        finally:
+            self.messages += [turn, {"role": "assistant", "content": request.text}]
+            self.cut_off = not request.stopped
+
+    def _truncate(self, messages: list[Message]) -> list[Message]:
+        """Drop the oldest exchanges until the context window has room for a reply. The system prompt stays."""
+        window = context_window(self.model)
+        if window is None:
+            return messages
+        max_prompt_length = window - min(self._generator.params.max_tokens, window // 4)
+        user_turns = [index for index, message in enumerate(messages) if message["role"] == "user"]
+
+        def without_exchanges(count: int) -> list[Message]:
+            return messages[: user_turns[0]] + messages[user_turns[count] :]
+
+        def fits_without(count: int) -> bool:
+            return len(self._generator.encode(without_exchanges(count))) <= max_prompt_length
+
+        # A binary search for the smallest count that fits. The newest turn always stays.
+        dropped = bisect_left(range(len(user_turns) - 1), True, key=fits_without)
+        if dropped:
+            warnings.warn(f"The chat has outgrown {window:,} positions. Its oldest turns are left out.", stacklevel=1)
+        return without_exchanges(dropped)
+
+    def _cache_prefix(self, tokens: list[int]) -> None:
+        """Make the state hold exactly `tokens`. If they go on from what it holds, only the rest is prefilled."""
+        cached = self._cached_tokens
+        if not cached or tokens[: len(cached)] != cached:
+            self._state = State()
+            cached = []
+        self._cached_tokens = []  # Should Ctrl-C interrupt the prefill, the next turn starts from an empty state.
+        if len(tokens) > len(cached):
+            prefill(self.model, [tokens[len(cached) :]], self._state)
+        self._cached_tokens = tokens
 
 
-def complete(
-    model: LanguageModel, prompts: Sequence[str | Messages], batch_size: int = 16, **settings: Any
-) -> list[str]:
-    """For each prompt, the text that `stream` would give, drawn in batches. With a seed, prompt n takes `seed + n`."""
-    if isinstance(prompts, str):
-        raise UserError("`complete` takes a list of prompts. Put this one in a list, or use `stream`.")
-    writer = Writer(model, **settings)
-    return [draft.text for draft in writer.finish([writer.begin(prompt) for prompt in prompts], batch_size)]
+def tokenizer_of(model: LanguageModel) -> Tokenizer:
+    """The tokenizer that the model's `tokenizer_record` describes."""
+    record = model.tokenizer_record
+    if record is None:
+        raise UserError(
+            "This model has no tokenizer, so it cannot read or write text. Give data.tokenizer, or in Python set "
+            "`model.tokenizer_record = open_tokenizer(NAME).record()`."
+        )
+    if model not in _tokenizers or _tokenizers[model][0] is not record:
+        _tokenizers[model] = (record, from_record(record))
+    return _tokenizers[model][1]
 
 
-def pieces_of(steps: Iterator[TextDraft]) -> Iterator[str]:
-    """What each step adds to the text of one draft."""
-    shown = 0
-    for draft in steps:
-        if piece := draft.text[shown:]:
-            shown += len(piece)
-            yield piece
-
-
-def document_start(tokenizer: Tokenizer) -> list[int]:
-    """For a tokenizer without a start token: in training, a document followed the end of another."""
+def document_separator(tokenizer: Tokenizer) -> list[int]:
+    """The tokens between two documents in training. Without BOS, they are the prompt that starts a new document."""
     try:
         return tokenizer.end_ids
     except UserError as error:
         raise UserError("This model's characters include no line break to start from. Give a prompt.") from error
 
 
-def _one_or_many(value: Any) -> list[Any]:
-    return [] if value is None else [value] if isinstance(value, str | int) else list(value)
+def _as_list(value: Any) -> list[Any]:
+    """A setting that may be None, one value or several."""
+    if value is None:
+        return []
+    if isinstance(value, str | int):
+        return [value]
+    return list(value)

@@ -5,8 +5,7 @@ import pytest
 
 from lm_modules import load
 from lm_modules.inference import generation
-from lm_modules.inference.conversation import Conversation
-from lm_modules.inference.reading import tokenizer_of
+from lm_modules.inference.text import Conversation, tokenizer_of
 from tests.harness import cli
 from tests.inference.local import OVER, save_chat_model, script
 
@@ -39,13 +38,20 @@ def test_at_a_terminal_ctrl_c_ends_one_reply_and_ctrl_d_the_chat(folder, monkeyp
             return True
 
     def interrupted(*arguments):
-        if (token := draw(*arguments)) is None:
+        if (token := sample(*arguments)) is None:
             raise KeyboardInterrupt
         return token
 
     encode = tokenizer_of(load(folder)).encode
     script(monkeypatch, [*encode("x"), None, *encode("y"), OVER])
-    draw = generation.draw
-    monkeypatch.setattr(generation, "draw", interrupted)
+    sample = generation.sample
+    monkeypatch.setattr(generation, "sample", interrupted)
     monkeypatch.setattr(sys, "stdin", Terminal("one\n\ntwo\n"))
     assert cli("chat", "--weights", folder).out == "x\ny\n"
+
+
+@pytest.mark.xfail(reason="awaits Chat.check_variables")
+def test_a_variable_that_the_template_never_reads_is_refused_before_the_first_turn(folder, monkeypatch):
+    pipe(monkeypatch, b"")
+    result = cli("chat", "--weights", folder, "--chat_template_kwargs.enable_thinking", "false", status=2)
+    assert "no place for enable_thinking" in result.err and result.err.count("\n") == 1

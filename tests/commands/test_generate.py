@@ -12,7 +12,7 @@ from lm_modules.inference import generation
 from lm_modules.inference.text import stream
 from lm_modules.models.llama.mapping import to_lit_llama
 from tests.harness import cli
-from tests.inference.local import OVER, network, save_chat_model, script
+from tests.inference.local import OVER, TEMPLATE, network, save_chat_model, script
 from tests.weights import tiny
 
 
@@ -53,9 +53,9 @@ def test_a_prompt_is_taken_as_typed(checkpoint, prompt):
     assert generate(checkpoint, "--prompt", prompt, "--max_tokens", 0).out == prompt
 
 
-def test_text_is_printed_as_it_is_drawn(checkpoint, monkeypatch, capsys):
-    draw, printed = generation.draw, []
-    monkeypatch.setattr(generation, "draw", lambda *args: printed.append(capsys.readouterr().out) or draw(*args))
+def test_text_is_printed_as_it_is_sampled(checkpoint, monkeypatch, capsys):
+    sample, printed = generation.sample, []
+    monkeypatch.setattr(generation, "sample", lambda *args: printed.append(capsys.readouterr().out) or sample(*args))
     command.generate(str(checkpoint), "ab", max_tokens=4, device="cpu")
     assert list(map(len, printed)) == [2, 1, 1, 1]
 
@@ -185,6 +185,33 @@ def test_a_prompt_that_would_lose_a_part_is_refused_unless_that_is_ignored(chat_
     expected = "".join(stream(load(chat_model), [{"role": "user", "content": "a"}], max_tokens=6, top_k=1))
     printed = generate(chat_model, *flags, "--ignore_keys", f"[{key}]").out
     assert json.loads(printed) == record | {"completion": expected}
+
+
+@pytest.mark.xfail(reason="awaits Chat.prompt")
+def test_tool_calls_in_a_history_are_refused_if_the_template_writes_none(chat_model, tmp_path):
+    call = {"type": "function", "function": {"name": "clock", "arguments": {"city": "Oslo"}}}
+    messages = [*ASKED, {"role": "assistant", "content": "", "tool_calls": [call]}, {"role": "tool", "content": "9"}]
+    (tmp_path / "a.jsonl").write_text(json.dumps({"messages": messages}))
+    flags = ["--prompts", tmp_path / "a.jsonl", "--max_tokens", 0]
+    refused = generate(chat_model, *flags, status=2)
+    assert "line 1" in refused.err and "tool calls" in refused.err and refused.out == ""
+    # Like SmolLM3's, this one writes no calls, but tells the model how to.
+    generate(save_chat_model(tmp_path / "model", template="Call in <tool_call> tags." + TEMPLATE), *flags)
+
+
+def test_template_variables_need_a_chat_among_the_prompts(tmp_path):
+    folder = save_chat_model(tmp_path / "model", template=TEMPLATE + "{{ mood }}")
+    flags = ["--chat_template_kwargs.mood", "lazy", "--max_tokens", 6, "--temperature", 0]
+    (tmp_path / "texts.txt").write_text("the fox")
+    for prompt in (["--prompt", "the fox"], ["--prompts", tmp_path / "texts.txt"]):
+        refused = generate(folder, *prompt, *flags, status=2)
+        assert "chat_template_kwargs (mood) would have no effect" in refused.err and refused.out == ""
+
+    (tmp_path / "mixed.jsonl").write_text(json.dumps({"text": "a"}) + "\n" + json.dumps({"messages": ASKED}))
+    out = generate(folder, "--prompts", tmp_path / "mixed.jsonl", *flags).out
+    model, settings = load(folder), {"max_tokens": 6, "temperature": 0}
+    expected = "".join(stream(model, ASKED, chat_template_kwargs={"mood": "lazy"}, **settings))
+    assert json.loads(out.split("\n")[1])["completion"] == expected != "".join(stream(model, ASKED, **settings))
 
 
 def test_a_records_own_completion_is_kept(checkpoint, tmp_path):

@@ -1,4 +1,4 @@
-"""A tiny chat model in a transformers folder, scripted draws, and local lm-eval tasks."""
+"""A tiny chat model in a transformers folder, scripted sampling, and local lm-eval tasks."""
 
 import json
 import random
@@ -32,7 +32,7 @@ def sentence(choose, count):
 
 
 def save_chat_model(folder, kind="llama", template=TEMPLATE, positions=128, **generation):
-    """Its tokenizer adds a start token, and its template ends a turn with a token that is not the end token."""
+    """Its tokenizer adds BOS, and its template ends a turn with a token that is not EOS."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
     backend = Tokenizer(models.BPE())
@@ -53,9 +53,9 @@ def save_chat_model(folder, kind="llama", template=TEMPLATE, positions=128, **ge
 
 
 def script(monkeypatch, tokens):
-    """Have these tokens drawn, in turn, whatever the logits. Returns those that are left."""
+    """Have these tokens sampled, in turn, whatever the logits. Returns those that are left."""
     left = list(tokens)
-    monkeypatch.setattr(generation, "draw", lambda *_: left.pop(0))
+    monkeypatch.setattr(generation, "sample", lambda *_: left.pop(0))
     return left
 
 

@@ -12,9 +12,8 @@ from lm_modules.callbacks import FileLog, RunCheckpoint
 from lm_modules.callbacks._shared.gather import full_state_dict
 from lm_modules.errors import UserError
 from lm_modules.inference.during_training import Benchmarks, Samples, sample_text
-from lm_modules.inference.reading import tokenizer_of
 from lm_modules.inference.tasks import evaluate
-from lm_modules.inference.text import stream
+from lm_modules.inference.text import stream, tokenizer_of
 from tests.harness import History, loader, quiet_trainer, read_rows, shifted
 from tests.strategies.ranks import run_ranks
 from tests.strategies.runs import Batches, build, make_trainer, update_batch
@@ -112,7 +111,7 @@ def test_a_model_that_cannot_be_sampled_goes_on_training(tmp_path):
         assert len(fit(tmp_path, [Samples()], steps=3, model=model)[1]) == 3
 
 
-def test_the_sample_of_a_chat_is_its_answer_up_to_the_end_token(tmp_path, monkeypatch):
+def test_the_sample_of_a_chat_is_its_answer_up_to_eos(tmp_path, monkeypatch):
     model = load(save_chat_model(tmp_path))
     encode = tokenizer_of(model).encode
     prompt, answer = encode("<s><turn>user\nfox<over><turn>assistant\n"), encode("dog<over>")

@@ -1,13 +1,13 @@
-from collections import Counter
-
 import pytest
 import torch
 
 from lm_modules.errors import UserError
-from lm_modules.inference import reading
-from lm_modules.inference.generation import generate
-from lm_modules.inference.sampling import draw
+from lm_modules.inference import generation
+from lm_modules.inference.generation import Request, generate, prefill, run_requests
+from lm_modules.inference.sampling import SamplingParams
 from tests.weights import tiny
+
+from .local import watch
 
 PROMPT = tiny.TOKENS[0, :5].tolist()
 
@@ -18,7 +18,7 @@ def likeliest(model, tokens):
 
 @pytest.mark.parametrize("kind", ["rwkv", "llama", "nanogpt", "hf-gptj"])
 def test_greedy_tokens_are_those_of_whole_passes(kind, monkeypatch):
-    monkeypatch.setattr(reading, "PROMPT_CHUNK", 2)
+    monkeypatch.setattr(generation, "PREFILL_CHUNK", 2)
     model, tokens = tiny.ours(kind), list(PROMPT)
     for token in generate(model, PROMPT, 12, temperature=0):
         assert token == likeliest(model, tokens)
@@ -33,24 +33,6 @@ def test_a_full_window_keeps_its_newer_half(kind):
     for token in generate(model, prompt, 20, temperature=0):
         assert token == likeliest(model, seen)
         seen = [*seen, token] if len(seen) < 8 else [*seen, token][-4:]
-
-
-@pytest.mark.parametrize(
-    ("temperature", "top_k", "top_p", "weights"),
-    [
-        (1, 0, 1, [1, 5, 3, 1]),
-        (0.5, 0, 1, [1, 25, 9, 1]),
-        (1, 2, 1, [0, 5, 3, 0]),
-        (1, 99, 0.7, [0, 5, 3, 0]),
-        (1, 2, 0.6, [0, 1, 0, 0]),
-        (1e-60, 0, 1, [0, 1, 0, 0]),
-    ],
-)
-def test_draws_follow_the_distribution(temperature, top_k, top_p, weights):
-    logits, generator = torch.tensor([1.0, 5, 3, 1]).log(), torch.Generator().manual_seed(0)
-    counts = Counter(draw(logits, temperature, top_k, top_p, generator) for _ in range(1500))
-    for token, weight in enumerate(weights):
-        assert counts[token] / 1500 == pytest.approx(weight / sum(weights), abs=0.04 if weight else 0)
 
 
 def test_a_seed_fixes_the_text_and_training_is_undisturbed():
@@ -100,3 +82,17 @@ def test_bad_prompts_and_diverged_weights():
     model.network.norm.weight.data[0] = torch.nan
     with pytest.raises(UserError, match="not finite"):
         list(generate(model, [0], 1))
+
+
+@pytest.mark.parametrize("kind", ["rwkv", "llama", "hf-gptj"])
+def test_a_group_of_samples_shares_one_prefill_of_its_prompt(kind):
+    model = tiny.ours(kind)
+    state = model.new_state()
+    expected = [list(generate(model, PROMPT, 6, seed=seed)) for seed in range(3)]
+    requests = [Request(model, PROMPT, SamplingParams(6, seed=seed)) for seed in range(3)]
+    passes = watch(model)
+    prefill(model, [PROMPT[:-1]], state)
+    assert len(list(run_requests(model, requests, batch_size=3, prefix_state=state))) == 3 * 6
+    assert [request.completion for request in requests] == expected
+    assert [(len(rows), len(rows[0])) for rows in passes] == [(1, 4)] + [(3, 1)] * 6
+    assert state.position == 4

@@ -11,28 +11,35 @@ from lm_modules.errors import UserError
 from lm_modules.inference.by_position import LossByPosition, read_any_length
 from tests.harness import cli, quiet_trainer
 
-from .tiny import BATCH, PACKED, noisy
+from .local import network
+
+TOKENS = torch.randint(41, (2, 22), generator=torch.Generator().manual_seed(0))
+INPUTS, TARGETS = TOKENS[:, :-1], TOKENS[:, 1:]
+# The first row holds three documents, and the second one.
+POSITION_IDS = torch.tensor([[*range(5), 0, *range(15)], [*range(21)]])
 
 
 @pytest.mark.parametrize("command", ["validate", "test"])
 def test_spans_hold_the_mean_loss_of_their_positions(command):
-    model, report = noisy("7").eval(), LossByPosition()
-    masked = Batch(BATCH[0].clone(), BATCH[1].masked_fill(torch.arange(21) < 3, -100))
+    model, report = network("rwkv7"), LossByPosition()
+    packed = Batch(INPUTS.clone(), TARGETS, POSITION_IDS)
+    masked = Batch(INPUTS.clone(), TARGETS.masked_fill(torch.arange(21) < 3, -100))
     losses, contexts = [], []
-    for batch, positions in (PACKED, PACKED.positions), (masked, torch.arange(21).expand(2, -1)):
+    for batch, positions in (packed, POSITION_IDS), (masked, torch.arange(21).expand(2, -1)):
         scored = batch.targets != -100
-        losses.append(F.cross_entropy(model(batch.inputs)[scored], batch.targets[scored], reduction="none").detach())
+        logits = model(batch.inputs, positions=batch.positions)
+        losses.append(F.cross_entropy(logits[scored], batch.targets[scored], reduction="none").detach())
         contexts.append(positions[scored] + 1)
     losses, contexts = torch.cat(losses), torch.cat(contexts)
 
     read_any_length(model, 8)
-    (metrics,) = getattr(quiet_trainer(callbacks=[report]), command)(model, iter([PACKED, masked]), verbose=False)
+    (metrics,) = getattr(quiet_trainer(callbacks=[report]), command)(model, iter([packed, masked]), verbose=False)
     assert [span[:2] for span in report.spans] == [(1, 1), (2, 2), (3, 4), (5, 8), (9, 16), (17, 32)]
     for span in report.spans:
         inside = losses[(span.first <= contexts) & (contexts <= span.last)]
         assert span[2:] == (len(inside), pytest.approx(inside.mean().item(), abs=1e-5))
     assert next(value for name, value in metrics.items() if name.endswith("/loss")) == pytest.approx(losses.mean())
-    assert model.loss(PACKED).loss.ndim == 0  # No hook is left.
+    assert model.loss(packed).loss.ndim == 0  # No hook is left.
 
 
 def test_a_transformer_has_no_state_to_carry():
@@ -41,11 +48,9 @@ def test_a_transformer_has_no_state_to_carry():
 
 
 @pytest.mark.slow
-def test_validate_carries_the_state_through_each_document_and_draws_the_spans(tmp_path):
-    model, texts = (
-        noisy("6", vocab_size=256).eval(),
-        ["A short one.", "A document that fills several windows of eight."],
-    )
+def test_validate_carries_the_state_through_each_document_and_plots_the_spans(tmp_path):
+    model = network("rwkv6", vocab_size=256)
+    texts = ["A short one.", "A document that fills several windows of eight."]
     torch.save(model.network.state_dict(), tmp_path / "model.pth")
     for index, text in enumerate(texts):
         (tmp_path / f"{index}.txt").write_text(text)
