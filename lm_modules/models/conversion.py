@@ -1,29 +1,129 @@
-"""What the architectures' weight mappings share."""
+"""The `Converter` of an architecture, and helpers that rename and transform state dicts without reading them."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
-import torch
 from torch import Tensor
 
 from ..errors import UserError
 
-Change = Callable[[Tensor], Tensor]
+Settings = Mapping[str, Any]
+Tensors = Mapping[str, Tensor]
+Transform = Callable[[Tensor], Tensor]
+GGUFMetadata = dict[str, int | float | list[int]]
 
 
-class Inexpressible(UserError):
-    """A model has a setting that the other side of a conversion lacks. The message is a phrase that names it."""
+class Unsupported(UserError):
+    """The other side of a conversion lacks a feature of the model. The message is a phrase that names the feature."""
 
 
-class Converted(Mapping[str, Tensor]):
-    """Tensors, some of which are changed as they are read, so that a whole model is never copied at once."""
+class Converter:
+    """Converts one architecture's settings and tensors to and from the formats of other programs.
 
-    def __init__(self, stored: Mapping[str, Tensor], changes: Mapping[str, Change] | None = None) -> None:
-        self.stored, self.changes = stored, changes or {}  # A change keeps the shape.
+    This base class supports no format. A subclass fills in the tables of a format, and overrides a method only for
+    what a table cannot say. Every table maps from our name to theirs. Tables of tensor names are applied by `rename`.
+    """
+
+    # Upstream files: a state dict without settings, as the architecture's original trainer writes it.
+    upstream_format: ClassVar[str | None] = None  # The `export --format` that writes one.
+    settings_not_in_shapes: ClassVar[tuple[str, ...]] = ()  # These get their defaults if no .json records them.
+    tokenizer_by_vocab_size: ClassVar[Mapping[int, str]] = {}  # The built-in tokenizer for weights that carry none.
+
+    # transformers
+    hf_defaults: ClassVar[Mapping[str, Settings]] = {}  # For each `model_type` that loads, the defaults of its config.
+    hf_settings: ClassVar[Mapping[str, str]] = {}
+    hf_allowed: ClassVar[Mapping[str, tuple[Any, ...]]] = {}  # Keys of the config, with the values that we implement.
+    hf_names: ClassVar[Mapping[str, str]] = {}
+    hf_transposes: ClassVar[bool] = False  # Whether it stores the blocks' matrices as [in, out].
+    tokenizer_by_model_type: ClassVar[Mapping[str, str]] = {}  # The built-in tokenizer that a tokenizer.json may copy.
+
+    # GGUF
+    gguf_architecture: ClassVar[str | None] = None
+    gguf_settings: ClassVar[Mapping[str, str]] = {}
+    gguf_names: ClassVar[Mapping[str, str]] = {}
+    gguf_float32: ClassVar[re.Pattern[str] | None] = None  # GGUF's names of the matrices that are never rounded.
+
+    def recognizes(self, tensors: Tensors) -> bool:
+        """Whether a state dict without settings is of this architecture."""
+        return False
+
+    def from_upstream(
+        self, tensors: Tensors, n_head: int | None = None, model_args: Settings | None = None
+    ) -> tuple[dict[str, Any], Tensors]:
+        """The settings that the shapes imply, and the network's state dict, for tensors that `recognizes` accepts.
+
+        Args:
+            tensors: The file's state dict.
+            n_head: The number of attention heads, if the user gave it.
+            model_args: Any settings that the file holds beside the state dict.
+        """
+        raise NotImplementedError
+
+    def to_flat(self, settings: Settings, tensors: Tensors) -> dict[str, Tensor]:
+        """The network's state dict as our .pth files store it."""
+        return dict(tensors)
+
+    def from_flat(self, tensors: Tensors) -> dict[str, Tensor]:
+        """The inverse of `to_flat`."""
+        return dict(tensors)
+
+    def implied_settings(self, settings: Settings) -> dict[str, Any]:
+        """Settings that no file stores, but that follow from the stored ones, so that another value is refused."""
+        return {}
+
+    def is_optional(self, name: str, settings: Settings) -> bool:
+        """Whether weights with these settings may lack this tensor of the network, which then starts afresh."""
+        return False
+
+    def tuned_state(self, tensors: Tensors) -> dict[str, Tensor]:
+        """The trained initial state of a recurrent network, as its own file stores it. Empty if there is none."""
+        return {}
+
+    def from_hf(self, config: Settings, tensors: Tensors) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        """Our settings and state dict for transformers' config and tensors. Raises `Unsupported`."""
+        config = {**self.hf_defaults[config["model_type"]], **config}
+        require_values(config, self.hf_allowed)
+        settings = {ours: config[theirs] for ours, theirs in self.hf_settings.items()}
+        return settings, renamed(tensors, inverted(self.hf_names))
+
+    def to_hf(self, settings: Settings, tensors: Tensors) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        """transformers' config and state dict, under the first of our model types. Raises `Unsupported`."""
+        if not self.hf_defaults:
+            raise Unsupported("this architecture")
+        config = {theirs: settings[ours] for ours, theirs in self.hf_settings.items()}
+        config["model_type"] = next(iter(self.hf_defaults))
+        return config, renamed(tensors, self.hf_names)
+
+    def gguf_metadata(self, settings: Settings) -> tuple[str, GGUFMetadata]:
+        """llama.cpp's name for the architecture, and the keys that go under that name. Raises `Unsupported`."""
+        if self.gguf_architecture is None:
+            raise Unsupported("this architecture")
+        metadata = {"block_count": settings["n_layer"], "embedding_length": settings["n_embd"]}
+        for ours, theirs in self.gguf_settings.items():
+            metadata[theirs] = settings[ours]
+        return self.gguf_architecture, metadata
+
+    def to_gguf(self, settings: Settings, tensors: Tensors) -> Iterator[tuple[str, Tensor]]:
+        """The tensors under llama.cpp's names and in its layout, one at a time. Raises `Unsupported`."""
+        for name, tensor in tensors.items():
+            yield rename(name, self.gguf_names), tensor
+
+
+class LazyTensors(Mapping[str, Tensor]):
+    """A state dict that transforms some tensors as they are read, so that a whole model is never copied at once.
+
+    A transform keeps the shape of its tensor.
+    """
+
+    def __init__(self, stored: Tensors, transforms: Mapping[str, Transform]) -> None:
+        self.stored = stored
+        self.transforms = transforms
 
     def __getitem__(self, name: str) -> Tensor:
-        tensor = self.stored[name]
-        return self.changes[name](tensor) if name in self.changes else tensor
+        if name in self.transforms:
+            return self.transforms[name](self.stored[name])
+        return self.stored[name]
 
     def __contains__(self, name: object) -> bool:
         return name in self.stored
@@ -35,45 +135,68 @@ class Converted(Mapping[str, Tensor]):
         return len(self.stored)
 
 
-def unconverted(tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-    """Tensors of the same names and shapes, which cost nothing to look at."""
-    return unconverted(tensors.stored) if isinstance(tensors, Converted) else tensors
+def stored_tensors(tensors: Tensors) -> Tensors:
+    """The tensors before any lazy transform. They have the same names and shapes, and cost nothing to look at."""
+    while isinstance(tensors, LazyTensors):
+        tensors = tensors.stored
+    return tensors
 
 
-def replaced(tensors: Mapping[str, Tensor], new: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-    """`tensors | new`, without reading any."""
-    if not isinstance(tensors, Converted):
+def with_tensors(tensors: Tensors, new: Tensors) -> Tensors:
+    """`tensors | new`, without running any lazy transform."""
+    if not isinstance(tensors, LazyTensors):
         return {**tensors, **new}
-    changes = {name: change for name, change in tensors.changes.items() if name not in new}
-    return type(tensors)(replaced(tensors.stored, new), changes)
+    transforms = {name: transform for name, transform in tensors.transforms.items() if name not in new}
+    return type(tensors)(with_tensors(tensors.stored, new), transforms)
 
 
-def rename(name: str, parts: Mapping[str, str], backwards: bool = False) -> str:
-    """Replace whole dotted parts of a name, in the table's order: keys by values, or `backwards`."""
+def rename(name: str, table: Mapping[str, str]) -> str:
+    """Replace whole dotted parts of a tensor's name, in the table's order."""
     name = f".{name}."
-    for old, new in parts.items():
-        name = name.replace(f".{new}.", f".{old}.") if backwards else name.replace(f".{old}.", f".{new}.")
+    for old, new in table.items():
+        name = name.replace(f".{old}.", f".{new}.")
     return name[1:-1]
 
 
-def renamed(tensors: Mapping[str, Tensor], parts: Mapping[str, str], backwards: bool = False) -> dict[str, Tensor]:
-    return {rename(name, parts, backwards): tensor for name, tensor in tensors.items()}
+def renamed(tensors: Tensors, table: Mapping[str, str]) -> dict[str, Tensor]:
+    return {rename(name, table): tensor for name, tensor in tensors.items()}
 
 
-def count_blocks(tensors: Mapping[str, Tensor]) -> int:
+def inverted(table: Mapping[str, str]) -> dict[str, str]:
+    return {new: old for old, new in table.items()}
+
+
+def with_base_prefix(tensors: Tensors, prefix: str) -> dict[str, Tensor]:
+    """Add the prefix that transformers leaves out when it saves a model without its head."""
+    named = {}
+    for name, tensor in tensors.items():
+        if not name.startswith((prefix, "lm_head.")):
+            name = prefix + name
+        named[name] = tensor
+    return named
+
+
+def split_by_prefix(tensors: Tensors, prefix: str) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """The tensors whose names have the prefix, with it removed, and the others."""
+    inside = {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+    others = {name: tensor for name, tensor in tensors.items() if not name.startswith(prefix)}
+    return inside, others
+
+
+def count_blocks(tensors: Tensors) -> int:
     """The depth of a network, from its tensors' names."""
     return len({name.split(".")[1] for name in tensors if name.startswith("blocks.")})
 
 
-def require_values(config: Mapping[str, Any], implemented: Mapping[str, tuple[Any, ...]]) -> None:
-    """Refuse a transformers config in which any of these keys has another value. An absent key has an allowed one."""
-    for key, values in implemented.items():
+def require_values(config: Settings, allowed: Mapping[str, tuple[Any, ...]]) -> None:
+    """Raise `Unsupported` if one of these keys has another value in transformers' config. An absent key passes."""
+    for key, values in allowed.items():
         if key in config and config[key] not in values:
-            raise Inexpressible(f"{key} = {config[key]!r}")
+            raise Unsupported(f"{key} = {config[key]!r}")
 
 
 def require_heads(n_head: Any) -> int:
-    """The number of heads, for a file whose shapes cannot tell it."""
+    """Check the number of attention heads of an upstream file, whose shapes do not imply it."""
     if n_head is None:
         raise UserError(
             "it does not record the number of attention heads. Give that with --model.n_head, or to `load` as n_head."
@@ -83,9 +206,5 @@ def require_heads(n_head: Any) -> int:
     return n_head
 
 
-def cast(name: str, dtype: torch.dtype, tensor: Tensor) -> Tensor:
-    """Floating-point values in another type, unless they would overflow."""
-    result = tensor.to(dtype) if tensor.is_floating_point() else tensor
-    if result.dtype != tensor.dtype and result.isinf().sum() > tensor.isinf().sum():
-        raise UserError(f"{name} has values too large for {dtype}. Choose bfloat16 or float32.")
-    return result
+Converted = LazyTensors  # SHIM
+replaced = with_tensors  # SHIM

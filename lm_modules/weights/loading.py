@@ -1,164 +1,231 @@
-"""Open weights of any kind that lm-modules knows."""
+"""`open_weights` and `load`, and the search for the base model that an adapter or a run started from."""
 
-from collections.abc import Mapping
+import os
+import warnings
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ..callbacks.storage.lineage import read_identity
+from ..callbacks.storage.secrets import without_secrets
+from ..data.files.cache import cache_folder, digest
 from ..errors import UserError
-from ..local_paths import places_of
+from ..local_paths import absolute, find_relative
 from ..models.huggingface.module import HuggingFaceLM
-from ..models.llama.module import LLaMA, size_of
-from ..models.module import RECORD_KEY, STAGES_KEY, LanguageModel
-from ..models.rwkv.module import RWKV
-from .adapter import CONFIG, PeftFolder, merge_adapter, read_adapter
-from .added_tokens import add_tokens
-from .architectures import registered
-from .base_model import ChangedBase, find_unchanged, identify, is_local, likely_places, on_this_machine
-from .finding import find, run_folder, run_settings
-from .opened import Weights
-from .pretrained import open_pretrained
-from .recorded import open_recorded, record_beside
-from .stages import Base, Stages
-from .tensor_files import as_tensors, read_file
-from .upstream import open_upstream
+from ..models.module import LanguageModel
+from .checkpoint import LoadedCheckpoint, builtin_classes, converter_of
+from .hf_folder import open_hf_folder
+from .lora_stages import BaseModel, LoraStages
+from .peft_adapter import ADAPTER_CONFIG, PeftFolder, merge_peft_folder, read_peft_folder
+from .resolve import is_local, read_run_config, resolve, resolve_offline, shareable_name
+from .single_file import open_single_file
+from .tokens import with_added_tokens
 
-__all__ = ["Weights", "load", "open_weights"]
+Weights = LoadedCheckpoint  # SHIM
+
+
+class BaseModelChanged(UserError):
+    """Other weights have taken the place of a base model."""
 
 
 def load(source: str | Path, model_class: type[LanguageModel] | None = None, **overrides: Any) -> LanguageModel:
     """A model with these weights, in float32 on the CPU, in evaluation mode. No code in a file runs.
 
     Args:
-        source: A run folder (its newest whole checkpoint), a checkpoint, an epoch's `.pth`, a weights file of RWKV-LM,
-            nanoGPT or lit-llama, a transformers or peft folder, or a hub name.
+        source: A run folder (its latest valid checkpoint), a checkpoint, an epoch's `.pth`, a weights file of RWKV-LM,
+            nanoGPT or lit-llama, or a transformers or peft folder. It is a path, a hub name or a URL.
         model_class: The class to load into. `HuggingFaceLM` runs transformers' code even where we have our own.
         overrides: Settings that complete or replace the file's. One that contradicts the weights is refused.
     """
     return open_weights(source, model_class, **overrides).build(**overrides).eval()
 
 
-def open_weights(source: str | Path, model_class: type[LanguageModel] | None = None, **hints: Any) -> Weights:
-    """Recognise weights without reading them. The arguments are those of `load`.
+def open_weights(
+    source: str | Path, model_class: type[LanguageModel] | None = None, **overrides: Any
+) -> LoadedCheckpoint:
+    """Recognise weights in any format, without reading the tensors. The arguments are those of `load`.
 
-    Some `hints` matter this early: `n_head`, for a file that does not record it, `added_tokens`, `lora_rank`, and the
-    settings that only `HuggingFaceLM` has, which choose that class.
+    Only some `overrides` matter here: `n_head`, for a file that does not record it, `added_tokens`, `lora_rank`, and
+    the settings that only `HuggingFaceLM` has, which choose that class. Give all of them to `build` as well.
     """
-    weights = _open(source, model_class, hints)
-    if weights.model_class is RWKV and weights.tokenizer_record is None and weights.settings["vocab_size"] == 65536:
-        weights.likely_tokenizer = {"kind": "world"}
-    if hints.get("lora_rank"):
-        weights.for_lora = _stages_of(weights)
-    if hints.get("added_tokens"):
-        add_tokens(weights, hints["added_tokens"])
-    if model_class is not None:
-        if not issubclass(model_class, weights.model_class):
-            raise UserError(f"{source} holds a {weights.model_class.__name__}, not a {model_class.__name__}.")
-        weights.model_class = model_class
-    if issubclass(weights.model_class, LLaMA):
-        weights.settings["size"] = size_of(weights.settings)  # So that another size is a conflict.
-    return weights
+    checkpoint = _open_any_format(source, model_class, overrides)
+    converter = converter_of(checkpoint.model_class)
+    kind = converter.tokenizer_by_vocab_size.get(checkpoint.settings.get("vocab_size", 0))
+    if kind and checkpoint.tokenizer_record is None:
+        checkpoint = replace(checkpoint, default_tokenizer={"kind": kind})
+    if overrides.get("lora_rank"):
+        checkpoint = replace(checkpoint, all_stages=_all_stages(checkpoint))
+    if overrides.get("added_tokens"):
+        checkpoint = with_added_tokens(checkpoint, overrides["added_tokens"])
+    model_class = model_class or checkpoint.model_class
+    if not issubclass(model_class, checkpoint.model_class):
+        raise UserError(f"{source} holds a {checkpoint.model_class.__name__}, not a {model_class.__name__}.")
+    settings = {**checkpoint.settings, **converter.implied_settings(checkpoint.settings)}
+    return replace(checkpoint, model_class=model_class, settings=settings)
 
 
-def reopen(source: str | Path, like: Weights, **hints: Any) -> Weights:
-    """Open weights that those of `like` were trained from, in the same class."""
-    hints |= {name: like.settings[name] for name in ("n_head", "trust_remote_code") if like.settings.get(name)}
-    return open_weights(source, registered().get(like.model_class.architecture, like.model_class), **hints)
-
-
-def started_from(weights: Weights) -> Weights | None:
-    """What the run of these weights began with, if its folder tells and this machine still has that.
-
-    Raises `ChangedBase` if other weights have taken their place.
-    """
-    source = run_settings(weights.run_dir).get("weights")
-    fingerprint = (read_identity(weights.run_dir) or {}).get("weights")
-    if not (weights.run_dir and source and fingerprint):
-        return None
-    place = on_this_machine(source)
-    places = [place] if place else []
-    if not places and is_local(source):  # The folder that holds both may have moved.
-        places = places_of(Path(source).name, weights.origin)
-    # The run itself may have been renamed to what it started from.
-    places = [place for place in places if not place.is_relative_to(weights.run_dir.absolute())]
-    hints = {name: weights.trained_with.get(name) for name in ("lora_rank", "added_tokens")}
-    base = Base(str(source), fingerprint, weights.model_class.architecture)
-    return find_unchanged(places, base, lambda candidate: reopen(candidate, weights, **hints))
-
-
-def stages_below(weights: Weights) -> Stages | None:
-    """What the adapter in these weights was trained on. For a checkpoint that does not record it, its run tells."""
-    if weights.below is not None:
-        return weights.below
-    start = started_from(weights)
-    return None if start is None else start.for_lora
-
-
-def _stages_of(weights: Weights) -> Stages:
-    """These weights as a base model and an adapter. If no base is known, they are a base themselves."""
-    with suppress(ChangedBase):
-        if weights.adapter and (below := stages_below(weights)):
-            return below.then(weights.adapter)
-    return Stages(identify(weights))
-
-
-def _open(
-    source: str | Path, model_class: type[LanguageModel] | None, hints: Mapping[str, Any], seen: tuple[Path, ...] = ()
-) -> Weights:
-    path, trusted = find(source), hints.get("trust_remote_code") is True
-    if (path / CONFIG).is_file() and not (path / "config.json").is_file():
-        if path.resolve() in seen:
-            raise UserError(f"The adapter in {path} names itself as its base model.")
-        peft = read_adapter(path)
-        base = _open_base(peft, model_class, hints, (*seen, path.resolve()))
-        weights = merge_adapter(base, peft)
-        weights.below = _stages_of(base)
-    elif path.is_dir():
-        if model_class is None and any(name.partition(".")[0] in ("config", "trust_remote_code") for name in hints):
+def _open_any_format(
+    source: str | Path,
+    model_class: type[LanguageModel] | None,
+    overrides: Mapping[str, Any],
+    adapters_above: tuple[Path, ...] = (),
+) -> LoadedCheckpoint:
+    """`adapters_above` are the peft folders that have led here, each naming the next as its base model."""
+    path = resolve(source)
+    trust_remote_code = overrides.get("trust_remote_code") is True
+    if not path.is_dir():
+        checkpoint = open_single_file(path, model_class, trust_remote_code, overrides.get("n_head"))
+    elif (path / "config.json").is_file():
+        names = {name.partition(".")[0] for name in overrides}
+        if model_class is None and names & {"config", "trust_remote_code"}:
             model_class = HuggingFaceLM
-        weights = open_pretrained(path, source, model_class, trusted)
+        checkpoint = open_hf_folder(path, source, model_class, trust_remote_code)
     else:
-        weights = _open_file(path, model_class, trusted, hints.get("n_head"))
-    weights.source = str(source)
-    return weights
+        if path.resolve() in adapters_above:
+            raise UserError(f"The adapter in {path} names itself as its base model.")
+        peft = read_peft_folder(path)
+        open_base = partial(_open_any_format, overrides=overrides, adapters_above=(*adapters_above, path.resolve()))
+        base = _open_base_model(peft, model_class, open_base)
+        checkpoint = replace(merge_peft_folder(base, peft), earlier_stages=_all_stages(base))
+    return replace(checkpoint, source=str(source))
 
 
-def _open_base(
-    peft: PeftFolder, model_class: type[LanguageModel] | None, hints: Mapping[str, Any], seen: tuple[Path, ...]
-) -> Weights:
+def _open_base_model(
+    peft: PeftFolder, model_class: type[LanguageModel] | None, open_base: Callable[..., LoadedCheckpoint]
+) -> LoadedCheckpoint:
     """The model that an adapter names. If the adapter records a fingerprint, no other weights will do."""
-    config, base = peft.folder / CONFIG, peft.base
+    config_file = peft.path / ADAPTER_CONFIG
     sources: list[Any] = [peft.base_name]
     if is_local(peft.base_name):
-        sources = likely_places(peft.base_name, base, peft.folder) or sources
+        sources = base_model_paths(peft.base_name, peft.base, peft.path) or sources
     try:
-        if base is not None:
-            as_recorded = registered().get(base.architecture, model_class)
-            found = find_unchanged(sources, base, lambda source: _open(source, as_recorded, hints, seen))
-            if found and issubclass(found.model_class, model_class or object):
-                return found
-            sources = [found.source] if found else sources
-        return _open(sources[0], model_class, hints, seen)
-    except ChangedBase as error:
-        raise UserError(f"{error} Name the right weights as base_model_name_or_path in {config}.") from error
+        if peft.base is not None:
+            # A fingerprint covers the tensors' names, so it has to be compared in the class that it was taken in.
+            recorded_class = builtin_classes().get(peft.base.architecture, model_class)
+            found = find_base_model(sources, peft.base, partial(open_base, model_class=recorded_class))
+            if found is not None:
+                if model_class is None or issubclass(found.model_class, model_class):
+                    return found
+                sources = [found.source]
+        return open_base(sources[0], model_class)
+    except BaseModelChanged as error:
+        raise UserError(f"{error} Name the right weights as base_model_name_or_path in {config_file}.") from error
     except UserError as error:
-        raise UserError(f"The base model that {config} names does not open. {error}") from error
+        raise UserError(f"The base model that {config_file} names does not open. {error}") from error
 
 
-def _open_file(path: Path, model_class: type[LanguageModel] | None, trusted: bool, n_head: int | None) -> Weights:
-    content = read_file(path)
-    if isinstance(content, Mapping) and RECORD_KEY in content:
-        tensors = as_tensors(content.get("state_dict"), path)
-        weights = open_recorded(path, content[RECORD_KEY], tensors, model_class, trusted)
-        weights.step = content.get("global_step")
-        try:
-            weights.below = Stages.from_plain(content[STAGES_KEY]) if STAGES_KEY in content else None
-        except (KeyError, TypeError) as error:
-            raise UserError(f"The record of the base model in {path} is damaged.") from error
-    elif record := record_beside(path):
-        weights = open_recorded(path, record, as_tensors(content, path), model_class, trusted)
-    else:
-        weights = open_upstream(path, content, n_head)
-    weights.run_dir = run_folder(path)
-    return weights
+def open_like(source: str | Path, like: LoadedCheckpoint, **overrides: Any) -> LoadedCheckpoint:
+    """Open the weights that `like` was trained from, in its architecture, so that their tensors compare."""
+    for name in ("n_head", "trust_remote_code"):
+        if like.settings.get(name):
+            overrides[name] = like.settings[name]
+    model_class = builtin_classes().get(like.model_class.architecture, like.model_class)
+    return open_weights(source, model_class, **overrides)
+
+
+def starting_weights(checkpoint: LoadedCheckpoint) -> LoadedCheckpoint | None:
+    """The --weights of the checkpoint's run, if its folder records them and they are still on this machine.
+
+    Raises `BaseModelChanged` if other weights have taken their place.
+    """
+    run_dir = checkpoint.run_dir
+    if run_dir is None:
+        return None
+    source = read_run_config(run_dir).get("weights")
+    fingerprint = (read_identity(run_dir) or {}).get("weights")
+    if not source or not fingerprint:
+        return None
+    paths = []
+    path = resolve_offline(source)
+    if path is not None:
+        paths = [path]
+    elif is_local(source):  # The folder that holds both runs may have moved.
+        paths = find_relative(Path(source).name, checkpoint.path)
+    # The run itself may have been renamed to what it started from.
+    paths = [path for path in paths if not path.is_relative_to(run_dir.absolute())]
+    overrides = {name: checkpoint.saved_settings.get(name) for name in ("lora_rank", "added_tokens")}
+    base = BaseModel(str(source), fingerprint, checkpoint.model_class.architecture)
+    return find_base_model(paths, base, partial(open_like, like=checkpoint, **overrides))
+
+
+def earlier_stages(checkpoint: LoadedCheckpoint) -> LoraStages | None:
+    """What the checkpoint's adapter was trained on. Files of earlier releases lack that, so their run is asked."""
+    if checkpoint.earlier_stages is not None:
+        return checkpoint.earlier_stages
+    start = starting_weights(checkpoint)
+    if start is None:
+        return None
+    return start.all_stages
+
+
+def _all_stages(checkpoint: LoadedCheckpoint) -> LoraStages:
+    """The weights as a base model and an adapter. If no base model is known, they are one themselves."""
+    if checkpoint.adapter is not None:
+        with suppress(BaseModelChanged):
+            earlier = earlier_stages(checkpoint)
+            if earlier is not None:
+                return LoraStages(earlier.base, checkpoint.adapter.on_top_of(earlier.adapter))
+    return LoraStages(as_base_model(checkpoint))
+
+
+def as_base_model(checkpoint: LoadedCheckpoint, near: Path | None = None) -> BaseModel:
+    """Identify weights for a file that is stored at `near`. The cache remembers the absolute path, which that omits."""
+    if is_local(checkpoint.source):
+        note = _last_seen_file(checkpoint.fingerprint)
+        with suppress(OSError):  # A cache may be read-only. A torn note is harmless, as what it names is checked.
+            note.parent.mkdir(parents=True, exist_ok=True)
+            note.write_bytes(os.fsencode(absolute(checkpoint.source)))
+    name = shareable_name(checkpoint.source, near)
+    return BaseModel(name, checkpoint.fingerprint, checkpoint.model_class.architecture, checkpoint.step)
+
+
+def base_model_paths(name: str, base: BaseModel | None, near: Path) -> list[Path]:
+    """Where a local base model may be: at its name as seen from the file `near`, or where this machine last saw it."""
+    paths = find_relative(name, near)
+    if base is not None and _last_seen_file(base.fingerprint).is_file():
+        last_seen = Path(os.fsdecode(_last_seen_file(base.fingerprint).read_bytes()))
+        if last_seen.exists() and last_seen not in paths:
+            paths.append(last_seen)
+    return paths
+
+
+def _last_seen_file(fingerprint: str) -> Path:
+    return cache_folder() / "bases" / digest(fingerprint)
+
+
+def find_base_model(
+    sources: Iterable[str | Path], base: BaseModel, open_source: Callable[[str], LoadedCheckpoint]
+) -> LoadedCheckpoint | None:
+    """The weights with the base model's fingerprint: one of `sources`, or an earlier checkpoint of a run among them.
+
+    Returns None if none of them opens, and raises `BaseModelChanged` if all that do are other weights.
+    """
+    changes = []
+    for source in map(str, sources):
+        candidates = [source]
+        if is_local(source):
+            candidates += sorted(map(str, Path(source).glob("checkpoints/*.ckpt")), reverse=True)
+        for candidate in candidates:
+            try:
+                found = open_source(candidate)
+            except UserError:
+                continue
+            if found.fingerprint != base.fingerprint:
+                changes.append(_describe_change(source, base, found))
+                continue
+            if candidate != source:
+                warnings.warn(f"{source} has changed since it was tuned, so the base is {candidate}.", stacklevel=2)
+            return found
+    if changes:
+        raise BaseModelChanged(changes[0])
+    return None
+
+
+def _describe_change(source: str, base: BaseModel, found: LoadedCheckpoint) -> str:
+    change = f"its fingerprint was {base.fingerprint} and is {found.fingerprint}"
+    if base.step and found.step and base.step != found.step:
+        change = f"it was at step {base.step:,} and is at step {found.step:,}"
+    return f"The base model {without_secrets(source)} has changed since the adapter was trained on it: {change}."

@@ -12,8 +12,6 @@ from safetensors.torch import save_file
 from lm_modules import RWKV, LLaMA, load
 from lm_modules.callbacks import EpochCheckpoint, RunCheckpoint
 from lm_modules.errors import UserError
-from lm_modules.models.llama.mapping import to_lit_llama
-from lm_modules.models.nanogpt.mapping import to_nanogpt
 from lm_modules.weights.loading import open_weights
 from tests.harness import loader, quiet_trainer, shifted
 from tests.weights import tiny
@@ -71,7 +69,7 @@ def test_our_pth_without_its_json_needs_the_heads(tmp_path, kind):
 
 def test_a_nanogpt_folder_with_biases_and_masks_in_the_older_file_format(tmp_path):
     model = tiny.ours("nanogpt", bias=True, n_head=2)
-    tensors = to_nanogpt(plain(model)) | {"transformer.h.0.attn.bias": torch.ones(1, 1, 32, 32).tril()}
+    tensors = tiny.to_nanogpt(plain(model)) | {"transformer.h.0.attn.bias": torch.ones(1, 1, 32, 32).tril()}
     content = {"model": tensors, "model_args": {"n_head": 2, "dropout": 0.2}, "config": {"dataset": "x"}}
     torch.save(content, tmp_path / "ckpt.pt", _use_new_zipfile_serialization=False)
     loaded = load(tmp_path)
@@ -81,7 +79,7 @@ def test_a_nanogpt_folder_with_biases_and_masks_in_the_older_file_format(tmp_pat
 
 def test_lit_llama_heads_are_asked_for_unless_the_size_is_published(tmp_path):
     model = tiny.ours("llama", n_kv_head=4)
-    save_file(to_lit_llama(plain(model), 4), tmp_path / "small.safetensors")
+    save_file(tiny.to_lit_llama(plain(model), 4), tmp_path / "small.safetensors")
     for n_head, message in (None, "--model.n_head"), (3, "does not divide"):
         with pytest.raises(UserError, match=message):
             load(tmp_path / "small.safetensors", n_head=n_head)
@@ -89,7 +87,7 @@ def test_lit_llama_heads_are_asked_for_unless_the_size_is_published(tmp_path):
 
     with torch.device("meta"):
         large = LLaMA(size="7B", vocab_size=32_000)
-    shapes = to_lit_llama(plain(large), 32)
+    shapes = tiny.to_lit_llama(plain(large), 32)
     torch.save({name: torch.ones(()).expand(x.shape) for name, x in shapes.items()}, tmp_path / "lit-llama.pth")
     with torch.device("meta"):
         assert open_weights(tmp_path / "lit-llama.pth").build(size="7B").settings == large.settings
@@ -112,7 +110,7 @@ def test_keywords_override_training_settings_but_not_sizes(tmp_path):
 
 def test_built_on_meta_it_stays_empty_and_survives_pickling(tmp_path):
     model = tiny.ours("llama", n_kv_head=4)
-    torch.save(to_lit_llama(plain(model), 4), tmp_path / "a.pth")
+    torch.save(tiny.to_lit_llama(plain(model), 4), tmp_path / "a.pth")
     with torch.device("meta"):
         empty = open_weights(tmp_path / "a.pth", n_head=4).build()
     assert all(weight.is_meta for weight in empty.parameters())
@@ -134,12 +132,12 @@ def test_a_run_folder_means_its_newest_whole_checkpoint(tmp_path):
     (tmp_path / "config.yaml").touch()
     names = {2: "step-2.ckpt", 10: "step-10.ckpt/weights.ckpt", 11: "step-11.ckpt"}
     paths = {n: tiny.save_checkpoint(tiny.ours("rwkv"), tmp_path / "checkpoints" / name) for n, name in names.items()}
-    assert open_weights(tmp_path).origin == paths[11]
+    assert open_weights(tmp_path).path == paths[11]
     os.truncate(paths[11], 1000)
     with pytest.warns(UserWarning, match="step-11.ckpt is damaged"):
         weights = open_weights(tmp_path)
-    assert (weights.origin, weights.run_dir) == (paths[10], tmp_path)
-    assert open_weights(paths[10].parent).origin == paths[10]
+    assert (weights.path, weights.run_dir) == (paths[10], tmp_path)
+    assert open_weights(paths[10].parent).path == paths[10]
 
 
 def test_an_architecture_of_the_users_own(tmp_path):

@@ -1,6 +1,7 @@
 """transformers folders and hub names."""
 
 import dataclasses
+import inspect
 import json
 import socket
 from pathlib import Path
@@ -14,8 +15,9 @@ from lm_modules import RWKV, HuggingFaceLM, LLaMA, NanoGPT, load
 from lm_modules.data.tokenizers import from_record
 from lm_modules.errors import UserError
 from lm_modules.inference.generation import generate
+from lm_modules.weights.checkpoint import converter_of
+from lm_modules.weights.hf_folder import native_class, write_hf_folder
 from lm_modules.weights.loading import open_weights
-from lm_modules.weights.pretrained import own_module, write_pretrained
 from tests.harness import cli
 from tests.weights import tiny
 
@@ -89,7 +91,7 @@ def test_rwkv7_folders_need_no_code_and_get_world(tmp_path, layout):
 
     with pytest.warns(UserWarning, match="epsilon"):
         folder.mkdir()
-        write_pretrained(model, tensors, None, folder)
+        write_hf_folder(model, tensors, None, folder)
     if layout == "rwkv":
         named = {name if name == "head.weight" else f"rwkv7.{name}": x for name, x in tensors.items()}
         save_file(named, folder / "model.safetensors")
@@ -154,7 +156,7 @@ def test_a_setting_that_we_lack_goes_to_transformers_and_says_so(tmp_path, kind,
     with pytest.warns(UserWarning, match=f"has {key[:5]}.* loads as HuggingFaceLM"):
         tiny.assert_same_logits(load(tmp_path), reference)
     with pytest.raises(UserError, match="does not implement"):
-        load(tmp_path, own_module(kind)[0])
+        load(tmp_path, native_class(kind))
 
 
 @pytest.mark.parametrize("kind", ["llama", "mistral", "qwen2", "qwen3", "gpt2", "rwkv"])
@@ -166,7 +168,7 @@ def test_every_setting_of_transformers_is_read(kind):
     harmless = ("initializer_range", "bos_", "eos_", "pad_", "summary_", "use_cache", "pretraining_tp", "rescale_every")
     fields = {field.name for field in dataclasses.fields(CONFIG_MAPPING[kind])}
     fields -= {field.name for field in dataclasses.fields(PreTrainedConfig)}
-    source = Path(own_module(kind)[1].__file__).read_text()
+    source = inspect.getsource(inspect.getmodule(converter_of(native_class(kind))))
     assert len(fields) > 8
     assert [name for name in fields if f'"{name}"' not in source and not name.startswith(harmless)] == []
 

@@ -12,7 +12,8 @@ import yaml
 
 from lm_modules import NanoGPT, load
 from lm_modules.errors import UserError
-from lm_modules.weights.finding import find, hub_name
+from lm_modules.weights.hub import hub_name
+from lm_modules.weights.resolve import resolve
 from tests.commands.tiny import write_corpus
 from tests.harness import cli
 
@@ -54,14 +55,14 @@ def test_names_on_the_hub():
 
 def test_a_pth_or_an_adapter_in_a_repository(repository):
     folder = repository(OLD, "README.md", "one.pth")
-    assert find("owner/name") == folder / "one.pth"
+    assert resolve("owner/name") == folder / "one.pth"
     shutil.copy(folder / "one.pth", folder / "two.pth")
-    assert find("owner/name/two.pth") == folder / "two.pth"
+    assert resolve("owner/name/two.pth") == folder / "two.pth"
     with pytest.raises(UserError, match=r"several weights files. Name one, as in owner/name/\w+.pth"):
-        find("owner/name")
+        resolve("owner/name")
     adapter = repository(NEW, "adapter_config.json", "adapter_model.safetensors")
-    assert find("owner/name") == find(adapter / "adapter_model.safetensors") == adapter
-    assert find(f"owner/name/one.pth@{OLD}") == folder / "one.pth"
+    assert resolve("owner/name") == resolve(adapter / "adapter_model.safetensors") == adapter
+    assert resolve(f"owner/name/one.pth@{OLD}") == folder / "one.pth"
 
 
 @pytest.mark.slow

@@ -3,6 +3,9 @@
 import torch
 
 from lm_modules import RWKV, HuggingFaceLM, LLaMA, NanoGPT
+from lm_modules.models.conversion import count_blocks, renamed
+from lm_modules.models.llama.convert import LIT_LLAMA_NAMES, interleave
+from lm_modules.models.nanogpt.convert import NAMES as NANOGPT_NAMES
 
 VOCAB = 41
 CHARS = "\n abcdefghijklmnopqrstuvwxyz0123456789é.😀"
@@ -83,6 +86,22 @@ def bpe(special=("<s>", "</s>", "<turn>", "<over>"), pre_tokenizer=None, **model
 
 def bpe_record(backend=None, **config):
     return {"kind": "huggingface", "json": (backend or bpe()).to_str(), "config": config}
+
+
+def to_lit_llama(tensors, n_head):
+    """The tensors of a LLaMA without grouped queries or a tied head, as lit-llama stores them."""
+    theirs = dict(tensors)
+    for index in range(count_blocks(tensors)):
+        query, key, value = (theirs.pop(f"blocks.{index}.att.{part}.weight") for part in ("query", "key", "value"))
+        theirs[f"blocks.{index}.att.qkv.weight"] = torch.cat(
+            [interleave(query, n_head), interleave(key, n_head), value]
+        )
+    return renamed(theirs, LIT_LLAMA_NAMES)
+
+
+def to_nanogpt(tensors):
+    """The tensors of a NanoGPT, as nanoGPT stores them."""
+    return renamed(tensors, NANOGPT_NAMES) | {"lm_head.weight": tensors["head.weight"]}
 
 
 def save_checkpoint(model, path):

@@ -9,8 +9,8 @@ from safetensors.torch import save_file
 
 from lm_modules import RWKV, load
 from lm_modules.errors import UserError
-from lm_modules.models.conversion import Inexpressible
-from lm_modules.models.rwkv import hf_mapping
+from lm_modules.models.conversion import Unsupported
+from lm_modules.models.rwkv.convert import RWKVConverter
 from tests.conftest import missing
 from tests.harness import cli
 
@@ -97,10 +97,10 @@ def test_what_we_would_compute_otherwise_is_refused(model, config, message, tmp_
 
 def test_an_export_never_drops_a_state_or_hides_another_epsilon():
     tuned, narrow = noisy("7", time_state=True), noisy("7")
-    with pytest.raises(Inexpressible, match="tuned state"):
-        hf_mapping.to_transformers(tuned.settings, tuned.network.state_dict())
+    with pytest.raises(Unsupported, match="tuned state"):
+        RWKVConverter().to_hf(tuned.settings, tuned.network.state_dict())
     with pytest.warns(UserWarning, match="epsilon of 32e-5"):
-        hf_mapping.to_transformers(narrow.settings, narrow.network.state_dict())
+        RWKVConverter().to_hf(narrow.settings, narrow.network.state_dict())
 
 
 @pytest.mark.slow

@@ -1,0 +1,243 @@
+"""`LoadedCheckpoint`, which every format of weights opens as, and from which the model is built."""
+
+import hashlib
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import lm_modules
+
+from ..errors import UserError
+from ..models import lora
+from ..models.conversion import Converter, LazyTensors, Settings, Tensors, stored_tensors, with_tensors
+from ..models.filling import empty, fills_later
+from ..models.module import OWN, LanguageModel
+from ..models.settings import TRAINING_SETTINGS
+from .lora_stages import Adapter, LoraStages
+
+_FINGERPRINT_SAMPLES = 32  # Values of each tensor.
+
+
+@dataclass(eq=False)  # SHIM: frozen once commands no longer assigns to it
+class LoadedCheckpoint:
+    """Weights, with all that their file says about the model. The tensors are memory-mapped, and not yet read.
+
+    Attributes:
+        path: The local file or folder.
+        model_class: The class that runs the weights.
+        settings: The arguments of `model_class` that the file supplies.
+        tensors: The network's state dict, with any adapters merged in.
+        source: The path, hub name or URL that the user gave.
+        run_dir: The folder of the run that wrote the file, if the file is still in it.
+        step: The number of updates behind the weights, if they are one of our checkpoints.
+        tokenizer_record: The tokenizer as plain data, if the file carries one.
+        default_tokenizer: The tokenizer to use if neither the file nor the user names one.
+        generation: The settings of transformers' generation_config.json.
+        saved_settings: All settings that one of our own files records, also those that a new model does not inherit.
+        adapter: What the last stage of LoRA trained, unmerged.
+        earlier_stages: What `adapter` was trained on, if the file records that.
+        all_stages: What a new adapter on these weights is trained on. It is set only if they were opened for LoRA.
+        own_settings: The names of the settings that a user's subclass added.
+        extra_tensors: A subclass's tensors outside the network, trained or frozen, by their names in the module.
+        own_weights: The names of the `extra_tensors` that were trained.
+    """
+
+    path: Path
+    model_class: type[LanguageModel]
+    settings: Settings
+    tensors: Tensors
+    source: str = ""
+    run_dir: Path | None = None
+    step: int | None = None
+    tokenizer_record: dict[str, Any] | None = None
+    default_tokenizer: dict[str, Any] | None = None
+    generation: Settings = field(default_factory=dict)
+    saved_settings: Settings = field(default_factory=dict)
+    adapter: Adapter | None = None
+    earlier_stages: LoraStages | None = None
+    all_stages: LoraStages | None = None
+    own_settings: frozenset[str] = frozenset()
+    extra_tensors: Tensors = field(default_factory=dict)
+    own_weights: frozenset[str] = frozenset()
+
+    origin = property(lambda self: self.path)  # SHIM: use path
+    likely_tokenizer = property(lambda self: self.default_tokenizer)  # SHIM: use vocabulary
+    fixed = property(lambda self: self.fixed_settings)  # SHIM: use fixed_settings
+    layout = property(lambda self: self.meta_model)  # SHIM: use meta_model
+
+    @property
+    def notes(self) -> list[str]:  # SHIM: use choose_tokenizer(...).note
+        guess = "These weights have 65,536 ids and carry no tokenizer, so they get RWKV's World tokenizer."
+        return [guess] if self.default_tokenizer else []
+
+    @property
+    def fixed_settings(self) -> frozenset[str]:
+        """The names of the settings that decide what the weights compute, and so cannot be overridden."""
+        free = TRAINING_SETTINGS | {"ctx_len", "trust_remote_code"} | self.own_settings
+        return frozenset(self.settings) - free
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A short hash of each tensor's name, shape and a sample of its values. Runs and adapters store it."""
+        tensors = self.tensors
+        if type(tensors) is LazyTensors:  # A reordering of rows does not count. Merged adapters, a subclass, do.
+            tensors = stored_tensors(tensors)
+        tensors = with_tensors(tensors, {OWN + name: self.extra_tensors[name] for name in self.own_weights})
+        stored = stored_tensors(tensors)
+        digest = hashlib.sha256()
+        for name in sorted(tensors):
+            tensor = tensors[name]
+            if self.adapter and name in self.adapter.pairs:  # Merging gives float32. Hash it in its parts' type.
+                _, up = self.adapter.pairs[name]
+                tensor = tensor.to(torch.promote_types(stored[name].dtype, up.dtype))
+            count = min(_FINGERPRINT_SAMPLES, tensor.numel())
+            indices = torch.linspace(0, tensor.numel() - 1, count, dtype=torch.float64, device="cpu").long()
+            digest.update(f"{name} {list(tensor.shape)} {tensor.take(indices).tolist()}".encode())
+        return digest.hexdigest()[:12]
+
+    def meta_model(self) -> LanguageModel:
+        """The model on the meta device, which shows its layers and the tensors' shapes."""
+        return build_on_meta(self.model_class, self.settings)
+
+    def build(self, *, partial: bool = False, **overrides: Any) -> LanguageModel:
+        """The model with these weights. Under `filling.empty()` it stays empty until a strategy fills it.
+
+        Args:
+            partial: Allow more blocks than the file has. A tensor that the file lacks gets its initial value.
+            overrides: Settings that complete or replace the file's. One that contradicts the weights is refused.
+        """
+        self._check_overrides(overrides, partial)
+        with empty():
+            model = self.model_class(**{**self.settings, **overrides})
+        self._check_network(model, partial)
+        self._check_own_weights(model)
+
+        model.source = with_tensors(self.tensors, self._extra_tensors_for(model))
+        model.tokenizer_record = self.tokenizer_record or self.default_tokenizer
+        model.generation = dict(self.generation)
+        if self.all_stages and model.settings["lora_rank"]:
+            model.earlier_stages = self.all_stages.to_dict()
+        parts = {name: part for name, part in model.named_modules() if isinstance(part, LanguageModel)}
+        for name, part in parts.items():
+            if part.source is None:  # A second model, such as a teacher, for which the constructor loaded nothing.
+                part.source = self._saved_submodel(name, part)
+        if not fills_later():
+            for part in parts.values():
+                part.materialize()
+                part.source = None  # Unmaps the file.
+        return model
+
+    def _extra_tensors_for(self, model: LanguageModel) -> dict[str, Tensor]:
+        """The `extra_tensors` that fit the model, under the names that its `source` has for them."""
+        shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
+        return {OWN + name: tensor for name, tensor in self.extra_tensors.items() if shapes.get(name) == tensor.shape}
+
+    def _saved_submodel(self, prefix: str, submodel: LanguageModel) -> Tensors | None:
+        """The state dict of a second model's network, if the file has all of it."""
+        tensors = {}
+        for name, wanted in submodel.network.state_dict().items():
+            saved = self.extra_tensors.get(f"{prefix}.network.{name}")
+            if saved is None or saved.shape != wanted.shape:
+                return None
+            tensors[name] = saved
+        return tensors
+
+    def _check_overrides(self, overrides: Mapping[str, Any], partial: bool) -> None:
+        unknown = overrides.keys() - self.model_class.defaults().keys()
+        if unknown:
+            raise UserError(f"{self.path} is a {self.model_class.__name__}, which has no setting {min(unknown)}.")
+        conflicts = []
+        for name in sorted(self.fixed_settings & overrides.keys()):
+            if overrides[name] != self.settings[name] and not (partial and name == "n_layer"):
+                conflicts.append(f"{name} {self.settings[name]}, not {overrides[name]}")
+        if conflicts:
+            raise UserError(
+                f"The weights in {self.path} have {' and '.join(conflicts)}. Leave out what the weights settle."
+            )
+
+    def _check_network(self, model: LanguageModel, partial: bool) -> None:
+        """Refuse weights that would leave a tensor at its initial value, or have one reshaped or dropped."""
+        state = model.network.state_dict()
+        wanted = {lora.plain_name(name): tensor for name, tensor in state.items() if not lora.is_adapter(name)}
+        stored = stored_tensors(self.tensors)
+        faults = []
+        for name in wanted:
+            if name not in stored and not partial and not converter_of(model).is_optional(name, self.settings):
+                faults.append(f"it has no {name}")
+        for name, tensor in stored.items():
+            is_plain_float = tensor.is_floating_point() and tensor.element_size() > 1
+            if name not in wanted:
+                faults.append(f"its {name} has no place")
+            elif tensor.shape != wanted[name].shape:
+                faults.append(f"its {name} is {list(tensor.shape)}, not {list(wanted[name].shape)}")
+            elif wanted[name].is_floating_point() and not is_plain_float:
+                faults.append(f"its {name} is quantized ({tensor.dtype})")
+        if faults:
+            message = f"{self.path} does not fit the {self.model_class.__name__} that it describes: {faults[0]}"
+            if len(faults) > 1:
+                message += f", and {len(faults) - 1} more tensors are wrong"
+            raise UserError(f"{message}.")
+
+    def _check_own_weights(self, model: LanguageModel) -> None:
+        """Refuse a subclass's trained tensor of the wrong shape, and warn of those that either side lacks."""
+        state = model.state_dict()
+        class_name = self.model_class.__name__
+        for name in sorted(self.own_weights & state.keys()):
+            found, wanted = list(self.extra_tensors[name].shape), list(state[name].shape)
+            if found != wanted:
+                raise UserError(f"{self.path} does not fit this {class_name}: its {name} is {found}, not {wanted}.")
+        dropped = sorted(self.own_weights - state.keys())
+        if dropped:
+            warnings.warn(
+                f"{self.path} loads without the trained {_first_few(dropped)}, for which {class_name} has no place. To "
+                "keep that, name the class that was trained with --model.class_path, or to `load` as model_class.",
+                stacklevel=2,
+            )
+        fresh = sorted(model.own_weights().keys() - self.own_weights)
+        if fresh:
+            warnings.warn(f"{self.path} has no {_first_few(fresh)}, which {class_name} starts afresh.", stacklevel=2)
+
+
+def build_on_meta(model_class: type[LanguageModel], settings: Settings) -> LanguageModel:
+    """A model without values. Building it leaves the run's random numbers as they were."""
+    with empty(), torch.random.fork_rng(devices=[]):
+        return model_class(**settings)
+
+
+def builtin_classes() -> dict[str, type[LanguageModel]]:
+    """The package's model classes, by the names of their architectures."""
+    classes = (getattr(lm_modules, name) for name in lm_modules.ARCHITECTURES)
+    return {model_class.architecture: model_class for model_class in classes}
+
+
+def converting_classes(wanted: type[LanguageModel] | None) -> list[type[LanguageModel]]:
+    """The classes whose converters may claim a file: the user's, if it brings a converter, and then the package's."""
+    classes = list(builtin_classes().values())
+    if wanted is not None and all(converter_of(wanted) is not converter_of(builtin) for builtin in classes):
+        classes.insert(0, wanted)
+    return classes
+
+
+def _first_few(names: list[str]) -> str:
+    if len(names) <= 4:
+        return ", ".join(names)
+    return f"{', '.join(names[:4])} and {len(names) - 4} more"
+
+
+from ..models.huggingface.convert import HuggingFaceConverter  # noqa # SHIM
+from ..models.llama.convert import LLaMAConverter  # noqa # SHIM
+from ..models.nanogpt.convert import NanoGPTConverter  # noqa # SHIM
+from ..models.rwkv.convert import RWKVConverter  # noqa # SHIM
+
+_ALL = {"rwkv": RWKVConverter(), "llama": LLaMAConverter(), "nanogpt": NanoGPTConverter()}  # SHIM
+_ALL["huggingface"] = HuggingFaceConverter()  # SHIM
+
+
+def converter_of(model: Any) -> Converter:  # SHIM: until spec.converter exists
+    return _ALL.get(getattr(model, "architecture", ""), Converter())
