@@ -1,4 +1,4 @@
-"""The DataModule."""
+"""`TokenData`, the LightningDataModule."""
 
 import math
 import os
@@ -15,21 +15,31 @@ from pytorch_lightning import LightningDataModule, Trainer
 from ..callbacks.storage.secrets import short_url
 from ..errors import UserError, require_positive
 from ..safe_loading import SafeLoading
-from .batches.budget import choose_passes, choose_row_length
-from .batches.contents import Settings
+from .batches.auto import TrainingStep, choose_passes, choose_row_format, model_limit
 from .batches.corpus import Corpus
-from .batches.loader import Position, TrainLoader
-from .batches.sampling import EvaluationLoader, Sampler
+from .batches.loader import EvaluationLoader, SampleCursor, Sampler, TrainLoader, data_parallel_rank
+from .batches.settings import DEFAULT_CTX_LEN, DataSettings, LengthLimit, RowFormat
+from .batches.splits import Splits
 from .earlier_data import changed_reading_note, reopen_as_saved, rules_of
 from .examples.fields import Fields, label_key
 from .tokenizers import Tokenizer
-from .tokenizers.vocabulary import Pretrained
+from .tokenizers.choice import WeightsVocabulary
 
 # How records become rows. Unlike the files and their format, these carry over from a run to another corpus.
 READING_SETTINGS = (
-    *("text_key", "prompt_template", "answer_template", "label_words"),
-    *("pack", "pairs", "chat_template", "end_token", "score_end", "as_chat", "ignore_keys"),
+    "text_key",
+    "prompt_template",
+    "answer_template",
+    "label_words",
+    "pack",
+    "pairs",
+    "chat_template",
+    "end_token",
+    "score_end",
+    "as_chat",
+    "ignore_keys",
 )
+_LOSS_KEY = re.compile(r"(?P<prefix>(?P<split>train|val|test)/((?P<set>.+)/)?)loss")
 
 
 class TokenData(SafeLoading, LightningDataModule):
@@ -42,17 +52,17 @@ class TokenData(SafeLoading, LightningDataModule):
             RWKV-LM's utf-8 and utf-16le.
         tokenizer: char, byte, world, bpe:SIZE, a path or a hub name. By default the weights' or the files' own, else
             char.
-        ctx_len: The most tokens in a sample. `auto` holds the examples, within the model's limit.
+        ctx_len: The sequence length: the most tokens in a row. `auto` holds the examples, within the model's limit.
         micro_bsz: Samples in one forward pass on one device.
         epoch_steps: Updates in an epoch.
-        workers: Workers that read batches ahead. With 0 the training loop reads them.
+        workers: Threads that read batches ahead. With 0 the training loop reads them.
         val_fraction: The share of the corpus that is held out, if it has no validation files.
         val_tokens: The most tokens that are held out in this way.
         vocab_size: The number of token ids. 0 takes it from the tokenizer, the weights or a scan of the file.
         seed: Fixes the order of samples, and which records are held out. By default it is that of `seed_everything`.
         test_fraction: A further share, for `test`.
         mix: A weight for each entry of `path`: its share of the samples. By default the entries are joined.
-        encoding: The encoding of text that is not UTF-8 or UTF-16, such as cp1252.
+        encoding: The encoding of text that is not UTF-8 and has no byte-order mark, such as cp1252.
         text_key: The field of a record that holds its text. By default `text`, or the only field with a string.
         prompt_template: The prompt of an example, with fields of the record in braces.
         answer_template: Its answer, which alone is scored.
@@ -61,8 +71,8 @@ class TokenData(SafeLoading, LightningDataModule):
             that gives the same loss and saves time.
         pairs: Keep the chosen and the rejected answer of each preference pair, for DPO. A sample is then a pair.
         chat_template: A Jinja chat template in place of the tokenizer's: a file, a tokenizer's folder, or the template.
-        end_token: The token that ends a document or an answer, where the tokenizer names none, or another.
-        score_end: Whether an answer's end token is scored too. Turn it off to test one-word answers.
+        end_token: The EOS token, which ends a document or an answer, where the tokenizer names none, or another.
+        score_end: Whether the EOS token of an answer is scored too. Turn it off to test one-word answers.
         as_chat: Make each prompt and answer a user's and an assistant's message, in the chat template.
         ignore_keys: Keys of records and of their messages to leave out, such as those that the template cannot write.
         magic_prime: Draw the first so many windows in RWKV-LM's order, in place of the seeded one.
@@ -80,7 +90,7 @@ class TokenData(SafeLoading, LightningDataModule):
         val_path: str | Path | list[str | Path] | dict[str, str | Path | list[str | Path]] | None = None,
         format: str = "auto",
         tokenizer: str | Path | None = None,
-        ctx_len: int | Literal["auto"] = 1024,
+        ctx_len: int | Literal["auto"] = DEFAULT_CTX_LEN,
         micro_bsz: int = 12,
         epoch_steps: int = 1000,
         workers: int = 0,
@@ -108,141 +118,132 @@ class TokenData(SafeLoading, LightningDataModule):
         reading: int = 2,
         ignore_keys: list[str] | None = None,
     ) -> None:
-        seed = int(os.environ.get("PL_GLOBAL_SEED", 42)) if seed is None else seed
+        if seed is None:
+            seed = int(os.environ.get("PL_GLOBAL_SEED", 42))
         arguments = {name: _plain(value) for name, value in locals().items() if name not in ("self", "__class__")}
         super().__init__()
         self.save_hyperparameters(arguments)
-        sets = val_path.items() if isinstance(val_path, Mapping) else ()
-        val_paths: dict[str | None, list[str]] = {str(name): _names(paths) for name, paths in sets}
-        if val_path and not isinstance(val_path, Mapping):
-            val_paths[None] = _names(val_path)
-        words = {label_key(value): word for value, word in label_words.items()} if label_words else None
-        self.settings = Settings(
-            paths=_names(path),
-            val_paths=val_paths,
+        fields = Fields(
+            text_key=text_key,
+            prompt_template=prompt_template,
+            answer_template=answer_template,
+            label_words={label_key(value): word for value, word in (label_words or {}).items()} or None,
+            chat_template=chat_template and str(chat_template),
+            end_token=end_token,
+            pairs=pairs,
+            score_end=score_end,
+            as_chat=as_chat,
+            ignore_keys=tuple(ignore_keys or ()),
+            reading=reading,
+        )
+        self.settings = DataSettings(
+            paths=_path_list(path),
+            val_paths=_validation_sets(val_path),
             mix=mix,
             format=(format or "auto").lower(),
             encoding=encoding,
-            fields=Fields(
-                text_key,
-                prompt_template,
-                answer_template,
-                words,
-                chat_template=chat_template and str(chat_template),
-                end_token=end_token,
-                pairs=pairs,
-                score_end=score_end,
-                as_chat=as_chat,
-                reading=reading,
-                ignore_keys=tuple(ignore_keys or ()),
-            ),
+            fields=fields,
             tokenizer=None if tokenizer is None else str(tokenizer),
             vocab_size=vocab_size,
-            ctx_len=Settings.ctx_len if ctx_len == "auto" else ctx_len,
-            ctx_rule="auto" if ctx_len == "auto" else "fixed",
-            overlong=overlong,
             holdout=holdout,
             holdout_seed=seed if holdout_seed is None else holdout_seed,
             val_fraction=val_fraction,
             val_tokens=val_tokens,
             test_fraction=test_fraction,
-            pack=pack != "auto" and bool(pack),
+            ctx_len=ctx_len,
+            overlong=overlong,
+            pack="auto" if pack == "auto" else bool(pack),
             magic_prime=magic_prime,
         )
-        self.micro_bsz, self.epoch_steps, self.workers = micro_bsz, epoch_steps, workers
-        self._automatic = [name for name in ("ctx_len", "pack") if arguments[name] == "auto"]
-        self._packing_is_open = pack == "auto"
-        self.seed, self.rows_per_sample = seed, self.settings.rows_per_sample
-        self._position = Position()
+        self.micro_bsz, self.epoch_steps, self.workers, self.seed = micro_bsz, epoch_steps, workers, seed
+        self.rows_per_sample = self.settings.rows_per_sample
         self._corpus: Corpus | None = None
+        self._splits: Splits | None = None
+        self._row_format: RowFormat | None = None  # The decision, once it is made. Until then `_splits` is provisional.
+        self._cursor = SampleCursor()
         self._may_branch = self._branched = False
-        self._cycle = 0
+        self._overfit_batches = 0
+
+    @classmethod
+    def for_command(
+        cls,
+        arguments: Mapping[str, Any],
+        *,
+        weights: WeightsVocabulary | None = None,
+        added_tokens: Sequence[str] = (),
+        limit: LengthLimit | None = None,
+        score_all: bool = False,
+        score_documents: bool = False,
+        hold_every_example: bool = False,
+    ) -> "TokenData":
+        """`TokenData(**arguments)`, with the further `DataSettings` that a command works out and no user gives."""
+        data = cls(**arguments)
+        data.settings = replace(
+            data.settings,
+            weights=weights,
+            added_tokens=tuple(added_tokens),
+            limit=limit,
+            score_all=score_all,
+            score_documents=score_documents,
+            hold_every_example=hold_every_example,
+        )
+        return data
 
     @property
     def hparams_initial(self) -> MutableMapping[str, Any]:  # type: ignore[override]
         """What loggers get. Lightning merges it with the module's, which has a vocab_size and a ctx_len of its own."""
         return {"data": dict(super().hparams_initial)}
 
-    def adopt(self, tokenizer_record: dict[str, Any] | None, vocab_size: int) -> None:
-        """Read text as the weights that the run starts from do. If they name no tokenizer, the settings must."""
-        self._change(pretrained=Pretrained(tokenizer_record, vocab_size))
+    # SHIMS BEGIN
+    _stored: Mapping[str, Any] = {}  # SHIM
 
-    def add_tokens(self, tokens: Sequence[str]) -> None:
-        """Give the tokenizer these strings as tokens of their own."""
+    def _change(self, **settings: Any) -> None:  # SHIM
+        self.settings, self._corpus, self._splits = replace(self.settings, **settings), None, None
+
+    def adopt(self, tokenizer_record: dict[str, Any] | None, vocab_size: int) -> None:  # SHIM: use for_command
+        self._change(weights=WeightsVocabulary(tokenizer_record, vocab_size))
+
+    def add_tokens(self, tokens: Sequence[str]) -> None:  # SHIM: use for_command
         self._change(added_tokens=tuple(tokens))
 
-    def score_all(self) -> None:
-        """Make all of `path` the validation and test split."""
+    def score_all(self) -> None:  # SHIM: use for_command
         self._change(score_all=True)
 
-    def score_documents(self) -> None:
-        """Score a whole document a row, however long, in place of windows."""
+    def score_documents(self) -> None:  # SHIM: use for_command
         self._change(score_documents=True)
 
-    def branch(self) -> None:
-        """Let a checkpoint of other data load. This data then starts at its first sample."""
-        self._may_branch = True
+    def hold_every_example(self) -> None:  # SHIM: use for_command
+        self._change(hold_every_example=True)
 
-    def _change(self, **settings: Any) -> None:
-        self.settings, self._corpus = replace(self.settings, **settings), None
+    def limit_context(self, tokens: int | None, reason: str) -> None:  # SHIM: use choose_row_format
+        if tokens and tokens < (self.settings.max_ctx_len or math.inf) and "ctx_len" not in self._stored:
+            self._change(limit=LengthLimit(tokens, reason))
+            self._row_format = None
 
-    def _rearrange(self, **settings: Any) -> None:
-        """Change settings that concern the rows alone. Data that is open stays open."""
-        self.settings = replace(self.settings, **settings)
-        if self._corpus:
-            self._corpus.arrange(self.settings)
+    def limit_context_to(self, model: Any) -> None:  # SHIM: use for_command
+        self.limit_context(*(model_limit(model) or (None, "")))
 
-    def limit_context(self, tokens: int | None, reason: str) -> None:
-        """Let `ctx_len: auto` choose no more than this. `reason` ends a message, as in "the model's limit"."""
-        if tokens and tokens < (self.settings.max_ctx_len or math.inf):
-            self._rearrange(max_ctx_len=tokens, limited_by=reason)
+    def keep(self, chosen: Mapping[str, Any]) -> None:  # SHIM: use choose_row_format
+        self._stored = chosen
+        self.set_row_format(choose_row_format(self.corpus, stored=chosen))
 
-    def limit_context_to(self, model: Any) -> None:
-        """Keep `ctx_len: auto` within the positions that one of our models has, or was trained for."""
-        network = getattr(model, "network", None)
-        positions = getattr(network, "max_positions", None) or getattr(network, "n_positions", None)
-        self.limit_context(positions, "the model's limit")
+    def choose_packing(self, model: Any, samples: int, device_type: str) -> None:  # SHIM: use choose_row_format
+        step = TrainingStep(model, self.micro_bsz, samples, device_type)
+        self.set_row_format(choose_row_format(self.corpus, stored=self._stored, step=step))
 
-    def hold_every_example(self) -> None:
-        """Lengthen the context, within the model's limit, until no example is too long for it."""
-        self._rearrange(ctx_rule="grow")
-
-    def choose_packing(self, model: Any, samples_per_step: int, device_type: str) -> None:
-        """Settle `pack: auto`, once. A model with a loss of its own may not keep the examples of a row apart."""
-        is_open, self._packing_is_open = self._packing_is_open, False
-        separates = getattr(getattr(model, "network", None), "separates_documents", False)
-        if not (is_open and separates and model.reports_likelihood):
-            return
-
-        def token_cost(row_length: int) -> float:
-            # A CPU attends to each example apart. Elsewhere the masked scores of a row are computed too.
-            return 1 if device_type == "cpu" else model.flops_per_token(row_length)
-
-        if row_length := choose_row_length(self.open(), self.micro_bsz, samples_per_step, token_cost):
-            self._rearrange(pack=True, ctx_len=row_length, ctx_rule="fixed")
-
-    def choose_passes(self, samples_per_step: int) -> float:
-        """A length for a fine-tune on this data, in passes."""
+    def choose_passes(self, samples_per_step: int) -> float:  # SHIM: use auto.choose_passes
         return choose_passes(self.open(), samples_per_step)
 
     @property
-    def chosen(self) -> dict[str, Any]:
-        """The value of each setting that was given as `auto`."""
-        values = {"ctx_len": self.ctx_len, "pack": self.settings.pack}
-        return {name: values[name] for name in self._automatic}
+    def chosen(self) -> dict[str, Any]:  # SHIM: use auto_values
+        return self.auto_values
 
-    def keep(self, chosen: Mapping[str, Any]) -> None:
-        """Take what a run chose for `auto` when it began, on whatever machine."""
-        kept = {name: chosen[name] for name in self._automatic if name in chosen}
-        if "pack" in kept:
-            self._packing_is_open = False
-        if "ctx_len" in kept:
-            kept["ctx_rule"] = "fixed"
-        if kept:
-            self._rearrange(**kept)
+    # SHIMS END
+    # Opening.
 
-    def open(self) -> Corpus:
-        """Find, check and if need be tokenize the data. Of several processes, one does the work."""
+    @property
+    def corpus(self) -> Corpus:
+        """The data, which is found, tokenized and split on first use. Of several processes, one does the work."""
         if self._corpus is None:
             require_positive(**{"data.micro_bsz": self.micro_bsz, "data.epoch_steps": self.epoch_steps})
             if self.workers < 0:
@@ -250,67 +251,177 @@ class TokenData(SafeLoading, LightningDataModule):
             self._corpus = Corpus(self.settings)
         return self._corpus
 
+    def open(self) -> Splits:
+        """The rows of each split. Until the row format is decided, `auto` goes by the data alone."""
+        return self._splits or self._lay_out(self._row_format or choose_row_format(self.corpus))
+
+    def set_row_format(self, row_format: RowFormat) -> None:
+        """Take this sequence length and packing, from `choose_row_format`. `setup` then chooses nothing."""
+        self._row_format = row_format
+        self._lay_out(row_format)
+
+    def _lay_out(self, row_format: RowFormat) -> Splits:
+        if self._splits is None or self._splits.row_format != row_format:
+            self._splits = Splits(self.corpus, row_format)
+            if self._splits.truncated:
+                warnings.warn(self._splits.truncated_note, stacklevel=2)
+        return self._splits
+
+    # Lightning's hooks.
+
     def prepare_data(self) -> None:
-        self.open()
+        _ = self.corpus
 
     def setup(self, stage: str | None = None) -> None:
-        if self.trainer and self.settings.ctx_rule == "auto":
-            self.limit_context_to(self.trainer.lightning_module)
-        if self.trainer and stage == "fit":
-            layout = self.trainer.distributed_sampler_kwargs or {"num_replicas": 1}
-            samples = self.micro_bsz * self.trainer.accumulate_grad_batches * layout["num_replicas"]
-            self.choose_packing(self.trainer.lightning_module, samples, self.trainer.strategy.root_device.type)
-        if note := self.open().dropped_note:
-            warnings.warn(f"{note}.", stacklevel=2)
-        sets = self.open().val
-        if not (self.trainer and stage == "fit"):
-            return
         trainer = self.trainer
-        self._keep_updates_whole(trainer)
-        if not sets:  # Lightning warns of a missing or empty loader, unless validation is turned off.
-            trainer.limit_val_batches = 0
-        elif not (trainer.fast_dev_run or self._cycle):  # type: ignore[attr-defined]
-            count = _batches(trainer.limit_val_batches, len(self.val_dataloader()))
-            if 0 < count < len(sets):
-                warnings.warn(f"trainer.limit_val_batches reaches only {count} of {len(sets)} sets.", stacklevel=2)
+        if trainer and self.settings.auto_names and self._row_format is None:
+            self._resolve_auto(trainer, training=stage == "fit")
+        splits = self.open()
+        if splits.dropped:
+            warnings.warn(f"{splits.dropped_note}.", stacklevel=2)
+        if trainer and stage == "fit":
+            self._keep_updates_whole(trainer)
+            self._check_validation(trainer, len(splits.val))
+
+    def _resolve_auto(self, trainer: Trainer, training: bool) -> None:
+        """In a Trainer of the user's own, choose for its model. Only training makes the choice final."""
+        model = trainer.lightning_module
+        if not training:
+            self._lay_out(choose_row_format(self.corpus, limit=model_limit(model)))
+            return
+        _, ranks = data_parallel_rank(trainer)
+        samples_per_step = self.micro_bsz * trainer.accumulate_grad_batches * ranks
+        step = TrainingStep(model, self.micro_bsz, samples_per_step, trainer.strategy.root_device.type)
+        self.set_row_format(choose_row_format(self.corpus, limit=model_limit(model), step=step))
 
     def _keep_updates_whole(self, trainer: Trainer) -> None:
         """Lightning's limits count micro-batches, and it makes a smaller update of what is left at an epoch's end."""
         accumulation = trainer.accumulate_grad_batches
         length = self.epoch_steps * accumulation
-        self._cycle = _batches(trainer.overfit_batches, length)  # type: ignore[attr-defined]
-        count = _batches(trainer.limit_train_batches, length)
-        whole = -(-count // accumulation) * accumulation
+        self._overfit_batches = _limited(length, trainer.overfit_batches)  # type: ignore[attr-defined]
+        count = _limited(length, trainer.limit_train_batches)
+        whole = math.ceil(count / accumulation) * accumulation
         if count == whole or trainer.fast_dev_run:  # type: ignore[attr-defined]
             return
-        if not self._cycle:
+        if not self._overfit_batches:
             raise UserError(
                 f"trainer.limit_train_batches gives {count} batches, and an update accumulates {accumulation}. "
                 f"Use a multiple of that, such as {whole}, or shorten data.epoch_steps."
             )
         trainer.limit_train_batches = whole
 
+    def _check_validation(self, trainer: Trainer, sets: int) -> None:
+        if not sets:  # Lightning warns of a missing or empty loader, unless validation is turned off.
+            trainer.limit_val_batches = 0
+        elif not (trainer.fast_dev_run or self._overfit_batches):  # type: ignore[attr-defined]
+            count = _limited(len(self.val_dataloader()), trainer.limit_val_batches)
+            if 0 < count < sets:
+                warnings.warn(f"trainer.limit_val_batches reaches only {count} of {sets} sets.", stacklevel=2)
+
+    def train_dataloader(self) -> TrainLoader:
+        sampler = Sampler(self.open(), self.seed)
+        return TrainLoader(
+            sampler, self.trainer, self._cursor, self.micro_bsz, self.epoch_steps, self.workers, self._overfit_batches
+        )
+
+    def val_dataloader(self) -> Any:
+        return self._evaluation_loader("val")
+
+    def test_dataloader(self) -> Any:
+        return self._evaluation_loader("test")
+
+    def _evaluation_loader(self, split: str) -> Any:
+        if not self.open()[split]:
+            return []  # No loaders, so Lightning skips the loop.
+        rank, ranks = data_parallel_rank(self.trainer)
+        return EvaluationLoader(self.open(), split, self.micro_bsz, rank, ranks)
+
+    # Checkpoints.
+
+    def branch(self) -> None:
+        """Let a checkpoint of other data load. This data then starts at its first sample."""
+        self._may_branch = True
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            **self._cursor.state_dict(),
+            "fingerprint": self.fingerprint,
+            "date": self.tokenizer.date if self.tokenizer else None,
+            "branched": self._branched,
+            **rules_of(self.settings),
+            "auto": self.auto_values | {"data": self.open().unpacked_fingerprint},
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._take_rules_and_row_format(state_dict)
+        if state_dict.get("fingerprint", self.fingerprint) == self.fingerprint:
+            if self.tokenizer and state_dict.get("date", self.tokenizer.date) != self.tokenizer.date:
+                self.settings = replace(self.settings, date=state_dict["date"])
+                self._corpus = self._splits = None
+            self._branched = state_dict.get("branched", False)
+            self._cursor.load_state_dict(state_dict)
+        elif self._may_branch:
+            self._branched = True
+            self._cursor.restart()
+        elif self.trainer is None or self.trainer.state.fn == "fit":  # A checkpoint may be scored on any data.
+            remedy = "To start a new run from its weights, use --weights, or `lm_modules.load` in Python."
+            if "reading" not in state_dict:
+                remedy = changed_reading_note(self.open()) or remedy
+            raise UserError(
+                "The checkpoint was trained on other data: the content, the tokenizer, the split or data.pack differs. "
+                + remedy
+            )
+
+    def _take_rules_and_row_format(self, state: dict[str, Any]) -> None:
+        """If this is the checkpoint's data, a run keeps the defaults and the `auto` values that it began with."""
+        if not self._may_branch:
+            reopened = reopen_as_saved(self.settings, self._row_format, state)
+            if reopened:
+                self.settings, self._corpus, self._splits = reopened.settings, reopened.corpus, reopened
+        stored = state.get("auto", {})
+        if self.settings.auto_names and stored.get("data") == self.open().unpacked_fingerprint:
+            values = self.auto_values | stored
+            self.set_row_format(choose_row_format(self.corpus, limit=self.row_format.limit, stored=values))
+
+    # What the model, the callbacks and the commands ask of the data.
+
+    @property
+    def row_format(self) -> RowFormat:
+        return self.open().row_format
+
+    @property
+    def auto_values(self) -> dict[str, Any]:
+        """The value of each setting that was given as `auto`."""
+        return {name: getattr(self.row_format, name) for name in self.settings.auto_names}
+
     @property
     def ctx_len(self) -> int:
-        """The most tokens in a sample, also where `auto` has chosen that."""
+        """The sequence length, also where it is chosen."""
         settings = self.settings
-        if settings.ctx_rule == "fixed":
+        if settings.ctx_len != "auto" and not settings.hold_every_example:
             return settings.ctx_len
-        if not settings.paths:  # A dry run.
-            return min(settings.ctx_len, settings.max_ctx_len or settings.ctx_len)
-        return self.open().settings.ctx_len
+        if settings.paths:
+            return self.row_format.ctx_len
+        if settings.limit:  # A dry run may have no data.
+            return min(DEFAULT_CTX_LEN, settings.limit.tokens)
+        return DEFAULT_CTX_LEN
 
     @property
     def vocab_size(self) -> int:
-        return self.open().vocab_size
+        return self.corpus.vocab_size
 
     @property
     def tokenizer(self) -> Tokenizer | None:
-        return self.open().tokenizer
+        return self.corpus.tokenizer
 
     @property
     def tokenizer_record(self) -> dict[str, Any] | None:
         return self.tokenizer.record() if self.tokenizer else None
+
+    @property
+    def tokenizer_note(self) -> str:
+        """What to tell the user if the tokenizer is a guess, and otherwise empty."""
+        return self.corpus.contents.tokenizer_note
 
     @property
     def train_tokens(self) -> int:
@@ -331,92 +442,69 @@ class TokenData(SafeLoading, LightningDataModule):
         """Whether every example has an answer, and none is a plain document."""
         return self.open().has_answers
 
-    def token_counts(self) -> tuple[np.ndarray, np.ndarray]:
-        """How often each id is a scored target, and how often an input, in the training split or a sample of it."""
-        return self.open().token_counts()
-
     @property
     def fingerprint(self) -> str:
         """Changes with the content, the tokenizer, the split and the packing, and with nothing else."""
         return self.open().fingerprint
 
+    def token_counts(self) -> tuple[np.ndarray, np.ndarray]:
+        """How often each id is a scored target, and how often an input, in the training split or a sample of it."""
+        return self.open().token_counts()
+
     def describe(self) -> str:
+        """The data's lines in the start-up summary."""
         return self.open().describe()
 
     def derived_metrics(self, row: Mapping[str, float]) -> dict[str, float]:
         """From `tokens`, the passes over the corpus. From each loss, the bits per byte and per character."""
         derived = {}
         if "tokens" in row and self.samples_per_pass:
-            # After a branch, the run's tokens include those of other data.
-            samples = self._position.sample or 0 if self._branched else row["tokens"] / self.tokens_per_sample
+            samples = row["tokens"] / self.tokens_per_sample
+            if self._branched:  # The run's tokens then include those of other data.
+                samples = self._cursor.sample or 0
             derived["passes"] = samples / self.samples_per_pass
         for key, loss in row.items():
-            if match := re.fullmatch(r"((train|val|test)/(?:(.+)/)?)loss", key):
-                for unit, size in zip(("bpb", "bpc"), self.open().text_per_target(match[2], match[3]), strict=True):
-                    if size:
-                        derived[match[1] + unit] = loss / math.log(2) / size
+            match = _LOSS_KEY.fullmatch(key)
+            if not match:
+                continue
+            sizes = self.open().text_per_target(match["split"], match["set"])
+            for unit, size in zip(("bpb", "bpc"), sizes, strict=True):
+                if size:
+                    derived[match["prefix"] + unit] = loss / math.log(2) / size
         return derived
 
-    def train_dataloader(self) -> TrainLoader:
-        sampler = Sampler(self.open().train, self.open().weights, self.seed, self.open().settings)
-        sizes = self.micro_bsz, self.epoch_steps, self.workers, self._cycle
-        return TrainLoader(sampler, self.trainer, self._position, *sizes)
 
-    def val_dataloader(self) -> Any:
-        return self._evaluation_loader("val")
-
-    def test_dataloader(self) -> Any:
-        return self._evaluation_loader("test")
-
-    def _evaluation_loader(self, split: str) -> Any:
-        if not (sets := self.open().split(split)):
-            return []  # No loaders, so Lightning skips the loop.
-        layout = (self.trainer and self.trainer.distributed_sampler_kwargs) or {"num_replicas": 1, "rank": 0}
-        return EvaluationLoader(sets, self.open().settings, self.micro_bsz, layout["num_replicas"], layout["rank"])
-
-    def state_dict(self) -> dict[str, Any]:
-        date = self.tokenizer and self.tokenizer.date
-        known = {"fingerprint": self.fingerprint, "date": date, "branched": self._branched}
-        auto = self.chosen | {"data": self.open().unpacked_fingerprint}
-        return self._position.state_dict() | known | rules_of(self.settings) | {"auto": auto}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if not self._may_branch and (reopened := reopen_as_saved(self.settings, state_dict)):
-            self.settings, self._corpus = reopened
-        if state_dict.get("auto", {}).get("data") == self.open().unpacked_fingerprint:
-            self.keep(state_dict["auto"])
-        if state_dict.get("fingerprint", self.fingerprint) == self.fingerprint:
-            if self.tokenizer and state_dict.get("date", self.tokenizer.date) != self.tokenizer.date:
-                self._change(date=state_dict["date"])
-            self._branched = state_dict.get("branched", False)
-            self._position.load_state_dict(state_dict)
-        elif self._may_branch:
-            self._position.sample, self._position.fixed, self._branched = 0, True, True
-        elif self.trainer is None or self.trainer.state.fn == "fit":  # A checkpoint may be scored on any data.
-            note = changed_reading_note(self.open()) if "reading" not in state_dict else ""
-            raise UserError(
-                "The checkpoint was trained on other data: the content, the tokenizer, the split or data.pack differs. "
-                + (note or "To start a new run from its weights, use --weights, or `lm_modules.load` in Python.")
-            )
+def _limited(batches: int, limit: float) -> int:
+    """What one of Lightning's limits, a count or a fraction, leaves of a loader's batches."""
+    if isinstance(limit, int):
+        return min(limit, batches)
+    return int(limit * batches)
 
 
-def _batches(limit: float, length: int) -> int:
-    """What one of Lightning's limits, a count or a fraction, leaves of a loader."""
-    return min(limit, length) if isinstance(limit, int) else int(limit * length)
-
-
-def _names(paths: str | Path | list[str | Path] | None) -> list[str]:
+def _path_list(paths: str | Path | list[str | Path] | None) -> list[str]:
     if not paths:
         return []
-    return [str(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
+    if isinstance(paths, str | os.PathLike):
+        return [str(paths)]
+    return [str(path) for path in paths]
+
+
+def _validation_sets(val_path: Any) -> dict[str | None, list[str]]:
+    if not val_path:
+        return {}
+    if isinstance(val_path, Mapping):
+        return {str(name): _path_list(paths) for name, paths in val_path.items()}
+    return {None: _path_list(val_path)}
 
 
 def _plain(value: Any) -> Any:
-    """A setting as a checkpoint that loads no code can hold it, without any key in a URL."""
+    """A setting as plain data, which a checkpoint can hold without code, and with no secret in a URL."""
     if isinstance(value, Mapping):
         return {label_key(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     if isinstance(value, np.generic | np.ndarray):
         return value.tolist()
-    return value if value is None or isinstance(value, int | float) else short_url(str(value))
+    if value is None or isinstance(value, int | float):
+        return value
+    return short_url(str(value))

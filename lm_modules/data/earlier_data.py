@@ -1,45 +1,50 @@
-"""Resume a checkpoint whose data was read, split or cut by other rules than today's defaults."""
+"""Resume a checkpoint whose data was read, split or truncated by other rules than today's defaults."""
 
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from ..errors import UserError
-from .batches.contents import Settings
+from .batches.auto import choose_row_format
 from .batches.corpus import Corpus
+from .batches.settings import DataSettings, RowFormat
+from .batches.splits import Splits
 
-# How data was read, split and cut up to version 0.2. A run that began then goes on in that way.
+# The defaults up to version 0.2, whose checkpoints do not record them. A run that began then keeps them.
 EARLIER_DATA_DEFAULTS = {"reading": 1, "holdout": "end", "overlong": "truncate"}
 
 
-def rules_of(settings: Settings) -> dict[str, Any]:
+def rules_of(settings: DataSettings) -> dict[str, Any]:
     """The data settings whose defaults have changed between releases. A checkpoint records them."""
     return {"reading": settings.fields.reading, "holdout": settings.holdout, "overlong": settings.overlong}
 
 
-def reopen_as_saved(settings: Settings, state_dict: dict[str, Any]) -> tuple[Settings, Corpus] | None:
-    """The settings and corpus that result where the checkpoint's rules replace those left at their defaults.
+def reopen_as_saved(settings: DataSettings, row_format: RowFormat | None, state: dict[str, Any]) -> Splits | None:
+    """The data under the rules in a checkpoint's `state`, in place of those that are left at their defaults.
 
-    None if that changes nothing, or does not give the data that the checkpoint was trained on.
+    None if that changes no rule, or does not give the data that the checkpoint was trained on.
     """
-    ours, defaults = rules_of(settings), rules_of(Settings([]))
-    theirs = {name: state_dict.get(name, value) for name, value in EARLIER_DATA_DEFAULTS.items()}
-    rules = {name: theirs[name] if ours[name] == defaults[name] else ours[name] for name in ours}
-    if rules == ours or "fingerprint" not in state_dict:
+    rules, defaults = rules_of(settings), rules_of(DataSettings([]))
+    for name, earlier_default in EARLIER_DATA_DEFAULTS.items():
+        if rules[name] == defaults[name]:
+            rules[name] = state.get(name, earlier_default)
+    if rules == rules_of(settings) or "fingerprint" not in state:
         return None
-    fields = replace(settings.fields, reading=rules.pop("reading"))
-    settings = replace(settings, fields=fields, **rules)
-    with suppress(UserError):
-        corpus = Corpus(settings)
-        if corpus.fingerprint == state_dict["fingerprint"]:
-            return settings, corpus
-    return None
+    fields = replace(settings.fields, reading=rules["reading"])
+    try:
+        corpus = Corpus(replace(settings, fields=fields, holdout=rules["holdout"], overlong=rules["overlong"]))
+        splits = Splits(corpus, row_format or choose_row_format(corpus))
+    except UserError:  # Data that those rules cannot read is not the checkpoint's.
+        return None
+    return splits if splits.fingerprint == state["fingerprint"] else None
 
 
-def changed_reading_note(corpus: Corpus) -> str:
-    """Why a run that an earlier release began on these files may meet other tokens now. Empty if it cannot."""
+def changed_reading_note(splits: Splits) -> str:
+    """Why a run that version 0.1 began on these files may meet other tokens now. Empty if it cannot."""
+    corpus = splits.corpus
     formats = {source.format for source in corpus.contents.sources}
-    if not (formats - {"text"} or (formats and corpus.tokenizer and corpus.tokenizer.start_ids)):
+    has_records = bool(formats - {"text"})
+    adds_bos = bool(formats and corpus.tokenizer and corpus.tokenizer.start_ids)
+    if not (has_records or adds_bos):
         return ""
     return (
         "If the files are unchanged, the cause is that this release reads such files more exactly than the one "

@@ -1,109 +1,231 @@
-"""The training loader, which divides the numbered samples among ranks and micro-batches."""
+"""Draw rows and make batches of them.
 
+Sample n is a pure function of the seed and n. So ranks, micro-batches and workers only divide the same samples among
+themselves, and one integer resumes a run.
+"""
+
+import hashlib
+import math
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 
-from ...batch import Batch
+from ...batch import IGNORE, Batch
+from .rows import Row, Rows
+from .splits import Splits
 
-_BURST = 1 << 14  # Tokens.
+_UINT64 = (1 << 64) - 1
+_PAD_TO = 8  # Short batches are padded to a multiple of this, which suits matrix units.
+_BURST_TOKENS = 1 << 14
+_MASKED_ROW = Row(np.array([0]), np.array([IGNORE]))
 
 
-class Position:
+def data_parallel_rank(trainer: Any) -> tuple[int, int]:
+    """This process's number among those that read different samples, and how many those are."""
+    layout = trainer.distributed_sampler_kwargs if trainer else None
+    if not layout:
+        return 0, 1
+    return layout["rank"], layout["num_replicas"]
+
+
+def permute(index: int, size: int, key: str) -> int:
+    """Element `index` of the permutation of range(size) that `key` selects, with no table.
+
+    A Feistel network permutes the next power of 4. Applying it until the result is in range permutes the range.
+    """
+    bits = max(2, ((size - 1).bit_length() + 1) // 2)
+    round_keys = _round_keys(key)
+    while True:
+        left, right = divmod(index, 1 << bits)
+        for round_key in round_keys:
+            mixed = ((right + round_key) * 0x9E3779B97F4A7C15) & _UINT64
+            mixed = ((mixed ^ (mixed >> 32)) * 0xBF58476D1CE4E5B9) & _UINT64
+            left, right = right, left ^ (mixed >> (64 - bits))
+        index = (left << bits) | right
+        if index < size:
+            return index
+
+
+@lru_cache(maxsize=64)
+def _round_keys(key: str) -> list[int]:
+    return np.frombuffer(hashlib.sha256(key.encode()).digest(), "<u8").tolist()
+
+
+class Sampler:
+    """An endless order over the training split. Each pass over a corpus visits all its samples, in a new order."""
+
+    def __init__(self, splits: Splits, seed: int) -> None:
+        self.splits, self.seed = splits, seed
+        scale = math.lcm(*(share.denominator for share in splits.shares))
+        self._weights = [int(share * scale) for share in splits.shares]
+        self._rows_per_sample = splits.settings.rows_per_sample
+        self._sizes = [len(rows) // self._rows_per_sample for rows in splits.train]
+
+    def locate(self, sample: int) -> tuple[int, int]:
+        """The corpus of a sample, and its number there."""
+        prime = self.splits.settings.magic_prime
+        if prime:  # RWKV-LM's order. Cubing permutes the numbers below a prime of the form 3n + 2.
+            return 0, int(prime * (math.sqrt(5) - 1) / 2) * (sample + 1) ** 3 % prime
+        total = sum(self._weights)
+        for corpus, weight in enumerate(self._weights):
+            # This corpus takes its exact share of the samples, evenly spaced. The later ones divide the rest.
+            taken = sample * weight // total
+            if (sample + 1) * weight // total > taken:
+                passes, index = divmod(taken, self._sizes[corpus])
+                return corpus, permute(index, self._sizes[corpus], f"{self.seed} {corpus} {passes}")
+            sample, total = sample - taken, total - weight
+        raise AssertionError("the last corpus takes every sample that reaches it")
+
+    def __call__(self, first_sample: int, count: int) -> Batch:
+        rows = []
+        for sample in range(first_sample, first_sample + count):
+            corpus, number = self.locate(sample)
+            for side in range(self._rows_per_sample):
+                rows.append(self.splits.train[corpus][number * self._rows_per_sample + side])
+        return collate(rows, self.splits)
+
+
+def collate(rows: Sequence[Row], splits: Splits, source: str | None = None, min_width: int = 0) -> Batch:
+    """Pad rows at their end, where a causal model cannot see it.
+
+    The batch is built on the host, and so is its context: position ids, `cu_seqlens` and the scored places.
+    """
+    settings, row_format = splits.settings, splits.row_format
+    longest = max(min_width, max(len(row.inputs) for row in rows))
+    width = max(longest, min(row_format.ctx_len, math.ceil(longest / _PAD_TO) * _PAD_TO))
+    inputs = np.zeros((len(rows), width), np.int64)
+    targets = np.full((len(rows), width), IGNORE, np.int64)
+    for i, row in enumerate(rows):
+        inputs[i, : len(row.inputs)] = row.inputs
+        targets[i, : len(row.inputs)] = row.targets
+    positions = None
+    if row_format.pack and not settings.score_documents:
+        positions = _position_ids(rows, width)
+    return Batch(torch.from_numpy(inputs), torch.from_numpy(targets), positions, settings.fields.pairs, source)
+
+
+def _position_ids(rows: Sequence[Row], width: int) -> Tensor:
+    """[rows, width]: each token's position in its document. The padding counts as a document of its own."""
+    starts = np.zeros((len(rows), width + 1), np.int64)
+    for i, row in enumerate(rows):
+        starts[i, len(row.inputs)] = len(row.inputs)
+        if row.starts is not None:
+            starts[i, row.starts] = row.starts
+    return torch.from_numpy(np.arange(width) - np.maximum.accumulate(starts[:, :width], 1))
+
+
+class SampleCursor:
     """The number of the next sample, over all ranks. It is None until training starts or a checkpoint sets it."""
 
     def __init__(self) -> None:
         self.sample: int | None = None
-        self.fixed = False  # Until the next batch. Lightning restores the loader's position after the DataModule's.
+        self._ignores_checkpoint = False
+
+    def move_to(self, sample: int) -> None:
+        self.sample, self._ignores_checkpoint = sample, False
+
+    def restart(self) -> None:
+        """Go to sample 0, and stay there when Lightning restores the loader, which it does after the DataModule."""
+        self.sample, self._ignores_checkpoint = 0, True
 
     def state_dict(self) -> dict[str, int]:
         return {} if self.sample is None else {"sample": int(self.sample)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if not self.fixed:
+        if not self._ignores_checkpoint:
             self.sample = state.get("sample")
 
 
 class TrainLoader:
-    """One epoch of micro-batches at each iteration, from wherever `position` stands.
+    """Each iteration is one epoch of this rank's micro-batches, from wherever `cursor` stands.
 
     Args:
-        read: A pure function from a first sample and a count to a batch.
+        read: A pure function from a first sample and a count to a batch, such as a `Sampler`.
         trainer: The source of the rank and the accumulation. None means one process without accumulation.
-        position: Moves on as batches are handed out, however far the reading is ahead.
+        cursor: Moves on as batches are handed out, however far the reading is ahead.
         micro_bsz: The samples in one rank's micro-batch.
         epoch_steps: The updates in an epoch.
         workers: The threads that read ahead. Worker processes would die of the signal that asks a run to save.
-        cycle: If not 0, the first so many batches come again and again.
+        overfit_batches: If not 0, the first so many batches come again and again.
     """
 
     def __init__(
         self,
         read: Callable[[int, int], Batch],
         trainer: Any,
-        position: Position,
+        cursor: SampleCursor,
         micro_bsz: int,
         epoch_steps: int,
         workers: int = 0,
-        cycle: int = 0,
+        overfit_batches: int = 0,
     ) -> None:
-        self.read, self.trainer, self.position = read, trainer, position
+        self.read, self.trainer, self.cursor = read, trainer, cursor
         self.micro_bsz, self.epoch_steps, self.workers = micro_bsz, epoch_steps, workers
-        layout = (trainer.distributed_sampler_kwargs if trainer else None) or {"num_replicas": 1, "rank": 0}
-        self._stride = layout["num_replicas"] * micro_bsz
-        self._period = cycle * self._stride
-        self._offset = layout["rank"] * micro_bsz
-        self._pin = trainer is not None and trainer.strategy.root_device.type == "cuda"
+        rank, ranks = data_parallel_rank(trainer)
+        self._offset = rank * micro_bsz
+        self._stride = ranks * micro_bsz  # The samples in one micro-batch of all ranks.
+        self._period = overfit_batches * self._stride
+        self._pin_memory = trainer is not None and trainer.strategy.root_device.type == "cuda"
 
     def __len__(self) -> int:
-        return self.epoch_steps * (self.trainer.accumulate_grad_batches if self.trainer else 1)
+        accumulation = self.trainer.accumulate_grad_batches if self.trainer else 1
+        return self.epoch_steps * accumulation
 
     def __iter__(self) -> Iterator[Batch]:
-        # A generator runs from its first batch on, by which time Lightning has restored the position and the step.
+        # A generator runs from its first batch on, by which time Lightning has restored the cursor and the step.
         start = self._first_sample()
         samples = range(start, start + len(self) * self._stride, self._stride)
-        batches = self._read_ahead(samples) if self.workers else self._read_in_bursts(samples)
+        batches = self._read_in_threads(samples) if self.workers else self._read_in_bursts(samples)
         for sample, batch in zip(samples, batches, strict=True):
-            self.position.sample, self.position.fixed = sample + self._stride, False
+            self.cursor.move_to(sample + self._stride)
             yield batch
 
     def state_dict(self) -> dict[str, int]:
-        return self.position.state_dict()
+        return self.cursor.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.position.load_state_dict(state)
+        self.cursor.load_state_dict(state)
 
     def _first_sample(self) -> int:
-        # At step 0, a position can only be left over from another Trainer.
-        if self.trainer and (self.position.sample is None or self.trainer.global_step == 0):
+        # At step 0, a cursor that has moved can only be left over from another Trainer.
+        if self.trainer and (self.cursor.sample is None or self.trainer.global_step == 0):
             return self.trainer.global_step * self.trainer.accumulate_grad_batches * self._stride
-        return self.position.sample or 0
+        return self.cursor.sample or 0
 
-    def _read_share(self, sample: int) -> Batch:
-        batch = self.read((sample % self._period if self._period else sample) + self._offset, self.micro_bsz)
-        return batch.pin_memory() if self._pin else batch  # That lets the copy to the device overlap with its work.
+    def _read_own_batch(self, sample: int) -> Batch:
+        """This rank's part of the micro-batch that starts at `sample`."""
+        if self._period:
+            sample %= self._period
+        batch = self.read(sample + self._offset, self.micro_bsz)
+        if self._pin_memory:  # That lets the copy to the device overlap with its work.
+            return batch.pin_memory()
+        return batch
 
     def _read_in_bursts(self, samples: range) -> Iterator[Batch]:
-        """Small batches several at a time: a step evicts the reading code from the processor's caches."""
+        """Read small batches several at a time, since a step evicts the reading code from the processor's caches."""
         ready, tokens = [], 0
         for sample in samples:
-            ready.append(self._read_share(sample))
-            tokens += ready[-1][0].numel()
-            if tokens >= _BURST:
+            batch = self._read_own_batch(sample)
+            ready.append(batch)
+            tokens += batch[0].numel()
+            if tokens >= _BURST_TOKENS:
                 yield from ready
                 ready, tokens = [], 0
         yield from ready
 
-    def _read_ahead(self, samples: range) -> Iterator[Batch]:
+    def _read_in_threads(self, samples: range) -> Iterator[Batch]:
         ahead = 2 * self.workers
         pool = ThreadPoolExecutor(self.workers, thread_name_prefix="train-loader", initializer=self._use_own_device)
         try:
-            pending = deque(pool.submit(self._read_share, sample) for sample in samples[:ahead])
+            pending = deque(pool.submit(self._read_own_batch, sample) for sample in samples[:ahead])
             for sample in samples[ahead:]:
-                pending.append(pool.submit(self._read_share, sample))
+                pending.append(pool.submit(self._read_own_batch, sample))
                 yield pending.popleft().result()
             while pending:
                 yield pending.popleft().result()
@@ -111,5 +233,38 @@ class TrainLoader:
             pool.shutdown(wait=False, cancel_futures=True)
 
     def _use_own_device(self) -> None:
-        if self._pin:  # A new thread starts on GPU 0, where pinning would open a context for every rank.
+        if self._pin_memory:  # A new thread starts on GPU 0, where pinning would open a context for every rank.
             torch.cuda.set_device(self.trainer.strategy.root_device)
+
+
+class EvaluationLoader:
+    """Every row of the `val` or `test` split once, over all ranks. A rank that runs out gets fully masked rows.
+
+    The named sets take turns, a batch each, so that the first few batches reach them all.
+    """
+
+    def __init__(self, splits: Splits, split: str, micro_bsz: int, rank: int = 0, ranks: int = 1) -> None:
+        self.splits, self.sets = splits, splits[split]
+        self._batch_rows = micro_bsz * splits.settings.rows_per_sample
+        self._offset = rank * self._batch_rows
+        self._stride = ranks * self._batch_rows
+
+    def __len__(self) -> int:
+        return sum(math.ceil(len(rows) / self._stride) for rows in self.sets)
+
+    def __iter__(self) -> Iterator[Batch]:
+        for first in range(0, max(map(len, self.sets)), self._stride):
+            for rows in self.sets:
+                if first < len(rows):
+                    yield self._read_own_batch(rows, first)
+
+    def _read_own_batch(self, rows: Rows, first: int) -> Batch:
+        def read(start: int, count: int) -> list[Row]:
+            return [rows[index] for index in range(start, min(start + count, len(rows)))]
+
+        settings = self.splits.settings
+        own = read(first + self._offset, self._batch_rows) or [_MASKED_ROW] * settings.rows_per_sample
+        width = 0
+        if settings.score_documents:  # Sharded weights are gathered for each chunk of a row, so all need as many.
+            width = max(len(row.inputs) for row in read(first, self._stride))
+        return collate(own, self.splits, rows.name, width)

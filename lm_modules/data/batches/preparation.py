@@ -1,7 +1,8 @@
-"""Tokenize sources once, into the cache."""
+"""From files to tokens: recognise the files, get their tokenizer, and tokenize the text once, into the cache."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 from functools import partial
@@ -11,44 +12,294 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from ..examples.encoder import Block, Encoder
+from ...errors import UserError
+from ..examples.encoder import Block, Encoder, texts
 from ..examples.fields import Fields
 from ..files.cache import Entry, content_hash, digest
-from ..files.formats import Source
+from ..files.formats import Source, recognise
+from ..files.locate import Files, beside
 from ..files.stream import Borders, Guard, TokenFile
 from ..files.text import is_legacy
-from ..tokenizers.simple import ByteTokenizer
-from ..tokenizers.tokenizer import Tokenizer
+from ..tokenizers import Tokenizer, from_record, read_json
+from ..tokenizers.builtin import ByteTokenizer, CharTokenizer, code_points
+from ..tokenizers.choice import Candidate, CorpusVocabulary, choose_tokenizer, reads_any_bytes
+from ..tokenizers.huggingface import train_bpe
+from ..tokenizers.tables import read_meta
+from .holdout import held_out_counts, held_out_keys, holds_out_by_hash
+from .settings import DataSettings
 
-# Each array is a file. `scored` has a flag for each token. `ends` and `keys` have an item for each document or example,
-# and the last two for each example.
-_ARRAYS = {"ends": "<i8", "keys": "<u8", "scored": "?", "answers": "<i8", "joined": "?"}
-_FIRST_FIELDS = dict.fromkeys(("text_key", "prompt_template", "answer_template", "label_words"))
+META_SUFFIX = ".meta.json"  # What `prepare` writes beside binidx.
+META_VERSION = 1
+_SCAN_LIMIT = 10**9  # Bytes of token files that are scanned for their largest id.
+_LARGEST_ID = 1 << 24  # A scan that finds a higher id has met something other than tokens.
+
+# The files of a cache entry beside `tokens`, with their types. Entries that users have stored fix the names.
+_ARRAYS = {
+    "ends": "<i8",  # For each document or example, where it ends,
+    "keys": "<u8",  # and the hash of its record's content.
+    "scored": "?",  # The loss mask: a flag for each token of the examples.
+    "answers": "<i8",  # For each example, where its first answer starts,
+    "joined": "?",  # and whether it comes from the same record as the one before.
+}
 
 
-class Prepared:
-    """The tokens of some sources, which are documents or else examples with answers."""
+class Contents:
+    """What the files of a run hold, and their tokenizer.
+
+    Args:
+        corpora: The files of each corpus of a mix.
+        val_files: Those of `data.val_path`.
+        settings: The data's settings.
+
+    Attributes:
+        token_files: The files that hold token ids.
+        sources: The files, or members of archives, that have yet to be tokenized.
+        with_answers: Those of the sources that hold prompts and answers.
+        tokenizer: With the run's added tokens and chat format. None for token files that name none.
+        tokenizer_note: What to tell the user if the tokenizer is a guess.
+        unseen_by_bpe: For a BPE that was trained here, how much it did not see at the end of each corpus. The keys are
+            (the corpus's number, whether it is of answers). Answers count in records, and documents in bytes.
+    """
+
+    def __init__(self, corpora: Sequence[Files], val_files: Sequence[Path], settings: DataSettings) -> None:
+        self._corpora, self._settings = corpora, settings
+        self._stored_tokenizers: dict[str, Candidate] = {}  # By the digest of the record, since shards share one.
+        self._listed_size = 0
+        self._items: dict[Path, list[Source | TokenFile]] = {}
+        for files in corpora:
+            self._recognise(files.all)
+        self._recognise(val_files)
+        items = self._items_of(list(self._items))
+        self.token_files = [item for item in items if isinstance(item, TokenFile)]
+        self.sources = [item for item in items if isinstance(item, Source)]
+
+        fields = settings.fields
+        answered = [source for source in self.sources if fields.has_answers(source)]
+        self.with_answers = set(answered)
+        plain = [item.path for item in items if item not in self.with_answers]
+        if plain and fields.pairs:
+            raise UserError(f"data.pairs is set, but {plain[0]} holds plain documents.")
+        if plain and fields.answer_template and not answered:
+            raise UserError(f"data.answer_template is set, but {plain[0]} holds plain documents.")
+
+        self.unseen_by_bpe: dict[tuple[int, bool], int] = {}
+        choice = choose_tokenizer(settings.tokenizer, settings.weights, corpus=self._vocabulary())
+        self.vocab_size, self.tokenizer_note = choice.vocab_size, choice.note
+        self.tokenizer: Tokenizer | None = None
+        if choice.tokenizer:
+            self.tokenizer = fields.settle(choice.tokenizer, answered, settings.date)
+
+    def of_kind(self, paths: Sequence[Path], answers: bool) -> list[Any]:
+        """What these files hold of examples with answers, or else of documents and tokens."""
+        return [item for item in self._items_of(paths) if (item in self.with_answers) == answers]
+
+    def _items_of(self, paths: Sequence[Path]) -> list[Source | TokenFile]:
+        items = []
+        for path in paths:
+            items += self._items[path]
+        return items
+
+    def _recognise(self, paths: Sequence[Path]) -> None:
+        settings = self._settings
+        any_bytes = reads_any_bytes(settings.tokenizer, settings.weights)
+        for path in paths:
+            items = recognise(path, settings.format, settings.encoding, any_bytes, settings.fields.reading)
+            self._items[path] = [self._with_metadata(item) if isinstance(item, TokenFile) else item for item in items]
+
+    def _with_metadata(self, file: TokenFile) -> TokenFile:
+        """Read what `prepare` or nanoGPT left beside a token file, and note any tokenizer that it has."""
+        path = file.path.with_suffix(META_SUFFIX)
+        meta = read_json(path) if path.is_file() else {}
+        if "format_version" in meta and "tokenizer" in meta:
+            if meta["format_version"] != META_VERSION:
+                raise UserError(f"{path} was written by a newer lm-modules. Upgrade, or prepare the data again.")
+            if meta.get("tokens") != file.count:
+                raise UserError(f"{path} describes other tokens than {file.path.name}. Prepare it again, or delete it.")
+            self._note_tokenizer(meta["tokenizer"], f"the tokenizer of {file.path}")
+            return replace(file, scale=tuple(meta.get("scale", file.scale)))
+
+        pickled, is_binidx = beside(file.path, "meta.pkl"), beside(file.path, file.path.stem + ".idx")
+        if pickled and not is_binidx:
+            meta = read_meta(pickled)
+            self._listed_size = max(self._listed_size, meta.get("vocab_size", 0))
+            table = CharTokenizer.from_table(meta.get("itos"))
+            if table:
+                self._note_tokenizer(table.record(), str(pickled))
+        return file
+
+    def _note_tokenizer(self, record: dict[str, Any], origin: str) -> None:
+        key = digest(record)
+        if key not in self._stored_tokenizers:
+            self._stored_tokenizers[key] = Candidate(from_record(record), origin)
+
+    def _vocabulary(self) -> CorpusVocabulary:
+        settings = self._settings
+        return CorpusVocabulary(
+            stored=list(self._stored_tokenizers.values()),
+            has_text=bool(self.sources),
+            token_file=str(self.token_files[0].path) if self.token_files else None,
+            make_tokenizer=self._make_tokenizer,
+            scan_size=partial(_scan_vocab_size, self.token_files),
+            given_size=settings.vocab_size,
+            listed_size=self._listed_size,
+            added_tokens=settings.added_tokens,
+            sets_chat_format=bool(settings.fields.chat_template or settings.fields.end_token),
+        )
+
+    def _make_tokenizer(self, bpe_size: int | None) -> Tokenizer:
+        if bpe_size is None:
+            return _character_table(self.sources, self._settings.fields)
+        return self._cached_bpe(bpe_size)
+
+    def _cached_bpe(self, size: int) -> Tokenizer:
+        """A BPE that is trained on the training split only."""
+        settings = self._settings
+        parts = {}
+        for number, files in enumerate(self._corpora):
+            for answers in (False, True):
+                sources = self.of_kind(files.train, answers)
+                if sources:
+                    parts[number, answers] = sources
+
+        def build(_: Path) -> dict[str, Any]:
+            unseen = []
+
+            def all_texts() -> Iterator[str]:
+                for (number, answers), sources in parts.items():
+                    held_out, seen, total = _plan_bpe_training(sources, answers, self._corpora[number], settings)
+                    unseen.append(total - seen)
+                    yield from _bpe_training_texts(sources, answers, settings.fields, held_out, seen)
+
+            return {"record": train_bpe(all_texts(), size).record(), "unseen": unseen}
+
+        contents = [content_key(sources, settings.fields) for sources in parts.values()]
+        shares = [held_out_counts(settings, files, 10**9) for files in self._corpora]
+        key: list[Any] = [settings.tokenizer, list(parts), contents, shares]
+        if any(holds_out_by_hash(settings, sources) for sources in parts.values()):
+            key.append(settings.holdout_seed)
+        trained = Entry("tokenizers", digest(*key), build).summary
+        self.unseen_by_bpe = dict(zip(parts, trained["unseen"], strict=True))
+        return from_record(trained["record"])
+
+
+def _plan_bpe_training(
+    sources: Sequence[Source], answers: bool, files: Files, settings: DataSettings
+) -> tuple[set[int], int, int]:
+    """The keys of the records that will be held out, how much to train on, and the size of the whole.
+
+    Sizes are those of `_record_size`. Where the end of a corpus is held out, it is cut in tokens, which do not exist
+    yet. So that share of its text is left out here, and `Corpus` then holds out no more than that text.
+    """
+    keys, size = array("Q"), 0
+    for key, record in _record_texts(sources, settings.fields, "Measuring"):
+        keys.append(key)
+        size += _record_size(record, answers)
+    if holds_out_by_hash(settings, sources):
+        val, test = held_out_counts(settings, files, len(keys))
+        chosen = held_out_keys(np.asarray(keys), settings.holdout_seed, val, test, answers)
+        if chosen:
+            return set(np.concatenate(chosen).tolist()), size, size
+    return set(), size - sum(held_out_counts(settings, files, size)), size
+
+
+def _bpe_training_texts(
+    sources: Sequence[Source], answers: bool, fields: Fields, held_out: set[int], size_left: int
+) -> Iterator[str]:
+    for key, record in _record_texts(sources, fields, "Training the tokenizer"):
+        size = _record_size(record, answers)
+        if size > size_left:
+            if not answers:
+                yield _utf8("".join(record))[:size_left].decode(errors="ignore")
+            return
+        if key not in held_out:
+            yield from record
+        size_left -= size
+
+
+def _record_texts(sources: Sequence[Source], fields: Fields, title: str) -> Iterator[tuple[int, list[str]]]:
+    """The key and the texts of each record, or of each block of a text file, under a progress bar."""
+    with progress_bar(sources, title) as bar:
+        yield from texts(sources, fields, bar.update)
+
+
+def _record_size(record: list[str], answers: bool) -> int:
+    """1 for a record with answers, and the bytes of a document. The last text of a record only marks its end."""
+    has_text = any(record[:-1])
+    if answers:
+        return int(has_text)
+    if len(record) > 1 and not has_text:
+        return 0
+    return len(_utf8("".join(record)))
+
+
+def _utf8(text: str) -> bytes:
+    return text.encode(errors="ignore")  # Tokenizing refuses lone surrogates later, and knows their line.
+
+
+def _character_table(sources: Sequence[Source], fields: Fields) -> CharTokenizer:
+    """Every character of the sources, in code-point order, as RWKV-LM and nanoGPT number them."""
+
+    def build(_: Path) -> dict[str, Any]:
+        seen = np.zeros(0x110000, bool)
+        for _key, record in _record_texts(sources, fields, "Listing characters"):
+            seen[code_points("".join(record))] = True
+        seen[0xD800:0xE000] = False  # Surrogates.
+        return {"chars": "".join(map(chr, np.flatnonzero(seen)))}
+
+    chars = Entry("characters", content_key(sources, fields), build).summary["chars"]
+    if not chars:
+        raise UserError(f"{sources[0]} is empty: it holds no text.")
+    return CharTokenizer(chars)
+
+
+def _scan_vocab_size(files: Sequence[TokenFile]) -> int:
+    """The largest id in token files, plus one."""
+    size = sum(file.count * file.dtype.itemsize for file in files)
+    if size >= _SCAN_LIMIT:
+        raise UserError(
+            f"{files[0].path} names no tokenizer, and {size / 1e9:.1f} GB is too much to scan for the largest id. "
+            "Set data.tokenizer, or data.vocab_size (50304 for GPT-2, 65536 for World)."
+        )
+    largest, step = 0, 1 << 21
+    for file in files:
+        for start in range(0, file.count, step):
+            count, offset = min(step, file.count - start), file.offset + start * file.dtype.itemsize
+            tokens = np.fromfile(file.path, file.dtype, count, offset=offset)
+            file.check(tokens, start, _LARGEST_ID)
+            largest = max(largest, int(tokens.max()))
+    return largest + 1
+
+
+class CachedTokens:
+    """The cache entry with the tokens of some sources, which are all documents, or with `answers` all examples."""
 
     def __init__(self, sources: Sequence[Source], fields: Fields, tokenizer: Tokenizer, answers: bool) -> None:
-        # The 1 sets these entries apart from the first release's, which could give a text two start tokens.
-        key = digest(content_key(sources, fields), tokenizer.record(), *[1] * bool(tokenizer.start_ids))
-        self._entry = Entry("tokens", key, partial(_tokenize, sources, fields, tokenizer, answers))
-        self.summary = summary = self._entry.summary
-        tokens, borders = self.array("tokens"), Borders(self.array("ends"))
-        self.tokens = replace(tokens, scale=tuple(summary["scale"]), digest=summary["digest"], borders=borders)
+        key: list[Any] = [content_key(sources, fields), tokenizer.record()]
+        if tokenizer.start_ids:
+            key.append(1)  # Unlike the entries of version 0.1, which could give a text two BOS tokens.
+        self._entry = Entry("tokens", digest(*key), partial(_tokenize, sources, fields, tokenizer, answers))
+        self.summary = self._entry.summary
+        self.tokens = replace(
+            self.array("tokens"),
+            scale=tuple(self.summary["scale"]),
+            digest=self.summary["digest"],
+            borders=Borders(self.array("ends")),
+        )
 
     def array(self, name: str) -> TokenFile:
+        """`tokens`, or one of `_ARRAYS`."""
         path, dtype = self._entry.folder / name, np.dtype(_ARRAYS.get(name) or self.summary["dtype"])
         guard = Guard(self._entry, name) if self._entry.checksums(name).exists() else None
         return TokenFile(path, dtype, path.stat().st_size // dtype.itemsize, guard=guard)
 
 
 def content_key(sources: Sequence[Source], fields: Fields) -> str:
-    """A hash of the sources and of how they are read."""
+    """A hash of the sources and of how they are read. Users' caches and fingerprints depend on its exact value."""
     hashes = {path: content_hash(path) for path in {source.path for source in sources}}
     files = [(hashes[source.path], source.member, source.format, source.encoding) for source in sources]
     if all(source.format == "text" and not is_legacy(source.encoding) for source in sources):
-        return digest(files, _FIRST_FIELDS)  # As the first release made it, whose entries for these still hold.
+        # The key of version 0.1, whose entries for plain text still hold.
+        return digest(files, dict.fromkeys(("text_key", "prompt_template", "answer_template", "label_words")))
     settings = asdict(fields)
     reading, ignored = settings.pop("reading"), settings.pop("ignore_keys")
     return digest(files, settings, reading, *ignored)
@@ -57,45 +308,58 @@ def content_key(sources: Sequence[Source], fields: Fields) -> str:
 def _tokenize(
     sources: Sequence[Source], fields: Fields, tokenizer: Tokenizer, answers: bool, folder: Path
 ) -> dict[str, Any]:
-    dtype = np.dtype("u1" if tokenizer.vocab_size <= 1 << 8 else "<u2" if tokenizer.vocab_size <= 1 << 16 else "<i4")
-    with progress(sources, "Tokenizing") as bar:
+    with progress_bar(sources, "Tokenizing") as bar:
         encoder = Encoder(tokenizer, fields, bar.update)
         blocks = encoder.examples(sources) if answers else encoder.documents(sources, close_last=False)
-        return write_blocks(folder, blocks, dtype, encoder)
+        return write_blocks(folder, blocks, token_dtype(tokenizer.vocab_size), encoder)
+
+
+def token_dtype(vocab_size: int) -> np.dtype:
+    """The narrowest type that holds every id."""
+    if vocab_size <= 1 << 8:
+        return np.dtype("u1")
+    if vocab_size <= 1 << 16:
+        return np.dtype("<u2")
+    return np.dtype("<i4")
 
 
 def write_blocks(folder: Path, blocks: Iterable[Block], dtype: np.dtype, encoder: Encoder) -> dict[str, Any]:
-    """Write the arrays of `Prepared`, and return its summary."""
+    """Write the files of a cache entry from the blocks that `encoder` yields, and return the entry's summary."""
+    types = {"tokens": dtype} | {name: np.dtype(code) for name, code in _ARRAYS.items()}
     hashers = {name: hashlib.sha256() for name in ("tokens", "scored")}
-    count = documents = 0
-    spelled = np.zeros(2, np.int64)
+    token_count = document_count = 0
+    spelled = np.zeros(2, np.int64)  # The bytes and characters that the scored tokens decode to.
     with ExitStack() as stack:
-        files = {name: stack.enter_context((folder / name).open("wb")) for name in ("tokens", *_ARRAYS)}
+        files = {name: stack.enter_context((folder / name).open("wb")) for name in types}
         for block in blocks:
-            arrays = {"tokens": block.tokens.astype(dtype), "ends": count + np.array(block.ends, "<i8")}
-            names = ("keys",) if block.scored is None else ("keys", "scored", "answers", "joined")
-            arrays |= {name: np.asarray(getattr(block, name), _ARRAYS[name]) for name in names}
-            for name, array in arrays.items():
-                files[name].write(array.data)
+            arrays = {"tokens": block.tokens, "ends": token_count + np.array(block.ends, "<i8"), "keys": block.keys}
+            scored_tokens = block.tokens
+            if block.scored is not None:
+                arrays |= {"scored": block.scored, "answers": block.answers, "joined": block.joined}
+                scored_tokens = block.tokens[block.scored]
+            for name, values in arrays.items():
+                content = np.asarray(values, types[name]).data
+                files[name].write(content)
                 if name in hashers:
-                    hashers[name].update(array.data)
-            spelled += encoder.tokenizer.measure(block.tokens if block.scored is None else block.tokens[block.scored])
-            count, documents = count + len(block.tokens), documents + len(block.ends)
+                    hashers[name].update(content)
+            spelled += encoder.tokenizer.measure(scored_tokens)
+            token_count += len(block.tokens)
+            document_count += len(block.ends)
     chars = encoder.bytes if isinstance(encoder.tokenizer, ByteTokenizer) else encoder.chars
     return {
         "dtype": dtype.str,
-        "tokens": count,
-        "documents": documents,
+        "tokens": token_count,
+        "documents": document_count,
         "bytes": encoder.bytes,
         "left_out": encoder.left_out,
         "notes": list(encoder.notes),
         "warnings": list(encoder.warnings),
         "scale": (np.array([encoder.bytes, chars]) / np.maximum(spelled, 1)).tolist(),
-        "digest": digest(*(hasher.hexdigest() for hasher in hashers.values())),
+        "digest": digest(hashers["tokens"].hexdigest(), hashers["scored"].hexdigest()),
     }
 
 
-def progress(sources: Sequence[Source], title: str) -> tqdm:
+def progress_bar(sources: Sequence[Source], title: str) -> tqdm:
     """A bar over the bytes on disk, which appears only if the work takes a while."""
     total = sum(path.stat().st_size for path in {source.path for source in sources})
     return tqdm(desc=title, total=total, unit="B", unit_scale=True, delay=2, leave=False)

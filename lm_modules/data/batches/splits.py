@@ -1,277 +1,263 @@
-"""A split as numbered rows: windows of a stream, whole documents, or examples with answers."""
+"""Lay a corpus out in rows of one sequence length, packed or not, and describe the result."""
 
-import hashlib
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import NamedTuple
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from fractions import Fraction
 
 import numpy as np
 
-from ...batch import IGNORE
-from ..files.stream import Stream, TokenFile
-from ..tokenizers.tokenizer import Tokenizer
-
-_STEP = 1 << 20
-_FAR = 1 << 14  # Tokens. Reading across a shorter gap costs less than a second read.
-
-
-class Row(NamedTuple):
-    inputs: np.ndarray
-    targets: np.ndarray  # IGNORE where the loss leaves one out.
-    starts: np.ndarray | None = None  # Where each document after the first starts, if they are kept apart.
+from ...callbacks.storage.secrets import short_url
+from ...errors import UserError
+from .corpus import Corpus, TrainingSet, name_files
+from .rows import Examples, PackedExamples, Rows, Windows
+from .settings import RowFormat
 
 
-@dataclass
-class Windows:
-    """Consecutive windows, which share one token so that each token after the first is a target once."""
+class Splits:
+    """The rows of the training, validation and test splits. They never change: another format makes new `Splits`.
 
-    stream: Stream
-    ctx_len: int
-    apart: bool = False  # Whether documents are kept apart. The first token of each is then no target.
-    keeps_rest: bool = True  # Whether a last, shorter window counts.
-    name: str | None = None
-    fewest = 2  # The units that a split needs.
-
-    @property
-    def units(self) -> int:
-        """What a corpus is split by: tokens."""
-        return len(self.stream)
-
-    def units_before(self, stop: int, tokens: int) -> int:
-        """How many units before `stop` fit in so many tokens."""
-        return tokens
-
-    def last_units(self, size: int, tokenizer: Tokenizer) -> int:
-        """How many units at the end spell no more than `size` bytes, with one for a special token."""
-        for stop in range(self.units, 0, -_STEP):
-            spelled = tokenizer.sizes[0][self.stream.read(max(0, stop - _STEP), stop)[::-1]].clip(min=1).cumsum()
-            if spelled[-1] > size:
-                return self.units - stop + int(np.searchsorted(spelled, size, "right"))
-            size -= spelled[-1]
-        return self.units
-
-    def cut_before(self, unit: int) -> int:
-        """The last place up to `unit` where a split may start."""
-        return unit
-
-    def part(self, start: int, stop: int) -> "Windows":
-        return replace(self, stream=self.stream.part(start, stop))
-
-    @property
-    def edges(self) -> np.ndarray:
-        """Where each document starts, and the last one ends."""
-        return np.concatenate([[0], self.stream.borders(0, len(self.stream)), [len(self.stream)]])
-
-    def whole(self) -> "Windows":
-        """The same tokens with a document a row, however long."""
-        return Documents(self.stream, self.ctx_len, apart=True, name=self.name)
-
-    def __len__(self) -> int:
-        whole, rest = divmod(max(0, len(self.stream) - 1), self.ctx_len)
-        return whole + (rest > 0 and self.keeps_rest)
-
-    def __getitem__(self, index: int) -> Row:
-        start = index * self.ctx_len
-        tokens = self.stream.read(start, start + self.ctx_len + 1)
-        if not self.apart:
-            return Row(tokens[:-1], tokens[1:])
-        targets, starts = tokens[1:].astype(np.int64), self.stream.borders(start, start + len(tokens)) - start
-        targets[starts - 1] = IGNORE
-        return Row(tokens[:-1], targets, starts[starts < len(targets)])
-
-    @property
-    def tokens(self) -> int:
-        return len(self.stream)
-
-    @property
-    def document_tokens(self) -> int:
-        return len(self.stream)
-
-    @property
-    def inputs(self) -> int:
-        """The tokens in all rows."""
-        rest = max(0, len(self.stream) - 1)
-        return rest if self.keeps_rest else rest - rest % self.ctx_len
-
-    def fingerprint(self) -> str:
-        return self.stream.fingerprint()
-
-    def blocks(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        """As for `Examples`, where every token is both. Of a long stream it gives 16 evenly spread stretches."""
-        for start in range(0, len(self.stream), max(_STEP, len(self.stream) // 16)):
-            tokens = self.stream.read(start, start + _STEP).astype(np.int64)
-            yield tokens, np.ones(len(tokens), bool), np.ones(len(tokens), bool)
-
-    def measure(self, tokenizer: Tokenizer, estimate: bool) -> np.ndarray:
-        """The bytes, the characters and the number of the targets. An estimate reads 64 blocks."""
-        starts, step = range(1, self.inputs + 1, _STEP), _STEP
-        if estimate and self.inputs > _STEP:
-            starts, step = range(1, self.inputs + 1, self.inputs // 64), _STEP // 64
-        total, seen = np.zeros(3), 0
-        for start in starts:
-            for file, tokens in self.stream.runs(start, min(start + step, self.inputs + 1)):
-                first, start, seen = start, start + len(tokens), seen + len(tokens)
-                if self.apart:
-                    tokens = np.delete(tokens, self.stream.borders(first - 1, start) - first)
-                total += [*tokenizer.measure(tokens) * file.scale, len(tokens)]
-        return total * (self.inputs / max(1, seen))
-
-
-class Documents(Windows):
-    """A whole document a row, the longest first, so that a batch has rows of similar length."""
-
-    @cached_property
-    def _spans(self) -> np.ndarray:
-        edges = self.edges
-        order = np.argsort(-np.diff(edges), kind="stable")[: (np.diff(edges) > 1).sum()]
-        return np.stack([edges[order], edges[order + 1]], 1)
-
-    def __len__(self) -> int:
-        return len(self._spans)
-
-    def __getitem__(self, index: int) -> Row:
-        tokens = self.stream.read(*self._spans[index].tolist())
-        return Row(tokens[:-1], tokens[1:])
-
-
-@dataclass
-class Examples:
-    """One prepared example a row.
-
-    An example that is too long is truncated: it loses the start of its prompt, down to half the context, and then its
-    end. So every row keeps some of its answer. A plain document among the examples takes as many rows as it needs.
+    Attributes:
+        train, val, test: An entry for each corpus or named set. One that has both documents and examples gives two.
+        shares: For each entry of `train`, its share of the samples.
+        fingerprint: Changes with the tokens, the split and the packing, and with nothing else.
+        unpacked_fingerprint: The same, whatever the packing.
+        truncated: How many examples, or pairs, were cut to the sequence length.
+        dropped: How many were left out as too long for it.
+        has_answers: Whether every example has an answer, and none is a plain document.
+        tokens_per_sample: The mean number of inputs in a training sample, without padding.
     """
 
-    stream: Stream
-    scored: TokenFile  # A flag for each token.
-    ends: TokenFile  # Where each example ends.
-    answers: TokenFile  # Where each example's first answer starts, from the start of the example. 0: a document.
-    joined: TokenFile  # Whether each comes from the same record as the one before.
-    numbers: np.ndarray  # Those of the prepared examples that belong here, in rising order.
-    ctx_len: int
-    pairs: bool = False
-    name: str | None = None
-    fewest = 1
+    def __init__(self, corpus: Corpus, row_format: RowFormat) -> None:
+        self.corpus, self.settings, self.row_format = corpus, corpus.settings, row_format
+        settings = self.settings
+        self._unit = "pair" if settings.fields.pairs else "example"
+        self._refuse_many_overlong()
+        self.truncated = self.dropped = 0
+
+        self.train: list[Rows] = []
+        self.shares: list[Fraction] = []
+        fingerprinted: list[Rows] = []  # With their overlong examples, so that the fingerprint suits any length.
+        weights = [Fraction(str(weight)) for weight in settings.mix_weights]
+        for training_set, weight in zip(corpus.train, weights, strict=False):
+            kinds = self._training_rows(training_set)
+            fingerprinted += kinds if settings.magic_prime else training_set.kinds
+            self.train += kinds
+            self.shares += [weight / sum(weights) * len(rows) / sum(map(len, kinds)) for rows in kinds]
+        self.val, self.test = self._evaluation_rows(corpus.val), self._evaluation_rows(corpus.test)
+
+        self.fingerprint = self.unpacked_fingerprint = corpus.fingerprint(fingerprinted, pack=False)
+        if row_format.pack:
+            self.fingerprint = corpus.fingerprint(fingerprinted, pack=True)
+        self.has_answers = not any(rows.document_tokens for rows in corpus.all_rows)
+        self.samples_per_pass = sum(map(len, self.train)) // settings.rows_per_sample
+        lengths = [share * rows.input_tokens / len(rows) for share, rows in zip(self.shares, self.train, strict=True)]
+        self.tokens_per_sample = round(settings.rows_per_sample * sum(lengths)) or row_format.ctx_len
+        self._target_sizes: dict[str, np.ndarray] = {}
+
+    def __getitem__(self, split: str) -> list[Rows]:
+        """`train`, `val` or `test`. Without a test split, the validation split is tested."""
+        return {"train": self.train, "val": self.val, "test": self.test or self.val}[split]
+
+    # Laying out.
+
+    def _refuse_many_overlong(self) -> None:
+        """Stop if more than a few records are too long, unless `overlong` says what to do with them."""
+        if self.settings.overlong or self.settings.score_documents:
+            return
+        lengths, ctx_len = record_lengths(self.corpus), self.row_format.ctx_len
+        count = int((lengths > ctx_len).sum())
+        if count == 0 or count <= min(most_dropped(len(lengths)), len(lengths) - 1):
+            return
+        message = f"{count:,} of {len(lengths):,} records are longer than the context of {ctx_len:,} tokens"
+        if self.row_format.limited_by:
+            message += f", {self.row_format.limited_by}. The longest has {lengths.max():,}. "
+        else:
+            message += f". The longest has {lengths.max():,}. A data.ctx_len of {lengths.max()} would hold them all. "
+        raise UserError(
+            message + "Set data.overlong to drop, to leave them out, or to truncate, to cut their start and their end."
+        )
+
+    def _lay_out(self, rows: Rows) -> Rows:
+        """The rows in this format. It counts the examples that are dropped or truncated."""
+        ctx_len, per_sample = self.row_format.ctx_len, self.settings.rows_per_sample
+        if isinstance(rows, Windows):
+            return replace(rows, ctx_len=ctx_len, packed=self.row_format.pack)
+        kept = self._without_dropped(replace(rows, ctx_len=ctx_len))
+        self.dropped += (rows.units - kept.units) // per_sample
+        self.truncated += int((kept.needed_lengths > ctx_len).reshape(-1, per_sample).any(1).sum())
+        return PackedExamples.of(kept) if self.row_format.pack else kept
+
+    def _without_dropped(self, examples: Examples) -> Examples:
+        """The examples that are trained on or scored. The two sides of a pair stay or go together."""
+        keep = examples.needed_lengths <= examples.ctx_len
+        if examples.pairs:
+            keep = keep.reshape(-1, 2).all(1).repeat(2)
+        if self.settings.overlong != "truncate":
+            return examples.select(keep)
+        if not examples.pairs or self.settings.fields.reading == 1:
+            return examples
+        for chosen in np.flatnonzero(~keep)[::2]:  # A pair teaches nothing once the cut has taken all that differs.
+            keep[chosen : chosen + 2] = not np.array_equal(examples[chosen].targets, examples[chosen + 1].targets)
+        return examples.select(keep)
+
+    def _training_rows(self, training_set: TrainingSet) -> list[Rows]:
+        name = name_files(training_set.paths)
+        kinds = [self._lay_out(rows) for rows in training_set.kinds]
+        for rows, before, size in zip(kinds, training_set.kinds, training_set.whole_units, strict=True):
+            if len(rows):
+                continue
+            if isinstance(rows, Windows):
+                raise UserError(
+                    f"{name} has {size} tokens, {rows.units} of them for training, and a context of {rows.ctx_len} "
+                    f"needs {rows.ctx_len + 1}. Give more data or a smaller data.ctx_len."
+                )
+            if before.units:
+                raise UserError(f"{name} leaves nothing to train on: {self.dropped_note}.")
+            raise UserError(f"{name} has {size} example(s), all held out. Add more, or set data.val_fraction to 0.")
+        if self.settings.magic_prime:
+            return [self._first_windows(kinds[0], training_set.whole_units[0], self.settings.magic_prime)]
+        return kinds
+
+    def _first_windows(self, rows: Rows, tokens: int, prime: int) -> Rows:
+        """RWKV-LM trains on as many windows as its magic prime says."""
+        if self.corpus.contents.with_answers:
+            raise UserError("data.magic_prime orders the windows of plain text, and the data has answers.")
+        best = next(filter(_is_magic_prime, range(len(rows), 1, -1)), None)
+        if prime == best or (0.9 * len(rows) < prime <= len(rows) and _is_magic_prime(prime)):
+            return rows.part(0, prime * rows.ctx_len + 1)
+        size = f"{tokens:,} tokens"
+        if rows.units < tokens:
+            size += f", {tokens - rows.units:,} of them held out"
+        remedy = f"Use {best}." if best else "Leave it out."
+        raise UserError(
+            f"data.magic_prime is {prime}. It must be a prime of the form 3n + 2 within a tenth below the "
+            f"{len(rows):,} training windows ({size}, context {rows.ctx_len}). {remedy}"
+        )
+
+    def _evaluation_rows(self, sets: Sequence[Rows]) -> list[Rows]:
+        if self.settings.score_documents:
+            return [rows.whole() for rows in sets]
+        return [rows for rows in map(self._lay_out, sets) if rows.units]
+
+    # Counting.
+
+    def text_per_target(self, split: str, name: str | None = None) -> list[float]:
+        """The bytes and the characters behind the mean target of a split, or of one named set in it. 0: unknown."""
+        sets, tokenizer = self[split], self.corpus.tokenizer
+        chosen = [name in (None, rows.name) for rows in sets]
+        if tokenizer is None or not any(chosen):
+            return [0.0, 0.0]
+        if split not in self._target_sizes:
+            sizes = np.array([rows.measure_targets(tokenizer, estimate=split == "train") for rows in sets])
+            if split == "train":  # Training draws each corpus by its share, whatever its size.
+                sizes *= (np.array(self.shares, float) / list(map(len, sets)))[:, None]
+            self._target_sizes[split] = sizes
+        total_bytes, total_chars, targets = self._target_sizes[split][chosen].sum(0).tolist()
+        if not targets:
+            return [0.0, 0.0]
+        return [total_bytes / targets, total_chars / targets]
+
+    def token_counts(self) -> tuple[np.ndarray, np.ndarray]:
+        """How often each id is a scored target, and how often an input, in the training split or a sample of it."""
+        vocab_size = self.corpus.vocab_size
+        targets, inputs = np.zeros((2, vocab_size), np.int64)
+        for rows in self.train:
+            for tokens, is_input, is_target in rows.masked_tokens():
+                targets += np.bincount(tokens[is_target], minlength=vocab_size)
+                inputs += np.bincount(tokens[is_input], minlength=vocab_size)
+        return targets, inputs
+
+    # Describing.
 
     @property
-    def units(self) -> int:
-        """What a corpus is split by: whole examples."""
-        return len(self.numbers)
-
-    def units_before(self, stop: int, tokens: int) -> int:
-        start = int(self.edges[stop]) - tokens
-        return stop if start <= 0 else stop - 1 - int(np.searchsorted(self.ends.array, start))
-
-    def last_units(self, size: int, tokenizer: Tokenizer) -> int:
-        """How many units at the end come from `size` records."""
-        return self.units - int(np.flatnonzero(~self.joined.array)[-size:][0]) if size else 0
-
-    def cut_before(self, unit: int) -> int:
-        """The examples of one record share text, so they stay in one split."""
-        while 0 < unit < self.units and self.joined.array[unit]:
-            unit -= 1
-        return unit
-
-    def part(self, start: int, stop: int) -> "Examples":
-        return self.select(slice(start, stop))
-
-    def select(self, which: np.ndarray | slice) -> "Examples":
-        return replace(self, numbers=self.numbers[which])
+    def dropped_note(self) -> str:
+        """A line on the examples that are left out as too long. Empty if there are none."""
+        if not self.dropped:
+            return ""
+        unit = self._unit if self.dropped == 1 else f"{self._unit}s"
+        note = f"{self.dropped:,} {unit} left out as too long for the context of {self.row_format.ctx_len:,}"
+        if self.row_format.limited_by:
+            note += f", {self.row_format.limited_by}"
+        return note
 
     @property
-    def edges(self) -> np.ndarray:
-        """Where each prepared example starts, and the last one ends."""
-        return np.append(0, self.ends.array)
+    def truncated_note(self) -> str:
+        """A warning about the examples that are truncated. Empty if there are none."""
+        if not self.truncated:
+            return ""
+        lengths = np.concatenate([rows.needed_lengths for rows in self.corpus.all_rows if isinstance(rows, Examples)])
+        total = np.count_nonzero(lengths) // self.settings.rows_per_sample
+        return (
+            f"{self.truncated} of {total} {self._unit}s are truncated to a context of {self.row_format.ctx_len}. "
+            f"A data.ctx_len of {lengths.max()} would hold them all."
+        )
 
-    @property
-    def record_starts(self) -> np.ndarray:
-        """The place in `numbers` of each record's first example."""
-        return np.flatnonzero(~self.joined.array[self.numbers])
+    def describe(self) -> str:
+        """The data's lines in the start-up summary."""
+        corpus = self.corpus
+        counts = self._describe_sizes(Examples, f"{self._unit}s")
+        counts += self._describe_sizes(Windows, corpus.tokenizer.name if corpus.tokenizer else "tokens")
+        if corpus.contents.with_answers:
+            counts.append(f"{self.truncated:,} truncated")
+        if corpus.records_left_out:
+            counts.append(f"{corpus.records_left_out:,} records left out (no text, answer or label)")
+        lines = [
+            f"{self._describe_files()}: {', '.join(counts)}; vocabulary {corpus.vocab_size:,}",
+            "; ".join(corpus.remarks("notes")),
+            self.dropped_note,
+        ]
+        if self.row_format.pack and self.train:
+            full = self.tokens_per_sample / self.row_format.ctx_len
+            lines.append(f"packed into {self.samples_per_pass:,} rows, {full:.0%} full, where no document sees another")
+        names = dict.fromkeys(rows.name for rows in self.val if rows.name)
+        if names:
+            lines.append(f"validation sets: {', '.join(names)}")
+        return "\n".join(filter(None, lines))
 
-    def whole(self) -> "Examples":
-        arrays = self.stream, self.scored, self.ends, self.answers, self.joined
-        return Examples(*arrays, self.numbers, len(self.stream), self.pairs, self.name)
+    def _describe_files(self) -> str:
+        settings, corpus = self.settings, self.corpus
+        name = short_url(settings.paths[0]).partition("#sha")[0]
+        if name == "builtin":
+            name = "the Python reference manual (builtin)"
+        if len(settings.paths) > 1:
+            name += f" and {len(settings.paths) - 1} more"
+        notes = []
+        if len(corpus.paths) > 1:
+            notes.append(f"{len(corpus.paths):,} files")
+        if corpus.files_left_out:
+            notes.append(f"{corpus.files_left_out:,} other files left out")
+        if settings.mix and self.train:
+            notes.append("mixed " + ":".join(f"{weight:g}" for weight in settings.mix))
+        if notes:
+            name += f" ({', '.join(notes)})"
+        return name
 
-    def __len__(self) -> int:
-        return len(self.spans)
-
-    def __getitem__(self, index: int) -> Row:
-        start, stop = self.spans[index].tolist()
-        tokens = self.stream.read(start, stop).astype(np.int64)
-        return Row(tokens[:-1], np.where(self.scored.read(start + 1, stop), tokens[1:], IGNORE))
-
-    def _examples(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Each example's start, its end, and the start of its first answer within it."""
-        edges = self.edges
-        return edges[self.numbers], edges[self.numbers + 1], self.answers.array[self.numbers]
-
-    @cached_property
-    def spans(self) -> np.ndarray:
-        """[rows, 2]: the first token that each row keeps, and its end."""
-        starts, ends, answers = self._examples()
-        excess = ends - starts - (self.ctx_len + 1)
-        dropped = np.minimum(excess, answers - (self.ctx_len + 1) // 2)
-        if self.pairs:  # Two answers can be compared only after the same prompt.
-            most = answers.reshape(-1, 2).min(1) - (self.ctx_len + 1) // 2
-            dropped = np.minimum(excess.reshape(-1, 2).max(1), most).repeat(2)
-        counts = np.where(answers > 0, 1, -((starts + 1 - ends) // self.ctx_len))
-        within = np.arange(counts.sum()) - (counts.cumsum() - counts).repeat(counts)
-        firsts = (starts + np.maximum(0, dropped)).repeat(counts) + within * self.ctx_len
-        return np.stack([firsts, np.minimum(ends.repeat(counts), firsts + self.ctx_len + 1)], 1)
-
-    def blocks(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        """Stretches of tokens that cover the rows, with flags for the inputs and for the scored targets among them."""
-        gaps = np.flatnonzero(self.spans[1:, 0] - self.spans[:-1, 1] > _FAR) + 1
-        cuts = np.union1d(gaps, np.arange(0, len(self.spans), 4096))
-        for spans in np.split(self.spans, cuts)[1:]:
-            firsts, stops = spans.T
-            start, stop = int(firsts[0]), int(stops[-1])
-            edges = np.zeros(stop - start, np.int8)
-            edges[firsts - start] += 1
-            edges[stops - 1 - start] -= 1
-            is_input = edges.cumsum(dtype=np.int8).view(bool)
-            is_target = np.roll(is_input, 1) & self.scored.read(start, stop)
-            yield self.stream.read(start, stop), is_input, is_target
-
-    def _targets(self) -> Iterator[np.ndarray]:
-        return (tokens[is_target] for tokens, _, is_target in self.blocks())
-
-    @property
-    def tokens(self) -> int:
-        starts, ends, _ = self._examples()
-        return int((ends - starts).sum())
-
-    @property
-    def document_tokens(self) -> int:
-        """The tokens of the plain documents among the examples."""
-        starts, ends, answers = self._examples()
-        return int((ends - starts)[answers == 0].sum())
-
-    @property
-    def inputs(self) -> int:
-        return int(np.diff(self.spans).sum()) - len(self.spans)
-
-    @property
-    def targets(self) -> int:
-        return sum(map(len, self._targets()))
-
-    @property
-    def needs(self) -> np.ndarray:
-        """The context that each example needs. A plain document takes any, and counts as 0."""
-        starts, ends, answers = self._examples()
-        return np.where(answers > 0, ends - starts - 1, 0)
-
-    def fingerprint(self) -> str:
-        start, stop = (self.numbers[0], self.numbers[-1] + 1) if self.units else (0, 0)
-        if stop - start == self.units:
-            return f"{self.stream.fingerprint()} {start} {stop}"
-        return f"{self.stream.fingerprint()} {hashlib.sha256(self.numbers.astype('<i8').tobytes()).hexdigest()}"
-
-    def measure(self, tokenizer: Tokenizer, estimate: bool) -> np.ndarray:
-        """The bytes, the characters and the number of the scored tokens."""
-        scale = self.stream.files[0].scale
-        return sum((np.append(tokenizer.measure(ids) * scale, len(ids)) for ids in self._targets()), np.zeros(3))
+    def _describe_sizes(self, kind: type, unit: str) -> list[str]:
+        """As in ["90 examples for training", "10 for validation"]."""
+        val_role = "for validation" if self.train else "to score"
+        phrases: list[str] = []
+        for role, split in ("for training", self.train), (val_role, self.val), ("for testing", self.test):
+            size = sum(rows.units for rows in split if isinstance(rows, kind)) // self.settings.rows_per_sample
+            if size:
+                phrases.append(f"{size:,} {role}" if phrases else f"{size:,} {unit} {role}")
+        return phrases
 
 
-Rows = Windows | Examples
+def record_lengths(corpus: Corpus) -> np.ndarray:
+    """The sequence length that each record with an answer needs, which is that of its longest example."""
+    found = [np.empty(0, np.int64)]
+    for rows in corpus.all_rows:
+        if isinstance(rows, Examples) and rows.units:
+            found.append(np.maximum.reduceat(rows.needed_lengths, rows.record_starts))
+    lengths = np.concatenate(found)
+    return lengths[lengths > 0]
+
+
+def most_dropped(records: int) -> int:
+    """How many records may be left out by default: one in fifty, and of a small file one in ten, up to five."""
+    return max(records // 50, min(5, math.ceil(records / 10)))
+
+
+def _is_magic_prime(number: int) -> bool:
+    return number % 3 == 2 and all(number % factor for factor in range(2, math.isqrt(number) + 1))

@@ -1,4 +1,7 @@
-"""Open a tokenizer by name, from its files, or from the record in a checkpoint."""
+"""Open a tokenizer: by name, from its files, or from the record in a checkpoint.
+
+Which tokenizer a command uses is decided in `choice.py`.
+"""
 
 import base64
 import json
@@ -9,52 +12,51 @@ from typing import Any
 from ...errors import UserError
 from ..files.hub import NotOnHub, download_files
 from ..files.text import decode_text, detect_encoding
-from .huggingface import HuggingFaceTokenizer
+from .builtin import ByteTokenizer, CharTokenizer, WorldTokenizer
+from .huggingface import END_OF_TEXT, HuggingFaceTokenizer
 from .sentencepiece import SentencePieceTokenizer
-from .simple import ByteTokenizer, CharTokenizer
-from .tables import character_table, read_meta
-from .templates import named_template
-from .tokenizer import Tokenizer
-from .world import WorldTokenizer
+from .tables import read_meta
+from .tokenizer import Tokenizer, named_template
 
-__all__ = ["Tokenizer", "from_record", "identity_of", "open_tokenizer"]
+__all__ = ["Tokenizer", "from_record", "identity_of", "open_tokenizer", "read_json"]
 
-_MAIN_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "meta.pkl", "vocab.json")
+_MAIN_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "meta.pkl", "vocab.json")  # By preference.
+_CONFIG_FILES = ("special_tokens_map.json", "tokenizer_config.json")
 _TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
-_BESIDE = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", _TOOL_TEMPLATE, "merges.txt")
-_HUB_FILES = [*_MAIN_FILES, *_BESIDE]
+_HUB_FILES = (*_MAIN_FILES, *_CONFIG_FILES, "chat_template.jinja", _TOOL_TEMPLATE, "merges.txt")
 _CHOICES = "A tokenizer is char, byte, world, bpe:SIZE, a hub name, or the path of a tokenizer's file or folder."
 
 
 def from_record(record: dict[str, Any]) -> Tokenizer:
     """The inverse of `Tokenizer.record`."""
-    return _from_identity(record).with_chat(**record.get("chat", {}))
+    tokenizer: Tokenizer
+    match record:
+        case {"kind": "extended", "base": dict(base), "tokens": list(tokens)}:
+            tokenizer = from_record(base).with_tokens(tokens)
+        case {"kind": "char", "chars": str(chars)} if chars:
+            tokenizer = CharTokenizer(chars)
+        case {"kind": "byte"}:
+            tokenizer = ByteTokenizer()
+        case {"kind": "world"}:
+            tokenizer = WorldTokenizer()
+        case {"kind": "huggingface", "json": str(text)}:
+            tokenizer = HuggingFaceTokenizer(text, record.get("config") or {})
+        case {"kind": "sentencepiece", "model": str(model)}:
+            tokenizer = SentencePieceTokenizer(base64.b64decode(model))
+        case _:
+            raise UserError(f"The stored tokenizer is damaged, or needs a newer lm-modules: {str(record)[:60]}")
+    return tokenizer.with_chat(**record.get("chat", {}))
 
 
 def identity_of(record: dict[str, Any] | None) -> dict[str, Any] | None:
-    """`Tokenizer.identity`, from a record."""
-    return record and {key: value for key, value in record.items() if key != "chat"}
-
-
-def _from_identity(record: dict[str, Any]) -> Tokenizer:
-    match record:
-        case {"kind": "extended", "base": dict(base), "tokens": list(tokens)}:
-            return from_record(base).with_tokens(tokens)
-        case {"kind": "char", "chars": str(chars)} if chars:
-            return CharTokenizer(chars)
-        case {"kind": "byte"}:
-            return ByteTokenizer()
-        case {"kind": "world"}:
-            return WorldTokenizer()
-        case {"kind": "huggingface", "json": str(text)}:
-            return HuggingFaceTokenizer(text, record.get("config") or {})
-        case {"kind": "sentencepiece", "model": str(model)}:
-            return SentencePieceTokenizer(base64.b64decode(model))
-    raise UserError(f"The stored tokenizer is damaged, or needs a newer lm-modules: {str(record)[:60]}")
+    """`Tokenizer.identity`, from a record and without building the tokenizer."""
+    if record is None:
+        return None
+    return {key: value for key, value in record.items() if key != "chat"}
 
 
 def open_tokenizer(spec: str) -> Tokenizer:
-    """`byte`, `world`, a hub name, or the path of a tokenizer's file or folder."""
+    """Open `byte`, `world`, a hub name, or the path of a tokenizer's file or folder."""
     if spec.lower() in ("byte", "world"):
         return from_record({"kind": spec.lower()})
     if spec.lower().startswith("bpe:"):
@@ -63,12 +65,12 @@ def open_tokenizer(spec: str) -> Tokenizer:
         raise UserError("A character table is made from a corpus. To reuse one, give its vocab.json or meta.pkl.")
     path = Path(spec).expanduser()
     if not path.exists():
-        path = _from_hub(spec)
+        path = _download(spec)
     if path.is_dir():
-        file = next((path / name for name in _MAIN_FILES if (path / name).is_file()), None)
-        if file is None:
+        files = [path / name for name in _MAIN_FILES if (path / name).is_file()]
+        if not files:
             raise UserError(f"{spec} holds none of {', '.join(_MAIN_FILES)}.")
-        path = file
+        path = files[0]
     try:
         return _with_tool_template(_from_file(path), path.parent)
     except OSError as error:
@@ -76,7 +78,7 @@ def open_tokenizer(spec: str) -> Tokenizer:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """A file that holds one JSON object."""
+    """The content of a file that holds one JSON object."""
     try:
         value = json.loads(decode_text(path.read_bytes(), str(path)))
     except (json.JSONDecodeError, RecursionError) as error:
@@ -87,20 +89,51 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def _from_file(path: Path) -> Tokenizer:
+    """Recognise a tokenizer's file by its content."""
     content = path.read_bytes()
-    if content.startswith(b"\x80") or path.suffix.lower() == ".pkl":
-        table = character_table(read_meta(path).get("itos"))
-    elif not re.match(r'\ufeff?\s*\{\s*"', content[:256].decode(detect_encoding(content[:256]), "ignore")):
-        return SentencePieceTokenizer(content, str(path)).beside(_config(path.parent))
-    elif isinstance((values := read_json(path)).get("model"), dict):
-        return HuggingFaceTokenizer(decode_text(content, str(path)), _config(path.parent), str(path))
-    elif "format_version" in values and isinstance(values.get("tokenizer"), dict):  # Beside our weights and binidx.
-        return from_record(values["tokenizer"])
-    elif (table := character_table(values)) is None and path.with_name("merges.txt").is_file():
-        return _from_merges(path)
+    if content.startswith(b"\x80") or path.suffix.lower() == ".pkl":  # nanoGPT's meta.pkl.
+        table = CharTokenizer.from_table(read_meta(path).get("itos"))
+    else:
+        head = content[:256].decode(detect_encoding(content[:256]), "ignore")
+        is_json = re.match(r'\ufeff?\s*\{\s*"', head)
+        if not is_json:
+            return SentencePieceTokenizer(content, str(path)).with_config(_read_config(path.parent))
+        values = read_json(path)
+        if isinstance(values.get("model"), dict):
+            return HuggingFaceTokenizer(decode_text(content, str(path)), _read_config(path.parent), str(path))
+        if "format_version" in values and isinstance(values.get("tokenizer"), dict):  # Beside our weights or binidx.
+            return from_record(values["tokenizer"])
+        table = CharTokenizer.from_table(values)
+        if table is None and path.with_name("merges.txt").is_file():
+            return _from_merges(path)
     if table is None:
         raise UserError(f"{path} is not a tokenizer: it does not map each id from 0 on to one character.")
     return table
+
+
+def _from_merges(vocabulary: Path) -> Tokenizer:
+    """GPT-2's older pair of files: `vocab.json` and `merges.txt`."""
+    from tokenizers import ByteLevelBPETokenizer
+
+    try:
+        backend = ByteLevelBPETokenizer(str(vocabulary), str(vocabulary.with_name("merges.txt")))
+    except Exception as error:  # The library raises nothing narrower.
+        raise UserError(f"{vocabulary} and its merges.txt are not a byte-level BPE: {error}.") from None
+    special = [token for token in (END_OF_TEXT, "<s>", "</s>") if backend.token_to_id(token) is not None]
+    backend.add_special_tokens(special)
+    return HuggingFaceTokenizer(backend.to_str(), _read_config(vocabulary.parent))
+
+
+def _read_config(folder: Path) -> dict[str, Any]:
+    """The special tokens and the chat template that transformers saves beside a tokenizer."""
+    config: dict[str, Any] = {}
+    for name in _CONFIG_FILES:
+        if (folder / name).is_file():
+            config |= read_json(folder / name)
+    template = folder / "chat_template.jinja"
+    if template.is_file():
+        config["chat_template"] = decode_text(template.read_bytes(), str(template))
+    return config
 
 
 def _with_tool_template(tokenizer: Tokenizer, folder: Path) -> Tokenizer:
@@ -109,38 +142,15 @@ def _with_tool_template(tokenizer: Tokenizer, folder: Path) -> Tokenizer:
     if file.is_file():
         return tokenizer.with_chat(tool_template=decode_text(file.read_bytes(), str(file)))
     if isinstance(tokenizer, SentencePieceTokenizer):
-        return tokenizer.with_chat(tool_template=named_template(_config(folder), "tool_use"))
+        return tokenizer.with_chat(tool_template=named_template(_read_config(folder), "tool_use"))
     return tokenizer
 
 
-def _config(folder: Path) -> dict[str, Any]:
-    config: dict[str, Any] = {}
-    for name in ("special_tokens_map.json", "tokenizer_config.json"):
-        if (folder / name).is_file():
-            config |= read_json(folder / name)
-    if (template := folder / "chat_template.jinja").is_file():
-        config["chat_template"] = decode_text(template.read_bytes(), str(template))
-    return config
-
-
-def _from_merges(vocabulary: Path) -> Tokenizer:
-    """GPT-2's older pair of files."""
-    from tokenizers import ByteLevelBPETokenizer
-
-    try:
-        backend = ByteLevelBPETokenizer(str(vocabulary), str(vocabulary.with_name("merges.txt")))
-    except Exception as error:  # The library raises nothing narrower.
-        raise UserError(f"{vocabulary} and its merges.txt are not a byte-level BPE: {error}.") from None
-    backend.add_special_tokens(
-        [token for token in ("<|endoftext|>", "<s>", "</s>") if backend.token_to_id(token) is not None]
-    )
-    return HuggingFaceTokenizer(backend.to_str(), _config(vocabulary.parent))
-
-
-def _from_hub(name: str) -> Path:
+def _download(name: str) -> Path:
+    """The local folder with the tokenizer files of a model on the hub."""
     if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) or name.lower().endswith((".json", ".model", ".pkl", ".txt")):
         raise UserError(f"There is no file {name}. {_CHOICES}")
     try:
-        return download_files(name, None, lambda names: [file for file in names if file in _HUB_FILES])
+        return download_files(name, None, lambda files: [file for file in files if file in _HUB_FILES])
     except NotOnHub as error:
         raise UserError(f"The tokenizer {name} is no local file, and the hub {error}. {_CHOICES}") from None

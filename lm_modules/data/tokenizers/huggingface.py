@@ -1,22 +1,23 @@
-"""Any `tokenizer.json`, through the `tokenizers` library."""
+"""Any `tokenizer.json`, through Hugging Face's `tokenizers` library, and training a new byte-level BPE with it."""
 
 import copy
 import re
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
 from ...errors import UserError
-from .saving import byte_alphabet
-from .templates import named_template
-from .tokenizer import ESCAPE, Tokenizer
+from .tokenizer import ESCAPE, Tokenizer, byte_alphabet, named_template
 
-# GPT-2's files, like any bare tokenizer.json, do not say which token ends a text.
-_USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
+END_OF_TEXT = "<|endoftext|>"  # The EOS token of a BPE that is trained here.
+TRAINED_AS = "lm_modules_spec"  # The entry in such a BPE's config that holds its setting, as "bpe:8192".
+# GPT-2's files, like any bare tokenizer.json, do not say which token is EOS.
+_USUAL_EOS_TOKENS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
 
 
 class HuggingFaceTokenizer(Tokenizer):
-    """From the text of `tokenizer.json` and the content of `tokenizer_config.json`."""
+    """From the text of `tokenizer.json` and the content of `tokenizer_config.json`. Messages call it `origin`."""
 
     name = "tokens"
 
@@ -33,16 +34,61 @@ class HuggingFaceTokenizer(Tokenizer):
         self._backend.no_padding()
         self._vocabulary = self._backend.get_vocab()
         self.vocab_size = max(self._vocabulary.values(), default=0) + 1
-        self._named = {
-            key: value["content"] if isinstance(value, dict) else value
-            for key, value in config.items()
-            if key.endswith("_token") and isinstance(value, str | dict)
-        }
-        ends = [name for name in (self._named.get("eos_token"), *_USUAL_ENDS) if name in self._vocabulary]
-        if ends:
-            self._named["eos_token"], self.eos_id = ends[0], self._vocabulary[ends[0]]
-        self.bos_id = self._vocabulary.get(self._named.get("bos_token", ""))
+
+        self._roles = _token_roles(config)
+        for name in (self._roles.get("eos_token", ""), *_USUAL_EOS_TOKENS):
+            if name and name in self._vocabulary:
+                self._roles["eos_token"], self.eos_id = name, self._vocabulary[name]
+                break
+        self.bos_id = self._vocabulary.get(self._roles.get("bos_token", ""))
         self.chat_template, self.tool_template = named_template(config), named_template(config, "tool_use")
+
+    @cached_property
+    def _added(self) -> dict[int, Any]:
+        """The library's `AddedToken`s, by id."""
+        return self._backend.get_added_tokens_decoder()
+
+    @cached_property
+    def pieces(self) -> list[bytes]:
+        alphabet, special = byte_alphabet(), set(self.special_tokens)
+        letters, to_latin_1 = set(alphabet), str.maketrans({char: chr(value) for value, char in enumerate(alphabet)})
+        is_byte_level = "ByteLevel" in repr(self._backend.decoder or self._backend.pre_tokenizer)
+        # Decoders treat the first token specially, so decode each token after another.
+        lead = self.encode("a")[-1:]
+        lead_length = len(self._backend.decode(lead))
+        pieces = [b""] * self.vocab_size
+        for token, index in self._vocabulary.items():
+            if token in special:
+                continue
+            if index in self._added:
+                pieces[index] = token.encode()
+            elif is_byte_level and letters.issuperset(token):
+                pieces[index] = token.translate(to_latin_1).encode("latin-1")
+            elif re.fullmatch("<0x[0-9A-F]{2}>", token):
+                pieces[index] = bytes.fromhex(token[3:5])
+            else:
+                pieces[index] = self._backend.decode([*lead, index])[lead_length:].encode()
+        return pieces
+
+    @cached_property
+    def named_ids(self) -> dict[str, int]:
+        added = {token.content: index for index, token in self._added.items()}
+        return added | {name: self._vocabulary[name] for name in self._roles.values() if name in self._vocabulary}
+
+    @cached_property
+    def special_tokens(self) -> list[str]:
+        added = {token.content for token in self._added.values() if token.special}
+        return sorted(added | set(self._roles.values()))
+
+    @cached_property
+    def start_ids(self) -> list[int]:
+        encoding = self._backend.encode("a")
+        is_special = encoding.special_tokens_mask
+        return encoding.ids[: is_special.index(0)] if 0 in is_special else []
+
+    @cached_property
+    def template_tokens(self) -> dict[str, str]:
+        return self._roles | super().template_tokens
 
     def encode(self, text: str) -> list[int]:
         return self._backend.encode(text, add_special_tokens=False).ids
@@ -50,109 +96,108 @@ class HuggingFaceTokenizer(Tokenizer):
     def encode_batch(self, texts: list[str]) -> list[list[int]]:
         return [encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
 
-    def decode(self, ids: Any) -> str:
-        return self._backend.decode([int(token) for token in ids])
-
-    @cached_property
-    def start_ids(self) -> list[int]:
-        encoding = self._backend.encode("a")
-        mask = encoding.special_tokens_mask
-        return encoding.ids[: mask.index(0)] if 0 in mask else []
-
-    @cached_property
-    def named_ids(self) -> dict[str, int]:
-        added = {token.content: index for index, token in self._backend.get_added_tokens_decoder().items()}
-        return added | {name: self._vocabulary[name] for name in self._named.values() if name in self._vocabulary}
-
-    @cached_property
-    def special_tokens(self) -> list[str]:
-        added = {token.content for token in self._backend.get_added_tokens_decoder().values() if token.special}
-        return sorted(added | set(self._named.values()))
-
-    @cached_property
-    def template_tokens(self) -> dict[str, str]:
-        return self._named | super().template_tokens
-
-    def with_tokens(self, tokens: Sequence[str]) -> Tokenizer:
-        from tokenizers import AddedToken
-
-        if not (new := self.lacking(tokens)):
-            return self
-        backend, _ = self.converted()
-        backend.add_tokens([AddedToken(token, normalized=False) for token in new])
-        return HuggingFaceTokenizer(backend.to_str(), self._config).with_chat(**self.chat)
-
     def encode_marked(self, texts: list[str]) -> list[list[int]]:
-        runs = self.encode_batch(texts)
+        runs = self.encode_batch(texts)  # The library matches most named tokens by itself.
         for i, text in enumerate(texts):
-            if ESCAPE in text or any(name in text for name in self._unmatched):
+            if ESCAPE in text or any(name in text for name in self._missed_by_library):
                 runs[i] = self._encode_parts(self.cut_marked(text))
         return runs
 
     @cached_property
-    def _unmatched(self) -> set[str]:
-        """Tokens that the library misses: those only in the config, and an end token that needs a space before it."""
-        added = {token.content for token in self._backend.get_added_tokens_decoder().values()}
-        end = self._named.get("eos_token")
-        missed = {end} if end and self.encode(f"a{end}")[-1:] != [self._vocabulary.get(end)] else set()
-        return set(self.named_ids) - (added - missed)
+    def _missed_by_library(self) -> set[str]:
+        """The named tokens that are only in the config, and EOS if it is matched only after a space."""
+        missed = set(self.named_ids) - {token.content for token in self._added.values()}
+        eos = self._roles.get("eos_token", "")
+        if eos in self.named_ids and self.encode(f"a{eos}")[-1:] != [self._vocabulary[eos]]:
+            missed.add(eos)
+        return missed
+
+    def _encode_parts(self, parts: list[str]) -> list[int]:
+        """Tokenizing the parts one by one would start each as a new text, which may add a space. So use aliases."""
+        backend, replacements = self._aliased
+        aliased = list(parts)
+        aliased[1::2] = [_alias(self.named_ids[name]) for name in parts[1::2]]
+        ids = []
+        for token in backend.encode("".join(aliased), add_special_tokens=False).ids:
+            ids += replacements.get(token, [token])
+        return ids
 
     @cached_property
     def _aliased(self) -> tuple[Any, dict[int, list[int]]]:
-        """A copy that matches named tokens only under aliases, and what the ids that it gives stand for.
-
-        Tokenizing the stretches between tokens apart would start each as a new text, which may add a space.
-        """
+        """A backend that matches each named token only by its alias, and the real ids for those that it returns."""
         from tokenizers import AddedToken
 
-        (backend, _), added = self.converted(), self._backend.get_added_tokens_decoder()
+        backend, _ = self.to_huggingface()
         backend.add_special_tokens(list(self.named_ids))
-        backend.encode_special_tokens = True
-        known = {index: added.get(index) or AddedToken(name) for name, index in self.named_ids.items()}
-        backend.add_tokens(
-            [AddedToken(_alias(i), lstrip=t.lstrip, rstrip=t.rstrip, normalized=False) for i, t in known.items()]
-        )
-        meaning = {backend.token_to_id(_alias(index)): [index] for index in known}
-        for name in set(self.special_tokens) & set(self.named_ids) - {self._named.get("unk_token")}:
-            # A unigram model has its special tokens among its pieces, and finds them there.
-            meaning[self.named_ids[name]] = [self._vocabulary[char] for char in name if char in self._vocabulary]
-        return backend, meaning
+        backend.encode_special_tokens = True  # Their own strings are now ordinary text.
+        aliases = {}
+        for name, index in self.named_ids.items():
+            token = self._added.get(index) or AddedToken(name)
+            aliases[index] = AddedToken(_alias(index), lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)
+        backend.add_tokens(list(aliases.values()))
+        replacements = {backend.token_to_id(_alias(index)): [index] for index in aliases}
+        # A unigram model also has its special tokens among its pieces. If it finds one there, spell it out.
+        for name in self.special_tokens:
+            if name in self.named_ids and name != self._roles.get("unk_token"):
+                spelled = [self._vocabulary[char] for char in name if char in self._vocabulary]
+                replacements[self.named_ids[name]] = spelled
+        return backend, replacements
 
-    def _encode_parts(self, parts: list[str]) -> list[int]:
-        backend, meaning = self._aliased
-        text = "".join(_alias(self.named_ids[part]) if i % 2 else part for i, part in enumerate(parts))
-        ids = backend.encode(text, add_special_tokens=False).ids
-        return [token for index in ids for token in meaning.get(index, [index])]
+    def decode(self, ids: Iterable[int]) -> str:
+        return self._backend.decode([int(token) for token in ids])
 
-    @cached_property
-    def pieces(self) -> list[bytes]:
-        values = {char: value for value, char in enumerate(byte_alphabet())}
-        table, special = str.maketrans({char: chr(value) for char, value in values.items()}), set(self.special_tokens)
-        added = self._backend.get_added_tokens_decoder()
-        byte_level = "ByteLevel" in repr(self._backend.decoder or self._backend.pre_tokenizer)
-        # Decoders treat a first token apart, so read each one after another.
-        first = self.encode("a")[-1:]
-        skip = len(self._backend.decode(first))
-        pieces = [b""] * self.vocab_size
-        for token, index in self._vocabulary.items():
-            if token in special:
-                continue
-            if index in added:
-                pieces[index] = token.encode()
-            elif byte_level and values.keys() >= set(token):
-                pieces[index] = token.translate(table).encode("latin-1")
-            elif re.fullmatch("<0x[0-9A-F]{2}>", token):
-                pieces[index] = bytes.fromhex(token[3:5])
-            else:
-                pieces[index] = self._backend.decode([*first, index])[skip:].encode()
-        return pieces
+    def with_tokens(self, tokens: Sequence[str]) -> Tokenizer:
+        from tokenizers import AddedToken
+
+        new = self._new_tokens(tokens)
+        if not new:
+            return self
+        backend, _ = self.to_huggingface()
+        backend.add_tokens([AddedToken(token, normalized=False) for token in new])
+        return HuggingFaceTokenizer(backend.to_str(), self._config).with_chat(**self.chat)
 
     def identity(self) -> dict[str, Any]:
         return {"kind": "huggingface", "json": self._json, "config": self._config}
 
-    def converted(self) -> tuple[Any, dict[str, Any]]:
-        return copy.deepcopy(self._backend), self._config | self._named
+    def to_huggingface(self) -> tuple[Any, dict[str, Any]]:
+        return copy.deepcopy(self._backend), self._config | self._roles
+
+
+def _token_roles(config: dict[str, Any]) -> dict[str, str]:
+    """The strings of `bos_token`, `eos_token` and their like in a `tokenizer_config.json`."""
+    roles = {}
+    for key, value in config.items():
+        if key.endswith("_token") and isinstance(value, dict):
+            roles[key] = value["content"]
+        elif key.endswith("_token") and isinstance(value, str):
+            roles[key] = value
+    return roles
 
 
 def _alias(index: int) -> str:
+    """A string of noncharacters, which no text holds, to stand for the token with this id."""
     return f"{ESCAPE}\U0010ffff{index}\U0010fffe"
+
+
+def train_bpe(texts: Iterable[str], size: int) -> Tokenizer:
+    """A byte-level BPE that splits words as GPT-2 does. It has EOS and all 256 bytes, so it reads any text."""
+    import tokenizers
+    from tokenizers.pre_tokenizers import ByteLevel
+
+    def documents() -> Iterator[str]:
+        for text in texts:
+            for document in text.split(END_OF_TEXT):
+                # Lone surrogates are dropped here. Tokenizing refuses them later, and knows their line.
+                yield document.encode("utf-8", "ignore").decode()
+
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+    backend.pre_tokenizer = ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=size, special_tokens=[END_OF_TEXT], initial_alphabet=ByteLevel.alphabet(), show_progress=False
+    )
+    backend.train_from_iterator(documents(), trainer)
+    found = backend.get_vocab_size()
+    if found < size:
+        warnings.warn(f"The text has only enough different words for {found:,} tokens, not {size:,}.", stacklevel=2)
+    return HuggingFaceTokenizer(backend.to_str(), {"eos_token": END_OF_TEXT, TRAINED_AS: f"bpe:{size}"})

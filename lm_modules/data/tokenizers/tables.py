@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import UserError
-from .simple import CharTokenizer
 
 
 class _PlainUnpickler(pickle.Unpickler):
@@ -23,15 +22,3 @@ def read_meta(path: Path) -> dict[str, Any]:
     if not isinstance(meta, dict) or not isinstance(meta.get("vocab_size", 0), int):
         raise UserError(f"{path} is not a plain dict of vocab_size, itos and stoi.")
     return meta
-
-
-def character_table(table: Any) -> CharTokenizer | None:
-    """The tokenizer, if `table` maps the ids from 0 on, as numbers or in decimal, to distinct characters."""
-    if isinstance(table, list):
-        table = dict(enumerate(table))
-    if not isinstance(table, dict) or not table:
-        return None
-    chars = [table.get(index, table.get(str(index))) for index in range(len(table))]
-    if all(isinstance(char, str) and len(char) == 1 for char in chars) and len(set(chars)) == len(chars):
-        return CharTokenizer("".join(map(str, chars)))
-    return None

@@ -8,10 +8,10 @@ import sentencepiece
 import tokenizers
 
 from lm_modules import TokenData
-from lm_modules.data.tokenizers import from_record, open_tokenizer, pieces
+from lm_modules.data.tokenizers import chunks, from_record, open_tokenizer
 from lm_modules.errors import UserError
 
-from .files import jsonl, scoring, served, tokens_of, write
+from ..files import jsonl, scoring, served, tokens_of, write
 
 TEXT = 'Café  au lait,\n\n\t"今天是美好的一天" 😀 . It \'s x = 1000\\n'
 KINDS = ["char", "byte", "world", "bpe", "sentencepiece-bpe", "sentencepiece-unigram"]
@@ -44,12 +44,12 @@ def test_text_survives_a_record_a_pickle_and_a_stream(kind, tokenizer):
     assert "".join(tokenizer.stream(iter(ids))) == " " * kind.startswith("sentencepiece") + text
 
 
-def test_a_text_cut_into_pieces_gives_the_tokens_of_the_whole(tokenizer, manual, monkeypatch):
-    monkeypatch.setattr(pieces, "SIZE", 400)
+def test_a_text_split_into_chunks_gives_the_tokens_of_the_whole(tokenizer, manual, monkeypatch):
+    monkeypatch.setattr(chunks, "CHUNK_CHARS", 400)
     rng = random.Random(0)
     odd = [TEXT, " " * 700, "\n" * 9, "=" * 900, "1000" * 200, "今天是美好的一天" * 90]
     text = "".join(manual[i * 1500 : (i + 1) * 1500] + rng.choice(odd) for i in range(24))
-    cut = list(pieces.cut([text[i : i + 777] for i in range(0, len(text), 777)], tokenizer))
+    cut = list(chunks.split_text([text[i : i + 777] for i in range(0, len(text), 777)], tokenizer))
     assert len(cut) > 40 and "".join(piece[chars:] for piece, chars, _ in cut) == text
     assert [token for piece, _, skip in cut for token in tokenizer.encode(piece)[skip:]] == tokenizer.encode(text)
 
@@ -137,33 +137,6 @@ def test_a_file_that_is_no_tokenizer(tmp_path, content):
         open_tokenizer(str(write(tmp_path / "thing", content)))
 
 
-def adopting(path, record, vocab_size, **settings):
-    data = TokenData(path, ctx_len=2, **settings)
-    data.adopt(record, vocab_size)
-    data.open()
-    return data
-
-
-@pytest.mark.parametrize("setting", [None, "char"])
-def test_pretrained_weights_and_a_text_never_make_a_new_table(tmp_path, setting):
-    path, record = write(tmp_path / "a.txt", "cab\ncabbab"), {"kind": "char", "chars": "zcba\n"}
-    data = adopting(path, record, 64, tokenizer=setting, val_fraction=0.3)
-    assert (data.tokenizer_record, data.vocab_size, served(data.val_dataloader())) == (record, 64, [2, 3, 2])
-    with pytest.raises(UserError, match="Set data.tokenizer.*65,536 ids, that is probably world"):
-        adopting(path, None, 65536, tokenizer=setting)
-    with pytest.raises(UserError, match=r"b.txt, line 2, has the character 'é' \(U\+00E9\)"):
-        adopting(write(tmp_path / "b.txt", "cab\nabé"), record, 64, tokenizer=setting)
-
-
-def test_a_tokenizer_must_fit_the_weights(tmp_path):
-    path = write(tmp_path / "a.txt", "cab\ncabbab")
-    assert adopting(path, None, 256, tokenizer="byte").tokenizer_record == {"kind": "byte"}
-    with pytest.raises(UserError, match="256 ids .* 65 in the weights"):
-        adopting(path, None, 65, tokenizer="byte")
-    with pytest.raises(UserError, match="other text in data.tokenizer .* weights' tokenizer"):
-        adopting(path, {"kind": "world"}, 65536, tokenizer="byte")
-
-
 def test_added_tokens_take_the_next_ids_and_are_kept(kind, tokenizer, tmp_path):
     size, extended = tokenizer.vocab_size, tokenizer.with_tokens(["<a>", "<a>b"]).with_tokens(["<a>", "<c>"])
     ids = extended.encode("the<a>b<c><a>")
@@ -172,24 +145,4 @@ def test_added_tokens_take_the_next_ids_and_are_kept(kind, tokenizer, tmp_path):
     assert extended.with_tokens(["<c>"]).record() == extended.record()
     assert from_record(json.loads(json.dumps(extended.record()))).encode("the<a>b<c><a>") == ids
     if kind != "world":  # Its conversion takes seconds.
-        assert extended.converted()[0].encode("the<a>b<c><a>", add_special_tokens=False).ids == ids
-
-
-def test_a_bpe_is_trained_on_the_training_split(manual, tmp_path):
-    path = write(
-        tmp_path / "a.jsonl", jsonl({"text": t} for t in [*manual[:40_000].split("\n\n"), *["zqzq " * 50] * 5])
-    )
-    data = TokenData(path, tokenizer="bpe:400", ctx_len=16, holdout="end")
-    tokenizer = from_record(data.tokenizer_record)
-    assert data.vocab_size == 400 and tokenizer.decode(tokenizer.encode(TEXT)) == TEXT
-    assert [len(tokenizer.encode(word)) for word in (" the", "zqzq", "<|endoftext|>")] == [1, 4, 1]
-    assert tokenizer.eos_id in served(data.val_dataloader())
-    assert adopting(path, data.tokenizer_record, 400, tokenizer="bpe:400").tokenizer_record == data.tokenizer_record
-    with pytest.raises(UserError, match="bpe:400, a new vocabulary, and the weights"):
-        adopting(path, {"kind": "byte"}, 256, tokenizer="bpe:400")
-
-
-@pytest.mark.parametrize("spec", ["bpe:", "bpe:256", "bpe:8k", "bpe:99999999999"])
-def test_a_bpe_needs_a_size(spec, tmp_path):
-    with pytest.raises(UserError, match="Give a size from 257"):
-        TokenData(write(tmp_path / "a.txt", "words"), tokenizer=spec).open()
+        assert extended.to_huggingface()[0].encode("the<a>b<c><a>", add_special_tokens=False).ids == ids

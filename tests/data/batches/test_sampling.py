@@ -3,11 +3,11 @@ import pytest
 import torch
 
 from lm_modules import NanoGPT, TokenData
-from lm_modules.data.batches.sampling import EvaluationLoader, permute
+from lm_modules.data.batches.loader import EvaluationLoader, permute
 from lm_modules.errors import UserError
 from tests.harness import History, quiet_trainer
 
-from .files import batches_of, served, write, write_numpy
+from ..files import batches_of, served, write, write_numpy
 
 
 @pytest.fixture
@@ -86,8 +86,8 @@ def test_the_splits_do_not_overlap(counter, settings, val, test):
 
 @pytest.mark.parametrize(("ranks", "ctx_len"), [(1, 16), (3, 7), (2, 128)])
 def test_evaluation_gives_each_token_to_one_rank_and_all_ranks_as_many_batches(counter, ranks, ctx_len):
-    corpus = TokenData(counter, ctx_len=ctx_len).open()
-    loaders = [EvaluationLoader(corpus.val, corpus.settings, 2, ranks, rank) for rank in range(ranks)]
+    splits = TokenData(counter, ctx_len=ctx_len).open()
+    loaders = [EvaluationLoader(splits, "val", 2, rank, ranks) for rank in range(ranks)]
     assert {len(list(loader)) for loader in loaders} == {len(loaders[0])}
     pairs = [(x[y >= 0], y[y >= 0]) for loader in loaders for x, y in loader]
     assert all(torch.equal(x + 1, y) for x, y in pairs)

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from lm_modules.data.batches.loader import Position, TrainLoader
+from lm_modules.data.batches.loader import SampleCursor, TrainLoader
 from lm_modules.errors import UserError
 
 
@@ -32,7 +32,7 @@ def samples(batches):
 @pytest.mark.parametrize(("ranks", "accumulation", "micro_bsz"), [(1, 1, 12), (1, 4, 3), (2, 3, 2), (6, 1, 2)])
 def test_every_division_gives_an_update_the_same_samples(ranks, accumulation, micro_bsz, workers):
     epochs = [
-        list(TrainLoader(numbers, rank_of(ranks, rank, accumulation), Position(), micro_bsz, 5, workers))
+        list(TrainLoader(numbers, rank_of(ranks, rank, accumulation), SampleCursor(), micro_bsz, 5, workers))
         for rank in range(ranks)
     ]
     assert {len(epoch) for epoch in epochs} == {5 * accumulation}
@@ -44,30 +44,32 @@ def test_every_division_gives_an_update_the_same_samples(ranks, accumulation, mi
 @pytest.mark.parametrize(("micro_bsz", "read_first"), [(5000, 4), (20_000, 1)])
 def test_without_workers_only_small_batches_are_read_ahead(micro_bsz, read_first):
     firsts = []
-    batches = iter(TrainLoader(lambda *span: firsts.append(span[0]) or numbers(*span), None, Position(), micro_bsz, 9))
+    batches = iter(
+        TrainLoader(lambda *span: firsts.append(span[0]) or numbers(*span), None, SampleCursor(), micro_bsz, 9)
+    )
     first = next(batches)
     assert len(firsts) == read_first
     assert samples([first, *batches]) == list(range(9 * micro_bsz))
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_the_position_counts_batches_handed_out_and_not_those_read_ahead(workers):
-    position, restored = Position(), Position()
-    list(islice(TrainLoader(numbers, rank_of(2, 1), position, 3, 100, workers), 4))
-    assert position.state_dict() == {"sample": 24}
+def test_the_cursor_counts_batches_handed_out_and_not_those_read_ahead(workers):
+    cursor, restored = SampleCursor(), SampleCursor()
+    list(islice(TrainLoader(numbers, rank_of(2, 1), cursor, 3, 100, workers), 4))
+    assert cursor.state_dict() == {"sample": 24}
     batches = iter(TrainLoader(numbers, rank_of(step=4), restored, 5, 100))  # Lightning may open it this early.
-    restored.load_state_dict(position.state_dict())
+    restored.load_state_dict(cursor.state_dict())
     assert samples([next(batches)]) == [24, 25, 26, 27, 28]
 
 
 def test_without_a_saved_position_the_step_decides():
-    position = Position()
-    assert samples(TrainLoader(numbers, rank_of(2, 1, 2, step=10), position, 1, 1)) == [41, 43]
-    assert samples(TrainLoader(numbers, rank_of(), position, 1, 2)) == [0, 1]  # Another Trainer starts afresh.
+    cursor = SampleCursor()
+    assert samples(TrainLoader(numbers, rank_of(2, 1, 2, step=10), cursor, 1, 1)) == [41, 43]
+    assert samples(TrainLoader(numbers, rank_of(), cursor, 1, 2)) == [0, 1]  # Another Trainer starts afresh.
 
 
 def test_without_a_trainer_epochs_follow_one_another():
-    loader = TrainLoader(numbers, None, Position(), 2, 2)
+    loader = TrainLoader(numbers, None, SampleCursor(), 2, 2)
     assert samples([*loader, *loader]) == list(range(8))
 
 
@@ -77,7 +79,7 @@ def test_a_workers_error_arrives_unchanged_at_its_batch_and_the_workers_end():
             raise UserError("Token 9 is too large.")
         return numbers(first, count)
 
-    batches = iter(TrainLoader(read, None, Position(), 1, 50, workers=2))
+    batches = iter(TrainLoader(read, None, SampleCursor(), 1, 50, workers=2))
     assert samples(islice(batches, 2)) == [0, 1]
     workers = [thread for thread in threading.enumerate() if thread.name.startswith("train-loader")]
     with pytest.raises(UserError, match=r"^Token 9 is too large\.$"):

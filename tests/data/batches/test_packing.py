@@ -10,12 +10,12 @@ import torch
 
 from lm_modules import LLaMA, TokenData
 from lm_modules.callbacks import FileLog, RunCheckpoint
-from lm_modules.data.batches.packing import best_fit
-from lm_modules.data.batches.sampling import EvaluationLoader
+from lm_modules.data.batches.loader import EvaluationLoader
+from lm_modules.data.batches.rows import best_fit
 from lm_modules.errors import UserError
 from tests.harness import quiet_trainer, read_rows
 
-from .files import jsonl, scoring, write, write_binidx, write_numpy
+from ..files import jsonl, scoring, write, write_binidx, write_numpy
 
 RECORDS = [{"prompt": f"{i:02}" + "p" * (i * 7 % 23), "completion": "a" * (1 + i % 5)} for i in range(50)]
 
@@ -138,19 +138,21 @@ def test_packing_refuses_tokens_without_documents(tmp_path):
         TokenData(write_numpy(tmp_path / "a.npy", np.arange(99)), ctx_len=8, pack=True).open()
 
 
+def whole_documents(path, **settings):
+    arguments = {"path": path, "tokenizer": "byte", "ctx_len": 4} | settings
+    return TokenData.for_command(arguments, score_all=True, score_documents=True)
+
+
 def test_whole_documents_have_one_width_on_all_ranks(documents):
     path, texts = documents
-    data = scoring(path, tokenizer="byte", ctx_len=4)
-    data.score_documents()
-    ranks = [list(EvaluationLoader(data.open().val, data.settings, 2, 2, rank)) for rank in range(2)]
+    splits = whole_documents(path).open()
+    ranks = [list(EvaluationLoader(splits, "val", 2, rank, 2)) for rank in range(2)]
     assert [batch.inputs.shape[1] for batch in ranks[0]] == [batch.inputs.shape[1] for batch in ranks[1]]
     assert sorted(all_pieces(ranks[0] + ranks[1])) == sorted((text[:-1], text[1:]) for text in texts if text[1:])
 
 
 def test_whole_examples_are_not_truncated(path, recwarn):
-    data = TokenData(path, tokenizer="byte", ctx_len=4, pack=True)
-    data.score_all()
-    data.score_documents()
+    data = whole_documents(path, pack=True)
     assert all_pieces(data.val_dataloader()) == all_pieces(scoring(path, tokenizer="byte").val_dataloader())
     assert not recwarn.list
 

@@ -8,7 +8,7 @@ import pytest
 from lm_modules import TokenData
 from lm_modules.batch import IGNORE
 
-from .files import jsonl, write
+from ..files import jsonl, write
 
 TOPICS = ("ash", "birch", "cedar", "elm", "fir")
 

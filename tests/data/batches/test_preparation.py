@@ -8,22 +8,18 @@ from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import numpy as np
-import psutil
 import pytest
 import yaml
 
 from lm_modules import TokenData
 from lm_modules.data.batches import preparation
-from lm_modules.data.examples import encoder as encoding
 from lm_modules.data.files import binidx, cache
-from lm_modules.data.tokenizers import workers
-from lm_modules.data.tokenizers.world import WorldTokenizer
 from lm_modules.errors import UserError
 from tests.conftest import ROOT
 from tests.harness import cli, read_rows
 
-from .files import jsonl, read_binidx, scoring, text_of, tokens_of, write
-from .test_text import zipped
+from ..files import jsonl, read_binidx, scoring, text_of, tokens_of, write
+from ..test_text import zipped
 
 
 @pytest.fixture(autouse=True)
@@ -44,40 +40,6 @@ def preparations(monkeypatch):
 
     monkeypatch.setattr(preparation, "write_blocks", counted)
     return folders
-
-
-def test_speeches_give_the_documents_of_rwkv_lm(shared, tmp_path):
-    result = cli("prepare", shared / "data/speeches.jsonl", "--tokenizer", "world", "--out", tmp_path / "new/speeches")
-    assert "600 documents, 24,023 tokens" in result.out
-    documents = read_binidx(tmp_path / "new/speeches")
-    assert sorted(documents) == sorted(read_binidx(shared / "data/speeches"))
-    assert sorted(os.listdir(tmp_path / "new")) == ["speeches.bin", "speeches.idx", "speeches.meta.json"]
-    assert tokens_of(shared / "data/speeches.jsonl", tokenizer="world") == sum(documents, [])
-    assert scoring(tmp_path / "new/speeches").tokenizer_record == {"kind": "world"}
-
-
-def test_prepared_files_carry_their_tokenizer(tmp_path, bpe_file):
-    files = write(tmp_path / "a.txt", "one"), write(tmp_path / "b.jsonl", jsonl([{"id": "1", "body": "two"}]))
-    cli("prepare", files[0], "--tokenizer", bpe_file, "--out", tmp_path / "out.bin")
-    assert read_binidx(tmp_path / "out") == [[*scoring(tmp_path / "out").tokenizer.encode("one"), 0]]
-    assert "--text_key" in cli("prepare", *files, "--tokenizer", "char", "--out", tmp_path / "out", status=2).err
-    assert text_of(tmp_path / "out") == "one"
-    cli("prepare", files[1], "--tokenizer", "char", "--text_key", "body", "--out", tmp_path / "out")
-    assert text_of(tmp_path / "out") == "two\n\n"
-    with pytest.raises(UserError, match="same ids mean other text"):
-        scoring(tmp_path / "out", tokenizer="byte")
-
-
-def test_prepare_refuses_what_would_lose_something(tmp_path):
-    def refusal(path, out="out"):
-        return cli("prepare", path, "--tokenizer", "byte", "--out", tmp_path / "to" / out, status=2).err
-
-    foreign = write(tmp_path / "to/mine.bin", "precious")
-    assert "did not write it" in refusal(write(tmp_path / "splits/train.txt", "text"), "mine")
-    assert "held-out" in refusal(write(tmp_path / "splits/val.txt", "text").parent)
-    assert "cannot mark answers" in refusal(write(tmp_path / "a.jsonl", jsonl([{"prompt": "a", "completion": "b"}])))
-    assert "line 2" in refusal(write(tmp_path / "b.jsonl", '{"text": "a"}\n{'))
-    assert os.listdir(foreign.parent) == ["mine.bin"] and foreign.read_text() == "precious"
 
 
 def test_a_document_too_long_for_one_sequence_takes_several(tmp_path, monkeypatch):
@@ -111,35 +73,13 @@ def test_of_concurrent_openers_one_prepares(tmp_path, manual, preparations):
     assert len(preparations) == 1
 
 
-@pytest.mark.slow
-def test_processes_give_the_tokens_of_the_library_in_order(tmp_path, manual, monkeypatch):
+def test_world_gives_the_tokens_of_its_library_in_order(tmp_path, manual):
     from pyrwkv_tokenizer import RWKVTokenizer
 
-    monkeypatch.setattr(encoding, "_PROCESSES_FROM", 0)
-    monkeypatch.setattr(encoding, "_CHARS_PER_PROCESS", 5000)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1}, raising=False)
     texts = [manual, *filter(None, manual.split("\n\n"))]
     path = write(tmp_path / "a.jsonl", jsonl({"text": text} for text in texts))
     expected = [token for ids in RWKVTokenizer().encode_batch(texts) for token in [*ids, 0]]
     assert tokens_of(path, tokenizer="world") == expected
-    monkeypatch.setattr(workers, "_START", "raise SystemExit(3)")
-    with pytest.raises(UserError, match="tokenizing process ended before"):
-        scoring(write(tmp_path / "b.txt", manual), tokenizer="world")
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("victim", [0, 1, 2])
-def test_a_killed_worker_is_reported_and_none_is_left_behind(victim):
-    others = set(psutil.Process().children(recursive=True))
-    with workers.encoding_processes(WorldTokenizer(), 3) as encode_batch:
-        assert [encode_batch(["Hello"])[0].tolist() for _ in range(3)] == [WorldTokenizer().encode("Hello")] * 3
-        (parent,) = set(psutil.Process().children()) - others
-        forked = parent.children()
-        forked[victim].kill()
-        with pytest.raises(UserError, match="tokenizing process ended before"):
-            for _ in range(3):
-                encode_batch(["Hello"])
-    assert not any(process.is_running() for process in [parent, *forked])
 
 
 def test_a_damaged_entry_is_made_again(tmp_path, cache_folder):
@@ -160,7 +100,7 @@ def dying(*args, **kwargs):
     yield next(whole(*args, **kwargs))
     os._exit(9)
 encoding.Encoder.documents = dying
-corpus.Corpus(corpus.Settings([sys.argv[1]], tokenizer="byte"))
+corpus.Corpus(corpus.DataSettings([sys.argv[1]], tokenizer="byte"))
 """
     assert subprocess.run([sys.executable, "-c", script, path], cwd=ROOT).returncode == 9
     assert next(cache_folder.glob("*/tokens/*.partial/tokens")).stat().st_size > 0
