@@ -20,13 +20,17 @@ from ..callbacks.storage.files import atomic, explain_failure
 from ..callbacks.storage.lock import local_folder
 from ..callbacks.storage.secrets import without_secrets
 from ..errors import UserError, require_positive
-from .run.arguments import LENGTHS, Arguments
-from .run.earlier_runs import settle
-from .run.settled import Run
+from .command_line import read_command_line
+from .config import parse_config
+from .parsing import LENGTH_SETTINGS
+from .resolve import Run, resolve_run
+from .resume import Complete
+from .run_folder import check_plan
+from .stored_runs import follow_moved_run
 
 # With the `data` section, these decide the batches and when they are scored. The first config sets them for all.
 _SHARED = ("accumulate_grad_batches", "val_check_interval", "check_val_every_n_epoch", "limit_val_batches")
-_NOT_SWEPT = {"seed_everything": "--seeds", "run_dir": "--run_dir", **dict.fromkeys(LENGTHS, "--tokens")}
+_NOT_SWEPT = {"seed_everything": "--seeds", "run_dir": "--run_dir", **dict.fromkeys(LENGTH_SETTINGS, "--tokens")}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -35,8 +39,8 @@ class _Parser(argparse.ArgumentParser):
 
 
 @dataclass
-class _Entry:
-    """A row of the table."""
+class _Contender:
+    """A config with one combination of the swept values. It has a row of the table."""
 
     name: str
     parameters: int
@@ -82,15 +86,16 @@ def compare(
     flags: list[str],
     sweeps: list[list[str]] | None = None,
 ) -> None:
+    """Train each config with each combination of swept values and each seed, and write the table and the plot."""
     names = [Path(config).stem for config in configs]
     if len(set(names)) < len(names):
         raise UserError("Two configs have the same file name, which names their folder and row. Rename one.")
     points = _grid(sweeps or [])
-    first = settle(["--config", configs[0], *flags, *(f"--{pair}" for pair in points[0])])
+    first = _resolve(["--config", configs[0], *flags, *(f"--{pair}" for pair in points[0])])
     flags = flags + _shared_flags(first, tokens)
 
     # Every run is checked before the first one starts.
-    entries, commands = [], []
+    contenders, commands = [], []
     for (name, config), point in itertools.product(zip(names, configs, strict=True), points):
         labels, folders = [name, *without_secrets(point)], []
         for seed in dict.fromkeys(seeds or [first.config.seed_everything]):
@@ -98,13 +103,14 @@ def compare(
             folders.append(run_dir / place)
             argv = ["--config", config, *flags, *(f"--{pair}" for pair in point)]
             argv += [f"--seed_everything={seed}", f"--run_dir={folders[-1]}", *_own_mirror(first, place)]
-            run = settle(argv)
+            run = _resolve(argv)
             _check(run, first, " ".join(labels), same_batches=point == points[0])
-            if run.folder.mirror or not run.folder.complete:  # A finished run may still have to be sent.
+            is_complete = isinstance(check_plan(run), Complete)
+            if run.config.mirror or not is_complete:  # A finished run may still have to be sent.
                 commands.append(argv)
-        entries.append(_Entry(" ".join(labels), run.parameters, run.tokens_per_step, folders))
+        contenders.append(_Contender(" ".join(labels), run.parameters, run.tokens_per_step, folders))
 
-    if first.config.dry_run or first.config.trainer.fast_dev_run:
+    if first.config.dry_run or first.config.trainer["fast_dev_run"]:
         for argv in commands:
             _fit(argv)
         print(f"\n{len(commands)} runs are left to train. Nothing was kept.")
@@ -112,7 +118,12 @@ def compare(
     for number, argv in enumerate(commands, 1):
         print(f"\nRun {number} of {len(commands)}", flush=True)
         _fit(argv)
-    print(f"\n{_write_report(entries, run_dir)}\nThe table and the plot are in {run_dir}")
+    print(f"\n{_write_report(contenders, run_dir)}\nThe table and the plot are in {run_dir}")
+
+
+def _resolve(argv: list[str]) -> Run:
+    command_line = follow_moved_run(read_command_line(argv))
+    return resolve_run(command_line, parse_config("fit", command_line))
 
 
 def _grid(sweeps: list[list[str]]) -> list[list[str]]:
@@ -121,7 +132,7 @@ def _grid(sweeps: list[list[str]]) -> list[list[str]]:
     for name, *values in sweeps:
         if not values or "=" in name:
             raise UserError("--sweep takes a setting and then its values, as in --sweep lr.init 1e-3 3e-3.")
-        for setting, _ in Arguments.split([f"--{name}={values[0]}"]).flags:
+        for setting, _ in read_command_line([f"--{name}={values[0]}"]).flags:
             if setting in _NOT_SWEPT:
                 raise UserError(f"{name} cannot be swept, since {_NOT_SWEPT[setting]} sets it for the comparison.")
         if name in axes:
@@ -131,23 +142,24 @@ def _grid(sweeps: list[list[str]]) -> list[list[str]]:
 
 
 def _shared_flags(first: Run, tokens: int | None) -> list[str]:
+    """The flags that give every run the first one's data, batches and length."""
     if tokens is not None:
         require_positive(tokens=tokens)
-        tokens += first.first_step * first.tokens_per_step
-    elif first.total_steps is None:
+        tokens += first.length.first_step * first.tokens_per_step
+    elif first.last_step is None:
         raise UserError("The first config has no fixed length. Give --tokens.")
     else:
-        tokens = first.total_steps * first.tokens_per_step
-    settings = first.program.settings()
-    shared: dict[str, Any] = {f"data.{key}": value for key, value in settings["data"].items()}
+        tokens = first.last_step * first.tokens_per_step
+    shared: dict[str, Any] = {f"data.{key}": value for key, value in first.config.data.items()}
     shared["data.holdout_seed"] = first.data.settings.holdout_seed  # Every seed is scored on the same records.
-    shared |= {f"trainer.{key}": settings["trainer"][key] for key in _SHARED}
-    shared |= dict.fromkeys([*LENGTHS, "trainer.max_time"]) | {"trainer.max_steps": -1, "max_tokens": tokens}
+    shared |= {f"trainer.{key}": first.config.trainer[key] for key in _SHARED}
+    shared |= dict.fromkeys([*LENGTH_SETTINGS, "trainer.max_time"]) | {"trainer.max_steps": -1, "max_tokens": tokens}
     return [f"--{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in shared.items()]
 
 
 def _own_mirror(first: Run, place: str) -> list[str]:
-    mirror = first.config.get("checkpoint.init_args.mirror")
+    """The flag that gives a run a folder of its own under the comparison's mirror, if there is one."""
+    mirror = first.config.mirror
     return [f"--checkpoint.mirror={mirror.rstrip('/')}/{place}"] if mirror else []
 
 
@@ -158,7 +170,6 @@ def _check(run: Run, first: Run, name: str, same_batches: bool) -> None:
         raise UserError(f"{name} would see other batches than the first run: its data, tokenizer or devices differ.")
     if "file_log" not in run.callbacks:
         raise UserError(f"{name} turns file_log off, and the comparison is read from its metrics.jsonl.")
-    run.folder.check()
 
 
 def _fit(argv: list[str]) -> None:
@@ -180,7 +191,7 @@ def _fit(argv: list[str]) -> None:
 
 
 class _Metrics:
-    """One run's rows."""
+    """The rows of one run's `metrics.jsonl`."""
 
     def __init__(self, folder: Path, tokens_per_step: int) -> None:
         self.tokens_per_step = tokens_per_step
@@ -188,27 +199,27 @@ class _Metrics:
         self.training = [row for row in rows if "train/loss" in row]
         self.validation = [row for row in rows if row.get("val/loss") is not None]
         self.best: dict[str, Any] = min(self.validation, key=lambda row: row["val/loss"], default={})
-        self.scores = {key: value for row in rows for key, value in row.items() if key.startswith("benchmark/")}
+        self.scores: dict[str, float] = {}  # The last of each benchmark.
+        for row in rows:
+            self.scores |= {key: value for key, value in row.items() if key.startswith("benchmark/")}
 
     def column(self, key: str) -> list[float]:
         return [row[key] for row in self.training if row.get(key) is not None]
 
-    def curves(self) -> list[list[float]]:
-        """Tokens, seconds, and the loss, at each validation."""
-        steps, seconds, losses = ([row[key] for row in self.validation] for key in ("step", "elapsed_s", "val/loss"))
-        return [[step * self.tokens_per_step for step in steps], seconds, losses]
 
-
-def _write_report(entries: list[_Entry], folder: Path) -> str:
+def _write_report(contenders: list[_Contender], folder: Path) -> str:
     """Write comparison.md and comparison.png, and return the table."""
-    runs = {entry.name: [_Metrics(run, entry.tokens_per_step) for run in entry.folders] for entry in entries}
-    every_run = [run for seeds in runs.values() for run in seeds]
-    unit = "bpc" if any("val/bpc" in run.best for run in every_run) else "bpb"
-    scores = list(dict.fromkeys(key for run in every_run for key in run.scores))
-    bits = "Bits per character" if unit == "bpc" else "Bits per byte"
+    runs = {}
+    for contender in contenders:
+        runs[contender.name] = [_Metrics(place, contender.tokens_per_step) for place in contender.folders]
+    every_run = list(itertools.chain.from_iterable(runs.values()))
+    unit, bits = "bpb", "Bits per byte"
+    if any("val/bpc" in run.best for run in every_run):
+        unit, bits = "bpc", "Bits per character"
+    scores = list(dict.fromkeys(itertools.chain.from_iterable(run.scores for run in every_run)))
     head = ["Config", "Parameters", "Best validation loss", "Spread", bits, "Tokens a second", "Peak memory"]
     head += [key.removeprefix("benchmark/").replace("/", " ") for key in scores]
-    rows = [head, *(_row(entry, runs[entry.name], unit, scores) for entry in entries)]
+    rows = [head, *(_row(contender, runs[contender.name], unit, scores) for contender in contenders)]
     widths = [max(len(row[column]) for row in rows) for column in range(len(head))]
     rows.insert(1, ["-" * width for width in widths])
     table = "".join("| " + " | ".join(map(str.ljust, row, widths)) + " |\n" for row in rows)
@@ -219,17 +230,19 @@ def _write_report(entries: list[_Entry], folder: Path) -> str:
     return table
 
 
-def _row(entry: _Entry, seeds: list[_Metrics], unit: str, scores: list[str]) -> list[str]:
+def _row(contender: _Contender, seeds: list[_Metrics], unit: str, scores: list[str]) -> list[str]:
     def mean(values: list[float | None], digits: int) -> str:
         known = [value for value in values if value is not None]
         return f"{statistics.mean(known):.{digits}f}" if known else ""
 
     losses = [run.best["val/loss"] for run in seeds if run.best]
-    speeds = [speed for run in seeds for speed in run.column("tokens_per_s")]
-    peaks = [peak for run in seeds for peak in run.column("peak_memory_gb")]
+    speeds, peaks = [], []
+    for run in seeds:
+        speeds += run.column("tokens_per_s")
+        peaks += run.column("peak_memory_gb")
     return [
-        entry.name.replace("|", "\\|"),
-        f"{entry.parameters:,}",
+        contender.name.replace("|", "\\|"),
+        f"{contender.parameters:,}",
         mean(losses, 4),
         f"± {statistics.stdev(losses):.4f}" if len(losses) > 1 else "",
         mean([run.best.get(f"val/{unit}") for run in seeds], 3),
@@ -247,7 +260,9 @@ def _plot(runs: dict[str, list[_Metrics]], file: Path) -> None:
     by_tokens, by_time = figure.subplots(1, 2, sharey=True)
     for number, (name, seeds) in enumerate(runs.items()):
         for seed, run in enumerate(seeds):
-            tokens, seconds, losses = run.curves()
+            tokens = [row["step"] * run.tokens_per_step for row in run.validation]
+            seconds = [row["elapsed_s"] for row in run.validation]
+            losses = [row["val/loss"] for row in run.validation]
             style: dict[str, Any] = {"color": f"C{number}", "marker": ".", "linewidth": 1}
             by_tokens.plot(tokens, losses, label=None if seed else name.replace("$", r"\$"), **style)
             by_time.plot(seconds, losses, **style)

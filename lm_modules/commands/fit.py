@@ -1,164 +1,189 @@
 """`fit`: train a model, or continue a run that was stopped."""
 
-from typing import Any
-
 from pytorch_lightning import Trainer
 
-from ..callbacks import LRSchedule
-from ..callbacks._shared.base import Callback, FolderCallback, find, report, stock_names
+from ..callbacks._shared.base import FolderCallback, find, stock_names
 from ..callbacks._shared.internals import start_at
 from ..callbacks._shared.output import output_may_be_lost
 from ..errors import UserError
 from ..inference.during_training import sample_text
 from ..strategies import cpu_heap
 from ..weights.loading import load
-from .run.earlier_runs import settle
-from .run.memory import check_memory, memory_errors
-from .run.progress_bar import Progress
-from .run.rwkv_lm_folder import write_initial
-from .run.scribe import early_end
-from .run.settled import Run
-from .run.summary import summary
-from .run.trainer_settings import build_trainer, lightning_errors, user_callbacks
-from .run.validation import FinalValidation, ValidationHistory
+from .build import choose_model, config_as_yaml
+from .command_line import read_command_line
+from .config import Config, exit_with_help, parse_config
+from .fit_callbacks import FinalValidation, FoundLearningRate, StepProgressBar, ValidationHistory
+from .memory import check_memory, memory_errors
+from .resolve import Run, resolve_run, with_starting_weights
+from .resume import Branch, Complete, Resume, ResumePlan, RunInfo
+from .run_folder import MetadataWriter, claim_folder, preview_plan, write_initial_weights
+from .stored_runs import follow_moved_run
+from .summary import summary
+from .trainer import early_stop_reason, lightning_errors, loop_arguments, make_trainer, user_callbacks
 
-# Parameters. The closing sample is drawn on the CPU in one process, which is no place for a model that needs sharding.
-_SMALL, _LARGEST_SAMPLED = 20_000_000, 500_000_000
-SAMPLE_TOKENS = 300  # From a small model. A larger one draws 40.
+# The closing sample is drawn on the CPU in one process, so a larger model gets a shorter one, or none.
+SAMPLE_TOKENS = 300
+_SHORT_SAMPLE_TOKENS = 40
+_SMALL_MODEL = 20_000_000  # Parameters.
+_LARGE_MODEL = 500_000_000
 
 
 @output_may_be_lost()
 def main(argv: list[str]) -> None:
-    run = settle(argv)
-    schedule = run.callbacks.get("lr")
-    if schedule and run.budget_steps and run.budget_steps != run.total_steps:
-        schedule.total_steps = schedule.total_steps or run.budget_steps  # A limit on steps only interrupts such a run.
-    if run.config.dry_run:
-        print(summary(run))
-    elif run.program.arguments.number("train_stage") == 1:
-        check_memory(run.model, run.plan, run.layout)
-        print(f"Wrote the initial weights, {write_initial(run.model, run.folder.path)}. --train_stage 3 trains them.")
-    else:
-        _train(run)
-
-
-def _train(run: Run) -> None:
-    if "lr" in run.callbacks:
-        run.callbacks["lr"].describe(run.total_steps)  # It refuses a run without a length, before anything is written.
-    if run.total_steps is not None and run.total_steps <= run.first_step:
-        print(f"This run is complete: {run.config.weights} has had all {run.total_steps:,} of its steps.")
+    # Parse: the files and the flags become one config, which no one changes.
+    exit_with_help("fit", argv)
+    command_line = follow_moved_run(read_command_line(argv))
+    if not (command_line.files or command_line.flags):
+        raise UserError("There is nothing to train. Start with --config rwkv.yaml.")
+    config = parse_config("fit", command_line)
+    if command_line.print_config:
+        _print_config(config)
         return
-    if run.plan.device.type == "cpu" and run.layout.engine in ("single", "ddp"):
-        cpu_heap.keep_freed_blocks()
-    trainer = _trainer(run)
-    length = min(run.tokens_per_sample, run.model.settings.get("chunk_len") or run.tokens_per_sample)
-    check_memory(run.model, run.plan, run.layout, length * run.data.micro_bsz)
-    speak = print if trainer.is_global_zero else lambda *args, **kwargs: None
-    settings = run.resolved_settings()
-    with run.folder.claim(trainer, settings):
-        speak(summary(run), end="\n\n", flush=True)  # Only now is it certain where the run starts.
-        checkpoint = run.folder.checkpoint
-        if run.folder.complete:
-            speak(run.folder.complete)
+
+    # Resolve: open the weights and the data, choose the `auto` settings, and find the run's folder.
+    run = resolve_run(command_line, config)
+    if config.rwkv_lm.train_stage == 1 and not config.dry_run:
+        check_memory(run.model, run.placement, run.layout)
+        print(
+            f"Wrote the initial weights, {write_initial_weights(run.model, run.folder)}. --train_stage 3 trains them."
+        )
+        return
+    _check_length(run)
+    if config.dry_run:
+        print(summary(run, preview_plan(run)))
+        return
+    if run.last_step is not None and run.last_step <= run.length.first_step:
+        print(f"This run is complete: {run.config.weights} has had all {run.last_step:,} of its steps.")
+        return
+
+    # Build the Trainer, whose ranks then plan together where the run starts.
+    trainer = _build_trainer(run)
+    with claim_folder(run, trainer) as (plan, info):
+        _print_once(trainer, f"{summary(run, plan)}\n")
+        if isinstance(plan, Complete):
+            _print_once(trainer, plan.message)
             return
-        for log in ("file_log", "wandb_log"):
-            if log in run.callbacks:
-                run.callbacks[log].settings = settings
-        if checkpoint is not None:
-            speak(f"Resuming from {checkpoint}", flush=True)
-        elif run.config.trainer.fast_dev_run:
-            start_at(trainer, 0, 0)
-        else:
-            start_at(trainer, run.first_step, run.config.epoch_begin)
-        with lightning_errors(), memory_errors(run.model, run.data):
-            trainer.fit(run.model, datamodule=run.data, ckpt_path=checkpoint, weights_only=True)
+        _train(run, trainer, plan, info)
         if trainer.is_global_zero:
             _report(run, trainer)
 
 
-def _trainer(run: Run) -> Trainer:
-    ours, theirs = list(run.callbacks.values()), user_callbacks(run.trainer_settings)
-    trial = int(run.config.trainer.fast_dev_run)
-    if trial:
-        ours = [callback for callback in ours if not isinstance(callback, FolderCallback)]
-        if "lr" in run.callbacks:  # The steps of the trial are those that the run would begin with.
-            run.callbacks["lr"].total_steps = run.callbacks["lr"].total_steps or run.total_steps
+def _print_config(config: Config) -> None:
+    source = None
+    if config.rwkv_lm.train_stage <= 1:  # What a later stage starts from depends on its folder.
+        config = with_starting_weights(config)
+        source = config.weights
+    print(config_as_yaml(config, choose_model(config, source)), end="")
+
+
+def _check_length(run: Run) -> None:
+    """Refuse a run that is endless by oversight, or whose schedule needs the length that it lacks."""
+    if run.last_step is None and run.config.trainer["max_epochs"] is None and run.config.trainer["max_time"] is None:
+        raise UserError("The run has no length. Give --trainer.max_steps, --max_tokens or --max_passes.")
+    if "lr" in run.callbacks:
+        run.callbacks["lr"].describe(run.schedule_steps)
+
+
+def _build_trainer(run: Run) -> Trainer:
+    """The Trainer, with all of the run's callbacks. It has written nothing yet."""
+    config, length = run.config, run.length
+    trial_steps = int(config.trainer["fast_dev_run"])
+    schedule = run.callbacks.get("lr")
+    if schedule and (trial_steps or run.schedule_steps != run.last_step):  # The Trainer will stop before it ends.
+        schedule.total_steps = schedule.total_steps or run.schedule_steps
+
+    history = ValidationHistory(run.data.fingerprint, from_start=config.validations is not None)
+    callbacks = [MetadataWriter(run.folder), *run.callbacks.values(), history, FinalValidation()]
+    if trial_steps:
+        callbacks = [callback for callback in callbacks if not isinstance(callback, FolderCallback)]
+    theirs = user_callbacks(run.trainer_arguments)
     for finder in [callback for callback in theirs if "LearningRateFinder" in stock_names(callback)]:
-        if run.layout.engine not in ("single", "ddp"):
-            raise UserError("LearningRateFinder cannot be used with FSDP or DeepSpeed: use one device, or ddp.")
         theirs.remove(finder)
-        ours.insert(0, FoundLearningRate(finder, run.callbacks.get("lr")))
-    settings = run.trainer_settings | run.loop_settings() | {"default_root_dir": run.folder.path, "callbacks": theirs}
-    ours.append(ValidationHistory(run.data.fingerprint, from_start=run.config.validations is not None))
-    bar = Progress(min(trial, run.epoch_steps) or run.total_steps)
-    trainer = build_trainer(settings, run.model, [*ours, FinalValidation()], bar, training=True)
+        callbacks.insert(1, FoundLearningRate(finder, schedule))
+    bar = StepProgressBar(min(trial_steps, length.epoch_steps) or run.last_step)
+
+    if run.placement.device.type == "cpu" and run.layout.engine in ("single", "ddp"):
+        cpu_heap.keep_freed_blocks()
+    arguments = {**run.trainer_arguments, **loop_arguments(config, length, run.progress), "callbacks": theirs}
+    trainer = make_trainer(arguments | {"default_root_dir": run.folder}, run.model, callbacks, bar, training=True)
     # Both make Lightning cut an epoch to some micro-batches, which need not be whole updates.
-    if trial or run.config.trainer.overfit_batches:
-        trainer.limit_train_batches = (trial or run.epoch_steps) * run.accumulation
+    if trial_steps or config.trainer["overfit_batches"]:
+        trainer.limit_train_batches = (trial_steps or length.epoch_steps) * trainer.accumulate_grad_batches
+
+    row_tokens = min(run.tokens_per_sample, run.model.settings.get("chunk_len") or run.tokens_per_sample)
+    check_memory(run.model, run.placement, run.layout, row_tokens * run.data.micro_bsz)
     return trainer
 
 
+def _train(run: Run, trainer: Trainer, plan: ResumePlan, info: RunInfo) -> None:
+    settings = run.stored_settings(info)
+    for writer in find(trainer, MetadataWriter):
+        writer.info, writer.settings = info, settings
+    for key in run.callbacks.keys() & {"file_log", "wandb_log"}:
+        run.callbacks[key].settings = settings
+    if "graceful_stop" in run.callbacks:
+        run.callbacks["graceful_stop"].leaves_hpc_checkpoint = False  # The plan alone says where a run resumes.
+
+    checkpoint = None
+    if isinstance(plan, Resume | Branch):
+        checkpoint = plan.checkpoint
+        _print_once(trainer, f"Resuming from {checkpoint}")
+    elif run.config.trainer["fast_dev_run"]:
+        start_at(trainer, 0, 0)
+    else:
+        start_at(trainer, run.length.first_step, run.config.epoch_begin)
+    if isinstance(plan, Branch):
+        run.data.branch()
+    with lightning_errors(), memory_errors(run.model, run.data):
+        trainer.fit(run.model, datamodule=run.data, ckpt_path=checkpoint, weights_only=True)
+
+
+def _print_once(trainer: Trainer, text: str) -> None:
+    if trainer.is_global_zero:
+        print(text, flush=True)
+
+
 def _report(run: Run, trainer: Trainer) -> None:
+    """Print the run's closing lines."""
     print(f"\nFinished at step {trainer.global_step:,}.")
-    if reason := early_end(trainer):
+    reason = early_stop_reason(trainer)
+    if reason:
         print(reason)
     metrics = {name: float(value) for name, value in trainer.callback_metrics.items() if value.numel() == 1}
     if "val/loss" in metrics:
-        derived = run.data.derived_metrics(metrics) if run.model.reports_likelihood else {}
-        bits = [(f"val/bp{unit[0]}", unit) for unit in ("character", "byte")]
-        more = next((f", {derived[key]:.3f} bits per {unit}" for key, unit in bits if key in derived), "")
-        print(f"Validation loss {metrics['val/loss']:.4f}{more}")
-        for history in find(trainer, ValidationHistory):
-            if lines := history.describe(metrics["val/loss"]):
-                print(lines)
-    if run.config.trainer.fast_dev_run:
+        print(f"Validation loss {metrics['val/loss']:.4f}{_in_bits(run, metrics)}")
+        comparison = find(trainer, ValidationHistory)[0].describe(metrics["val/loss"])
+        if comparison:
+            print(comparison)
+    if run.config.trainer["fast_dev_run"]:
         print("This was a fast_dev_run, so nothing is kept.")
         return
-    if sample := _sample(run):
+    sample = _sample(run)
+    if sample:
         print(f"\nSample:\n{sample}")
-    print(f"\nFiles are in {run.folder.path.absolute()}")
+    print(f"\nFiles are in {run.folder.absolute()}")
+
+
+def _in_bits(run: Run, metrics: dict[str, float]) -> str:
+    """The validation loss in bits per character or per byte, where it is a likelihood of known text."""
+    derived = run.data.derived_metrics(metrics) if run.model.reports_likelihood else {}
+    if "val/bpc" in derived:
+        return f", {derived['val/bpc']:.3f} bits per character"
+    if "val/bpb" in derived:
+        return f", {derived['val/bpb']:.3f} bits per byte"
+    return ""
 
 
 def _sample(run: Run) -> str | None:
     """Text from the weights as they were saved, since no one rank holds a sharded model."""
-    if not run.model.tokenizer_record or run.parameters > (_SMALL if run.plan.sharded else _LARGEST_SAMPLED):
+    largest = _SMALL_MODEL if run.placement.sharded else _LARGE_MODEL
+    if not run.model.tokenizer_record or run.parameters > largest:
         return None
+    trust = {key: value for key, value in run.model.settings.items() if key == "trust_remote_code"}
     try:
-        model = load(run.folder.path, type(run.model), **run.trust)
+        model = load(run.folder, type(run.model), **trust)
     except UserError:  # The run saves nothing there.
         return None
     batch = next(iter(run.data.val_dataloader() or run.data.train_dataloader()))
-    return sample_text(model, batch, SAMPLE_TOKENS if run.parameters <= _SMALL else 40, seed=run.config.seed_everything)
-
-
-class FoundLearningRate(Callback):
-    """Run a LearningRateFinder once in a run's life, and make what it finds the schedule's peak.
-
-    On its own it would search again at every resume, and give all parameter groups one learning rate, which the
-    schedule would then replace.
-    """
-
-    def __init__(self, finder: Any, schedule: LRSchedule | None) -> None:
-        self.finder, self.schedule = finder, schedule
-        self.found: float | None = None
-
-    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
-        before, rates = pl_module.learning_rate, [group["lr"] for group in trainer.optimizers[0].param_groups]
-        if trainer.ckpt_path is None:
-            self.finder.on_fit_start(trainer, pl_module)
-            if self.finder.optimal_lr and (suggestion := self.finder.optimal_lr.suggestion()):
-                report(trainer, f"LearningRateFinder suggests a learning rate of {suggestion:.3g}.")
-            self.found = None if pl_module.learning_rate == before else pl_module.learning_rate
-        if self.found is None:
-            return
-        for group, rate in zip(trainer.optimizers[0].param_groups, rates, strict=True):
-            group["lr"] = rate * self.found / before
-        if schedule := self.schedule:
-            schedule.final = schedule.final and schedule.final * self.found / (schedule.init or before)
-            schedule.init = self.found
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"found": self.found}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.found = state_dict["found"]
+    tokens = SAMPLE_TOKENS if run.parameters <= _SMALL_MODEL else _SHORT_SAMPLE_TOKENS
+    return sample_text(model, batch, tokens, seed=run.config.seed_everything)

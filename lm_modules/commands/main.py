@@ -28,7 +28,7 @@ COMMANDS = {
 
 
 def usage() -> str:
-    from .run.config_files import bundled_names
+    from .command_line import bundled_names
 
     commands = "\n".join(f"  {name:<10}{purpose}" for name, purpose in COMMANDS.items())
     return (
@@ -41,7 +41,9 @@ def usage() -> str:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the program and return its exit status."""
-    command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if argv is None:
+        argv = sys.argv[1:]
+    command, arguments = argv[0] if argv else "--help", list(argv[1:])
     if command in ("-h", "--help"):
         print(usage())
         return 0
@@ -57,8 +59,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
 
 
-def _load(command: str) -> ModuleType:
-    """Importing torch and Lightning makes millions of lasting objects. Collecting among them only costs seconds."""
+def _import_command(command: str) -> ModuleType:
+    """Import a command with the garbage collector off. It would spend seconds on the lasting objects of torch."""
     name = f"{__package__}.{command}"
     if "torch" in sys.modules:  # Some other program has called `main`, and the collector is its own.
         return import_module(name)
@@ -72,7 +74,7 @@ def _load(command: str) -> ModuleType:
 
 
 def _run(command: str, arguments: list[str]) -> int:
-    module = _load(command)
+    module = _import_command(command)
     from ..callbacks.errors import RunError, SettingError
 
     formatter = warnings.formatwarning

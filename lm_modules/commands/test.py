@@ -1,6 +1,6 @@
 """`test`: score weights on a corpus, or on their run's test split."""
 
-from .run.scoring import score
+from .validate import score
 
 
 def main(argv: list[str]) -> None:

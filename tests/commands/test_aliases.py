@@ -11,7 +11,7 @@ import torch
 import yaml
 
 from lm_modules import load
-from lm_modules.commands.run.arguments import RWKV_LM_FLAGS
+from lm_modules.commands.rwkv_lm import RWKV_LM_FLAGS
 from tests.commands.tiny import QUICK, write_corpus
 from tests.harness import cli, read_rows
 

@@ -11,11 +11,10 @@ import yaml
 
 from lm_modules import LanguageModel, TokenData
 from lm_modules.callbacks.errors import SettingError
-from lm_modules.commands.run.config_files import bundled_names, parse_yaml, read_config
-from lm_modules.commands.run.model_choice import model_classes
-from lm_modules.commands.run.program import Program
-from lm_modules.commands.run.setting_names import CALLBACKS, setting_types
-from lm_modules.commands.run.trainer_settings import check_ranges
+from lm_modules.commands.command_line import bundled_names, parse_yaml, read_command_line, read_config
+from lm_modules.commands.config import parse_config
+from lm_modules.commands.model_settings import model_classes
+from lm_modules.commands.settings import CALLBACKS, setting_types
 from lm_modules.errors import UserError
 from lm_modules.models.filling import empty
 from lm_modules.strategies.layout import read_layout
@@ -147,8 +146,7 @@ def test_a_file_may_choose_the_optimiser_as_under_lightnings_cli(tmp_path):
 
 
 def test_every_number_has_a_range(tmp_path):
-    """No count, size or rate makes sense at -2. Parsing takes long, so each goes straight to the part that takes it."""
-    config = Program("fit", ["--config=rwkv.yaml"], weights_of=lambda program: None).config
+    """No count, size or rate makes sense at -2. Each goes straight to the part that takes it."""
     corpus = write_corpus(tmp_path / "words.txt")
 
     def give(name):
@@ -161,10 +159,7 @@ def test_every_number_has_a_range(tmp_path):
             with empty():
                 model_classes()[section](**{"vocab_size": 8, "n_layer": 1, key: -2})
         else:
-            changed = config.clone()
-            changed[name] = -2
-            check_ranges(changed)
-            read_layout(vars(changed.trainer))
+            read_layout(dict(parse_config("fit", read_command_line([f"--{name}=-2"])).trainer))
 
     types = setting_types("fit")
     for name in ("RWKV", "LLaMA", "NanoGPT"):

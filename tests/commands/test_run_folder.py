@@ -17,7 +17,7 @@ from pytorch_lightning import Callback, Trainer
 from lm_modules import load
 from lm_modules.callbacks._shared import resume_point
 from lm_modules.commands.main import main
-from lm_modules.commands.run.scribe import early_end
+from lm_modules.commands.trainer import early_stop_reason
 from lm_modules.errors import UserError
 from tests.callbacks.test_checkpoints import room_for
 from tests.callbacks.test_checksums import flip
@@ -181,7 +181,7 @@ def test_a_users_own_timer_is_not_taken_for_lightnings():
     class Timer(Callback):
         pass
 
-    assert early_end(Trainer(callbacks=[Timer()], logger=False)) is None
+    assert early_stop_reason(Trainer(callbacks=[Timer()], logger=False)) is None
 
 
 def test_a_url_is_no_run_folder_and_a_full_disk_gets_a_message(fit):

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import yaml
 
 from lm_modules import load
-from lm_modules.commands.run.config_files import read_config
+from lm_modules.commands.command_line import read_config
 from lm_modules.models.rwkv.state import load_state
 from tests.commands.tiny import QUICK, fit_args, write_corpus
 from tests.harness import cli, read_rows

@@ -7,25 +7,35 @@ from pathlib import Path
 import psutil
 import torch
 
-from ...callbacks.errors import RunError
-from ...data.datamodule import TokenData
-from ...errors import UserError
-from ...models import lora
-from ...models.module import LanguageModel
-from ...models.network import Head, whole_shape
-from ...strategies.layout import Layout
-from ...strategies.select import Plan
+from ..callbacks.errors import RunError
+from ..data.datamodule import TokenData
+from ..errors import UserError
+from ..models import lora
+from ..models.module import LanguageModel
+from ..models.network import Head, whole_shape
+from ..strategies.layout import Layout
+from ..strategies.select import Plan
 
-_KEPT = 8  # No block keeps fewer vectors of the model's width for each token's backward pass.
-_ALLOCATOR = ("can't allocate memory", "not enough memory", "out of memory", "bad_alloc", "size calculation overflow")
+_VECTORS_PER_BLOCK = 8  # No block keeps fewer vectors of the model's width for each token's backward pass.
+_OUT_OF_MEMORY = (
+    "can't allocate memory",
+    "not enough memory",
+    "out of memory",
+    "bad_alloc",
+    "size calculation overflow",
+)
 _USABLE = 0.85  # Of a device's memory. The rest is for the system, workspaces and the allocator's gaps.
+_SMALLER_TRAINING_BATCH = (
+    "Lower data.micro_bsz and raise trainer.accumulate_grad_batches, lower data.ctx_len, "
+    "or set model.grad_cp true. RWKV also has model.chunk_len."
+)
 
 
 def count_parameters(model: LanguageModel) -> int:
     return sum(weight.numel() for weight in model.parameters())
 
 
-def size(count: float) -> str:
+def format_bytes(count: float) -> str:
     for unit, bytes_in_unit in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)):
         if count >= bytes_in_unit:
             return f"{count / bytes_in_unit:,.1f} {unit}"
@@ -36,28 +46,34 @@ def check_memory(model: LanguageModel, plan: Plan, layout: Layout, tokens: int |
     """Refuse what cannot fit by the lowest estimate, since a system that is out of memory may hang or kill in silence.
 
     Args:
-        model: The model, which may be empty.
+        model: The model, which may be on the meta device.
         plan: Its bytes on each device.
         layout: The devices.
-        tokens: Those that one forward pass reads in training. None if only the weights are held.
+        tokens: The tokens of one forward pass in training. None if only the weights are held.
     """
-    room, where = _device_memory(plan, layout)
-    state = sum(plan.bytes_per_device.values()) if tokens else plan.bytes_per_device["weights"]
-    if state > room:
+    capacity, owner = _device_memory(plan, layout)
+    available = f"{owner} has {format_bytes(capacity)}"
+    if tokens:
+        held = sum(plan.bytes_per_device.values())
         advice = "Lower model.n_embd or model.n_layer, add --config lora.yaml, or shard it with --config fsdp.yaml."
+    else:
+        held = plan.bytes_per_device["weights"]
+        advice = "Use --trainer.precision bf16-true."
+    if held > capacity:
         raise UserError(
-            f"A model of {count_parameters(model):,} parameters needs {size(state)} before any activations, "
-            f"and {where} has {size(room)}. {advice if tokens else 'Use --trainer.precision bf16-true.'}"
+            f"A model of {count_parameters(model):,} parameters needs {format_bytes(held)} before any activations, "
+            f"and {available}. {advice}"
         )
     if not tokens:
         return
     blocks = len(model.network.blocks)
-    vectors = blocks + _KEPT if model.settings["grad_cp"] else blocks * _KEPT
-    width = model.network.head.weight.shape[1] * (2 if "16" in plan.precision else 4)
-    if state + (activations := tokens * vectors * width / layout.tensor_parallel_size) > room:
+    vectors = blocks + _VECTORS_PER_BLOCK if model.settings["grad_cp"] else blocks * _VECTORS_PER_BLOCK
+    bytes_per_vector = model.network.head.weight.shape[1] * (2 if "16" in plan.precision else 4)
+    activations = tokens * vectors * bytes_per_vector / layout.tensor_parallel_size
+    if held + activations > capacity:
         raise UserError(
-            f"A forward pass over {tokens:,} tokens needs over {size(activations)} beside the model's {size(state)}, "
-            f"and {where} has {size(room)}. {_smaller_batch(training=True)}"
+            f"A forward pass over {tokens:,} tokens needs over {format_bytes(activations)} beside the model's "
+            f"{format_bytes(held)}, and {available}. {_SMALLER_TRAINING_BATCH}"
         )
 
 
@@ -83,15 +99,15 @@ def most_tokens(model: LanguageModel, plan: Plan, layout: Layout) -> int | None:
 
 
 def _device_memory(plan: Plan, layout: Layout) -> tuple[float, str]:
-    """The bytes that one process has, and whose they are."""
+    """The bytes that one process has, and words for what has them."""
     if plan.device.type == "cuda" and torch.cuda.is_available():
         return torch.cuda.get_device_properties(0).total_memory, "each GPU"
     where = "this machine" if layout.devices == 1 else f"each of this machine's {layout.devices} processes"
-    return _host_memory() / layout.devices, where
+    return host_memory() / layout.devices, where
 
 
-def _host_memory() -> float:
-    """With swap, unless a container's limit is lower."""
+def host_memory() -> float:
+    """The bytes of main memory and swap, within any limit of the container."""
     total = psutil.virtual_memory().total + psutil.swap_memory().total
     with suppress(OSError, ValueError):
         return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()) + psutil.swap_memory().total)
@@ -100,24 +116,16 @@ def _host_memory() -> float:
 
 @contextmanager
 def memory_errors(model: LanguageModel, data: TokenData, training: bool = True) -> Iterator[None]:
-    """Turn an allocator's failure into the sizes, and what to lower."""
+    """Turn an allocator's failure into a message with the sizes, and what to lower."""
     try:
         yield
+    except RunError:
+        raise
     except (MemoryError, RuntimeError) as error:
-        if isinstance(error, RunError) or not (
-            isinstance(error, MemoryError) or any(words in str(error) for words in _ALLOCATOR)
-        ):
+        if isinstance(error, RuntimeError) and not any(words in str(error) for words in _OUT_OF_MEMORY):
             raise
+        advice = _SMALLER_TRAINING_BATCH if training else "Lower data.micro_bsz or data.ctx_len."
         raise RunError(
             f"The memory ran out, with {count_parameters(model):,} parameters and micro-batches of "
-            f"{data.micro_bsz:,} × {data.ctx_len:,} tokens. {_smaller_batch(training)}"
+            f"{data.micro_bsz:,} × {data.ctx_len:,} tokens. {advice}"
         ) from None
-
-
-def _smaller_batch(training: bool) -> str:
-    if not training:
-        return "Lower data.micro_bsz or data.ctx_len."
-    return (
-        "Lower data.micro_bsz and raise trainer.accumulate_grad_batches, lower data.ctx_len, "
-        "or set model.grad_cp true. RWKV also has model.chunk_len."
-    )

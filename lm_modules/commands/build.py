@@ -1,0 +1,241 @@
+"""Open the weights that a config names, and build the data and the model so that the three fit each other."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import yaml
+from jsonargparse import ArgumentParser
+
+from ..data.datamodule import TokenData
+from ..errors import UserError
+from ..local_paths import without_absolute_paths
+from ..models.config_checks import MOST_LAYERS
+from ..models.conversion import replaced
+from ..models.filling import empty
+from ..models.module import LanguageModel
+from ..models.optimizer import check_optimizer
+from ..models.rwkv.state import load_state
+from ..models.settings import TRAINING_SETTINGS
+from ..weights.loading import Weights, open_weights
+from ..weights.tensor_files import as_tensors, read_file
+from .config import Config
+from .memory import count_parameters, format_bytes
+from .model_settings import ModelSettings, class_path
+from .parsing import check_upper_limits, short_errors
+from .settings import MODEL_PARTS
+
+PATH_SETTINGS = ("path", "val_path", "tokenizer", "chat_template")  # Those of `data` that may name local files.
+
+
+@dataclass(frozen=True)
+class ModelChoice:
+    """The model that a command builds.
+
+    Attributes:
+        model_class: Its class.
+        settings: What the files and the flags give. The weights and the class's defaults supply the rest.
+        weights: The weights to start from, opened but not yet read.
+        overruled: In words, what the weights changed in the config files' choice.
+    """
+
+    model_class: type[LanguageModel]
+    settings: Mapping[str, Any]
+    weights: Weights | None
+    overruled: tuple[str, ...]
+
+
+def choose_model(config: Config, source: str | None, default_class: type[LanguageModel] | None = None) -> ModelChoice:
+    """Open the weights at `source`, if any. Flags outrank them, and they outrank the config files."""
+    given = config.model
+    model_class, settings = given.model_class or default_class, dict(given.from_files)
+    weights = None
+    overruled: list[str] = []
+    if source is not None:
+        weights = _open_for(given, source)
+        model_class = weights.model_class
+        settings, overruled = _overrule(given, weights, config.load_partial)
+    if model_class is None:
+        raise UserError("No model is chosen. Give a recipe, such as --config rwkv.yaml, or --weights.")
+
+    inherited = model_class.defaults() | (weights.settings if weights else {})
+    for key, value in given.overrides.items():
+        name, _, item = key.partition(".")
+        if item:
+            value = _with_item(name, settings.get(name) or inherited.get(name) or {}, item, value)
+        settings[name] = value
+    settings = {key: value for key, value in settings.items() if value is not None}  # null stands for the default.
+    if "optimizer" in settings:
+        settings["optimizer"] = optimizer = check_optimizer(settings["optimizer"])
+        if isinstance(optimizer, dict) and config.callbacks["lr"] is not None:
+            optimizer["init_args"].pop("lr", None)  # It has become the schedule's peak.
+    if config.state:
+        weights = _with_state(weights, Path(config.state).expanduser())
+        settings.pop("time_state", None)
+    return ModelChoice(model_class, _check_types(model_class, settings), weights, tuple(overruled))
+
+
+def _recipe_shape(given: ModelSettings) -> frozenset[str]:
+    """The sizes that a bundled recipe gives its own small model. They say nothing of any weights."""
+    return given.from_recipes - TRAINING_SETTINGS
+
+
+def _open_for(given: ModelSettings, source: str) -> Weights:
+    hints = {key: value for key, value in given.from_files.items() if key not in _recipe_shape(given)}
+    required_class = given.model_class if given.class_is_binding else None
+    return open_weights(source, required_class, **hints | dict(given.overrides))
+
+
+def _overrule(given: ModelSettings, weights: Weights, partial: bool) -> tuple[dict[str, Any], list[str]]:
+    """The files' settings that the weights leave open, and words for those that the weights change."""
+    settings, overruled = dict(given.from_files), []
+    if given.model_class not in (None, weights.model_class):
+        overruled.append(weights.model_class.__name__)
+        settings = {key: value for key, value in settings.items() if key in weights.model_class.defaults()}
+    fixed = weights.fixed - {"n_layer"} if partial else weights.fixed
+    for key, value in settings.items():
+        if key in fixed and key not in given.overrides and value not in (None, weights.settings[key]):
+            overruled.append(f"{key} {weights.settings[key]}")
+    dropped = fixed | _recipe_shape(given)
+    return {key: value for key, value in settings.items() if key not in dropped}, overruled
+
+
+def _with_item(name: str, whole: Any, item: str, value: Any) -> Any:
+    """A setting with one item replaced, as by `--model.betas.0`, `--model.config.n_layer` or `--optimizer.momentum`."""
+    if name in MODEL_PARTS and item == "class_path":
+        return value
+    if name == "optimizer":
+        whole = check_optimizer("torch.optim.AdamW" if whole == "adamw" else whole)
+        if isinstance(whole, str):
+            raise UserError(
+                f"The optimizer {whole} takes no {item}. Use --lr.init, --model.betas or --model.weight_decay."
+            )
+        return whole | {"init_args": whole["init_args"] | {item: value}}
+    if isinstance(whole, dict):
+        return whole | {item: value}
+    if isinstance(whole, list | tuple) and item in map(str, range(len(whole))):
+        items = list(whole)
+        items[int(item)] = value
+        return items
+    raise UserError(f"There is no setting model.{name}.{item}.")
+
+
+def _with_state(weights: Weights | None, path: Path) -> Weights:
+    """Make a tuned RWKV state part of the weights, so that it is sharded, saved and fingerprinted with them."""
+    if weights is None:
+        raise UserError("A state suits only the weights that it was tuned on. Give them with --weights.")
+    state = as_tensors(read_file(path), path)
+    load_state(weights.layout(), state, path)  # It refuses a state that does not fit.
+    weights.tensors, weights.settings["time_state"] = replaced(weights.tensors, state), True
+    return weights
+
+
+def _check_types(model_class: type[LanguageModel], settings: dict[str, Any]) -> dict[str, Any]:
+    """The settings in the types that the class declares."""
+    unknown = [f"model.{name}" for name in settings if name not in model_class.defaults()]
+    if unknown:
+        model = model_class.__name__
+        raise UserError(
+            f"There is no setting {' or '.join(unknown)} for {model}. --model.help {model} lists its settings."
+        )
+    plain = {key: value for key, value in settings.items() if key not in MODEL_PARTS}  # Those are checked when built.
+    with short_errors():
+        parsed = _model_parser(model_class).parse_object({"model": plain}, defaults=False)
+    settings = settings | {key: parsed.model[key] for key in plain}
+    check_upper_limits(settings, "model")
+    return settings
+
+
+@cache
+def _model_parser(model_class: type[LanguageModel]) -> ArgumentParser:
+    parser = ArgumentParser(exit_on_error=False)
+    parser.add_class_arguments(model_class, "model", fail_untyped=False, skip=set(MODEL_PARTS))
+    return parser
+
+
+def make_data(settings: Mapping[str, Any], choice: ModelChoice) -> TokenData:
+    """The DataModule, not yet opened, with the tokenizer and vocabulary of any weights."""
+    vocab_size = settings["vocab_size"] or choice.settings.get("vocab_size", 0)
+    data = TokenData(**{**settings, "vocab_size": vocab_size})
+    for name in PATH_SETTINGS:  # Checkpoints hold these, and are passed on.
+        data.hparams[name] = without_absolute_paths(data.hparams[name])
+    if choice.weights is not None:
+        data.adopt(choice.weights.tokenizer_record, choice.weights.settings["vocab_size"])
+    if choice.settings.get("added_tokens"):
+        data.add_tokens(choice.settings["added_tokens"])
+    return data
+
+
+def open_data(data: TokenData, choice: ModelChoice) -> None:
+    weights = choice.weights
+    try:
+        data.open()
+    except UserError:
+        if not (weights and weights.likely_tokenizer) or data.settings.tokenizer:
+            raise
+        data.adopt(weights.likely_tokenizer, weights.settings["vocab_size"])
+        data.open()
+
+
+def make_model(config: Config, choice: ModelChoice, data: TokenData, **derived: Any) -> LanguageModel:
+    """The model on the meta device, with any `derived` settings. The strategy materialises each process's share."""
+    settings, weights = {**config.defaults.model, **choice.settings, **derived}, choice.weights
+    has_data = bool(data.settings.paths)  # A dry run may have none.
+    needed_ids = data.vocab_size if has_data else data.settings.vocab_size
+    if not settings.get("vocab_size"):
+        settings["vocab_size"] = weights.settings["vocab_size"] if weights else needed_ids
+    if settings.get("ctx_len", data.ctx_len) < data.ctx_len:
+        conflict = f"model.ctx_len is {settings['ctx_len']}, below data.ctx_len, {data.ctx_len}"
+        if "ctx_len" in config.model.overrides:
+            raise UserError(f"{conflict}. Leave --model.ctx_len out, and set the length with --data.ctx_len.")
+        warnings.warn(f"{conflict}, so it is raised to that.", stacklevel=2)
+    if weights is None or "ctx_len" not in weights.fixed:
+        settings["ctx_len"] = max(settings.get("ctx_len", 0), data.ctx_len)
+
+    model = _instantiate(choice, settings, config.load_partial)
+    if needed_ids > model.vocab_size:
+        remedy = "Use the model's own tokenizer." if weights else "Set model.vocab_size to 0 to take the data's."
+        raise UserError(f"The data has {needed_ids:,} token ids, and the model only {model.vocab_size:,}. {remedy}")
+    positions = model.network.max_positions
+    if positions is not None and data.ctx_len > positions:
+        raise UserError(f"data.ctx_len is {data.ctx_len}, and this model has only {positions} positions.")
+    if has_data:
+        model.tokenizer_record = data.tokenizer_record or model.tokenizer_record
+    return model
+
+
+def _instantiate(choice: ModelChoice, settings: dict[str, Any], partial: bool) -> LanguageModel:
+    try:
+        with empty():
+            _check_depth(choice.model_class, settings)
+            if choice.weights is None:
+                return choice.model_class(**settings)
+            return choice.weights.build(partial=partial, **settings)
+    except (RuntimeError, TypeError) as error:
+        if "overflow" not in str(error).lower():
+            raise
+        sizes = ", ".join(f"model.{name} {value:,}" for name, value in settings.items() if type(value) is int)
+        raise UserError(f"No tensor can be as large as this model's ({sizes}). Lower its sizes.") from None
+
+
+def _check_depth(model_class: type[LanguageModel], settings: dict[str, Any]) -> None:
+    """Refuse too many layers with the model's size, which is extrapolated since building them would take minutes."""
+    layers = settings.get("n_layer") or 0
+    if layers <= MOST_LAYERS:
+        return
+    with_two = count_parameters(model_class(**{**settings, "n_layer": 2}))
+    with_three = count_parameters(model_class(**{**settings, "n_layer": 3}))
+    count = with_two + (with_three - with_two) * (layers - 2)
+    raise UserError(
+        f"{layers:,} layers make {count:,} parameters, which take {format_bytes(16 * count)} to train. "
+        f"Lower model.n_layer to {MOST_LAYERS:,} at most."
+    )
+
+
+def config_as_yaml(config: Config, choice: ModelChoice) -> str:
+    """What `--print_config` prints."""
+    model = {"class_path": class_path(choice.model_class), "init_args": dict(choice.settings)}
+    return yaml.safe_dump({"model": model} | config.as_dict(), sort_keys=False)

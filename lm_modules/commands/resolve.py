@@ -1,0 +1,486 @@
+"""Resolve a parsed config into a `Run`: open its weights and data, choose its `auto` settings, and find its folder."""
+
+import os
+import warnings
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from pytorch_lightning import seed_everything
+
+from ..callbacks.storage.secrets import without_secrets
+from ..data.datamodule import TokenData
+from ..data.earlier_data import EARLIER_DATA_DEFAULTS, changed_reading_note
+from ..data.tokenizers import identity_of
+from ..errors import UserError
+from ..models.huggingface.module import HuggingFaceLM
+from ..models.llama.module import LLaMA
+from ..models.module import LanguageModel
+from ..strategies.layout import Layout, read_layout
+from ..strategies.select import Plan, plan
+from ..weights.loading import open_weights
+from ..weights.remote import with_revision
+from ..weights.untrained import untrained_tokens
+from . import stored_runs
+from .build import PATH_SETTINGS, ModelChoice, choose_model, make_data, make_model, open_data
+from .command_line import CommandLine
+from .config import Config, Defaults, parse_config, refuse_hidden
+from .memory import count_parameters, most_tokens
+from .model_settings import class_path
+from .resume import BRANCH_MAY_CHANGE, Command, Length, Progress, RunInfo, digest, progress_at, starting_checkpoint
+from .rwkv_lm import steps_in_epoch
+from .settings import CALLBACKS
+from .stored_runs import model_identity
+from .trainer import check_for_training
+
+# Those of releases 0.1 and 0.2.
+_EARLIER_DEFAULTS = Defaults(
+    number=1,
+    settings={"data": EARLIER_DATA_DEFAULTS},
+    model={"allow_bf16_true": True, "lora_tokens": []},
+    recipes={
+        "finetune.yaml": {
+            "data": {"ctx_len": 256, "micro_bsz": 4, "epoch_steps": 100, "val_tokens": 50_000},
+            "lr": {"init": 5e-5, "final": 5e-6, "warmup_steps": 0.05, "decay": "cosine"},
+            "epoch_checkpoint": None,
+            "trainer": {"max_steps": 500},
+        }
+    },
+)
+
+
+@dataclass(frozen=True)
+class Run:
+    """A training run, resolved and checked. Nothing has been written or allocated for it yet.
+
+    Attributes:
+        config: Its settings, in which each `auto` has its value.
+        choice: The model's class and settings, and the weights that it starts from.
+        data: The DataModule. It is open, unless this is a dry run without data.
+        model: The model, on the meta device.
+        trainer_arguments: The Trainer's keyword arguments as the user gave them.
+        callbacks: Those of our callbacks that are on, by their sections.
+        layout: The devices and the parallelism.
+        placement: What each device will hold.
+        command: The run in the terms of `plan_resume`: its identity, hyperparameters and length.
+        folder: The run's folder.
+        save_dir: The folder that gets `checkpoints/`. It is `folder`, unless `checkpoint.dirpath` is given.
+        progress: What lies behind this command's first update, by a quick look at the folder.
+    """
+
+    config: Config
+    choice: ModelChoice
+    data: TokenData
+    model: LanguageModel
+    trainer_arguments: Mapping[str, Any]
+    callbacks: Mapping[str, Any]
+    layout: Layout
+    placement: Plan
+    command: Command
+    folder: Path
+    save_dir: Path
+    progress: Progress
+
+    @property
+    def length(self) -> Length:
+        return self.command.length
+
+    @property
+    def last_step(self) -> int | None:
+        """The update at which the run ends, if it has a fixed length."""
+        return self.length.last_step(self.progress)
+
+    @property
+    def schedule_steps(self) -> int | None:
+        """The updates that the schedule spans. A limit on steps only interrupts a length in tokens or passes."""
+        return self.length.budget_step(self.progress) or self.last_step
+
+    @property
+    def tokens_per_sample(self) -> int:
+        return _tokens_per_sample(self.config, self.data)
+
+    @property
+    def tokens_per_step(self) -> int:
+        return self.tokens_per_sample * self.length.samples_per_step
+
+    @property
+    def parameters(self) -> int:
+        return count_parameters(self.model)
+
+    def stored_settings(self, info: RunInfo) -> dict[str, Any]:
+        """The run's `config.yaml`, which runs again from any working folder and holds no secret."""
+        settings = self.config.as_dict()
+        settings["run_dir"] = str(self.folder.absolute())
+        settings["weights"] = info.pin.get("weights") or _absolute(settings["weights"])
+        settings["state"] = _absolute(settings["state"])
+        # Until its first save, a branch is nothing without the checkpoint that it starts from.
+        settings["ckpt_path"] = info.origin["path"] if info.origin.get("foreign") else None
+        for key, callback in self.callbacks.items():
+            if settings[key].get("dirpath"):
+                settings[key] = settings[key] | {"dirpath": str(callback.dirpath.absolute())}
+            if settings[key].get("include_path"):
+                settings[key] = settings[key] | {"include_path": _absolute(settings[key]["include_path"])}
+        data = settings["data"] | {key: _absolute(settings["data"][key]) for key in PATH_SETTINGS}
+        model = {"class_path": class_path(type(self.model)), "init_args": dict(self.model.settings)}
+        return {"model": model} | without_secrets(settings) | {"data": data}
+
+
+def resolve_run(command_line: CommandLine, config: Config) -> Run:
+    """The run that a command asks for: one that exists, with the defaults that it began with, or else a new one."""
+    if not (config.data["path"] or config.dry_run):
+        raise _no_data(config)  # Before the weights are opened, which may start a long download.
+    return _earlier_releases_run(command_line, config) or _resolve(config)
+
+
+def with_starting_weights(config: Config) -> Config:
+    """The config with the weights that the run starts from: those that `--train_stage` finds, or a hub model's pin."""
+    stage, folder = config.rwkv_lm.train_stage, config.named_folder
+    if stage > 1 and folder:
+        newest = stored_runs.newest_rwkv_weights(folder)
+        if newest is None:
+            raise UserError(f"--train_stage {stage} finds no rwkv-N.pth in {folder}. Run --train_stage 1 first.")
+        return replace(config, weights=str(newest[0]), epoch_begin=newest[1])
+    if config.weights:
+        return replace(config, weights=stored_runs.pinned_weights(config, config.weights))
+    if config.load_partial:
+        raise UserError("--load_partial needs weights to load. Give --weights.")
+    return config
+
+
+def _resolve(config: Config) -> Run:
+    refuse_hidden(config.as_dict(), "A run's config.yaml")
+    config = with_starting_weights(config)
+    choice = choose_model(config, config.weights)
+    seed_everything(config.seed_everything, workers=True, verbose=False)  # Whatever has drawn numbers since parsing.
+    trainer_arguments, callbacks = config.instantiate(list(CALLBACKS))
+    check_for_training(trainer_arguments, callbacks)
+    layout = read_layout(trainer_arguments)
+    samples_per_step = config.data["micro_bsz"] * config.trainer["accumulate_grad_batches"] * layout.data_parallel_size
+    if config.rwkv_lm.epoch_in_samples:
+        config = config.with_sections(data={"epoch_steps": steps_in_epoch(samples_per_step)}, trainer={})
+
+    data = _open_data(config, choice)
+    auto = _stored_auto_values(config, choice, data)
+    data.keep(auto)
+    derived = _lora_tokens(config, choice, data)
+    model = make_model(config, choice, data, **derived)
+    _check_model(config, model)
+    if auto:
+        ctx_len = data.ctx_len
+        config, auto = _choose_auto_values(config, auto, data, model, trainer_arguments, samples_per_step)
+        trainer_arguments["accumulate_grad_batches"] = config.trainer["accumulate_grad_batches"]
+        if data.ctx_len != ctx_len:
+            model = make_model(config, choice, data, **_lora_tokens(config, choice, data))
+    placement = plan(trainer_arguments, model)
+    for key in ("benchmarks", "samples"):
+        if key in callbacks and config.data["path"]:
+            callbacks[key].check(model)
+
+    command, folder = _describe_command(config, choice, data, model, _length(config, data, samples_per_step), auto)
+    save_dir = getattr(callbacks.get("checkpoint"), "dirpath", None) or folder
+    _check_folder(config, folder, save_dir)
+    progress = command.length.start
+    if config.data["path"] and not config.trainer["fast_dev_run"]:
+        state = stored_runs.read_state(folder, save_dir, command, verify=False)
+        progress = progress_at(starting_checkpoint(state, command), command)
+    return Run(
+        config,
+        choice,
+        data,
+        model,
+        trainer_arguments,
+        callbacks,
+        layout,
+        placement,
+        command,
+        folder,
+        save_dir,
+        progress,
+    )
+
+
+def _open_data(config: Config, choice: ModelChoice) -> TokenData:
+    data = make_data(config.data, choice)
+    if choice.weights is None and (inherited := stored_runs.branch_vocabulary(config)):
+        data.adopt(*inherited)
+    if choice.weights and config.data["ctx_len"] == "auto":
+        data.limit_context_to(choice.weights.layout())
+    if config.data["path"]:
+        open_data(data, choice)
+    elif config.max_passes is not None or not (data.settings.vocab_size or choice.weights):
+        raise _no_data(config)  # Even a dry run needs the vocabulary's size, and the length of a pass.
+    return data
+
+
+def _no_data(config: Config) -> UserError:
+    message = "There is no data to train on. Give --data.path."
+    if config.recipe and config.recipe.is_bundled:
+        message += f"\n{config.recipe.header}"
+    return UserError(message)
+
+
+def _lora_tokens(config: Config, choice: ModelChoice, data: TokenData) -> dict[str, Any]:
+    """The model's setting for `lora_tokens: auto`, or nothing where there is no choice to make."""
+    settings = {**config.defaults.model, **choice.settings}
+    if settings.get("lora_tokens", "auto") != "auto" or not settings.get("lora_rank"):
+        return {}
+    if choice.weights is None or not config.data["path"] or settings.get("added_tokens"):  # With those, all rows train.
+        return {}
+    ids = stored_runs.stored_lora_tokens(config)
+    if ids is None:
+        ids = untrained_tokens(choice.weights, data.tokenizer, *data.token_counts())
+    return {"lora_tokens": ids}
+
+
+def _check_model(config: Config, model: LanguageModel) -> None:
+    """Refuse a model that does not suit the data or RWKV-LM's flags, and warn of one that cannot learn."""
+    for name in ("lora_rank", "state_tuning"):
+        if model.settings.get(name) and not config.weights:
+            warnings.warn(f"model.{name} freezes the weights, which are random without --weights.", stacklevel=2)
+    if model.settings["objective"] == "dpo" and not config.data["pairs"]:
+        raise UserError("model.objective dpo trains on pairs of answers. Add --data.pairs true, as dpo.yaml does.")
+    if config.data["pairs"] and model.reports_likelihood:
+        raise UserError(
+            "With data.pairs, this model would learn the rejected answers like the chosen ones. "
+            "Add --model.objective dpo, or leave data.pairs out to train on the chosen ones."
+        )
+    width = config.rwkv_lm.dim_att
+    if width not in (0, model.settings.get("n_embd")):
+        raise UserError(f"--dim_att is {width}, and the time mix is always as wide as n_embd. Give 0.")
+
+
+def _stored_auto_values(config: Config, choice: ModelChoice, data: TokenData) -> dict[str, Any]:
+    """What the run has chosen already, if it exists, with a digest of the `inputs`. Empty if nothing is `auto`."""
+    if not config.data["path"] or "auto" not in (config.data["ctx_len"], config.data["pack"], config.max_passes):
+        return {}
+    # The choice is made for the data, the weights and the model. It holds on any machine, and with any batch.
+    rows = [config.data[name] for name in ("ctx_len", "pack", "overlong")]
+    weights = choice.weights.fingerprint if choice.weights else None
+    inputs = digest([data.open().unpacked_fingerprint, rows, weights, model_identity(choice.settings)], 16)
+    return stored_runs.stored_auto_values(config, inputs) | {"inputs": inputs}
+
+
+def _choose_auto_values(
+    config: Config,
+    stored: dict[str, Any],
+    data: TokenData,
+    model: LanguageModel,
+    trainer_arguments: dict[str, Any],
+    samples_per_step: int,
+) -> tuple[Config, dict[str, Any]]:
+    """Choose the `auto` values that are not stored. Returns the config with all of them, and the values by name."""
+    placement, accumulation = plan(trainer_arguments, model), config.trainer["accumulate_grad_batches"]
+    tokens = most_tokens(model, placement, read_layout(trainer_arguments))
+    if config.data["ctx_len"] == "auto" and tokens is not None:
+        # Accumulating smaller micro-batches changes no update. Only if that is not enough is the context limited.
+        may_split = config.may_split_batch and config.trainer["limit_train_batches"] is None
+        while may_split and data.micro_bsz % 2 == 0 and data.micro_bsz * data.rows_per_sample * data.ctx_len > tokens:
+            data.micro_bsz //= 2
+            accumulation *= 2
+        if data.settings.ctx_rule == "auto":
+            longest = max(1, tokens // (data.micro_bsz * data.rows_per_sample) // 64) * 64
+            data.limit_context(longest, f"all that the memory holds with a data.micro_bsz of {data.micro_bsz}")
+    data.choose_packing(model, samples_per_step, placement.device.type)
+    values = stored | data.chosen
+    config = config.with_sections(
+        data=data.chosen | {"micro_bsz": data.micro_bsz}, trainer={"accumulate_grad_batches": accumulation}
+    )
+    if config.max_passes == "auto":
+        values["max_passes"] = stored.get("max_passes") or data.choose_passes(samples_per_step)
+        config = replace(config, max_passes=values["max_passes"])
+    return config, values
+
+
+def _tokens_per_sample(config: Config, data: TokenData) -> int:
+    return data.tokens_per_sample if config.data["path"] else data.ctx_len
+
+
+def _length(config: Config, data: TokenData, samples_per_step: int) -> Length:
+    """The run's length. The Trainer's limits count from `epoch_begin`, and a budget from the run's very start."""
+    epoch_steps = _epoch_steps(config)
+    first_step = config.epoch_begin * epoch_steps
+    step_limits, budgets, setting = [], [], "trainer.max_steps"
+    if config.trainer["max_steps"] != -1:
+        step_limits.append(first_step + config.trainer["max_steps"])
+    if config.trainer["max_epochs"] not in (None, -1):
+        step_limits.append(first_step + config.trainer["max_epochs"] * epoch_steps)
+    if config.max_passes is not None:
+        budgets.append(round(float(config.max_passes) * data.samples_per_pass, 6))
+        setting = "max_passes"
+    if config.max_tokens is not None:
+        budgets.append(config.max_tokens / _tokens_per_sample(config, data))
+        setting = "max_tokens"
+    budget, step_limit = min(budgets, default=None), min(step_limits, default=None)
+    return Length(first_step, epoch_steps, samples_per_step, budget, step_limit, setting)
+
+
+def _epoch_steps(config: Config) -> int:
+    """The updates in an epoch. Lightning's limit on an epoch's batches counts micro-batches."""
+    steps, limit = config.data["epoch_steps"], config.trainer["limit_train_batches"]
+    accumulation = config.trainer["accumulate_grad_batches"]
+    if limit is None or config.trainer["overfit_batches"]:
+        return steps
+    if isinstance(limit, float) and limit <= 1:
+        return max(1, int(limit * steps))
+    if limit % accumulation and limit < steps * accumulation:
+        raise UserError(
+            f"trainer.limit_train_batches is {limit:g} micro-batches, and an update takes {accumulation}. "
+            "Give a multiple of trainer.accumulate_grad_batches."
+        )
+    return min(steps, int(limit) // accumulation)
+
+
+def _describe_command(
+    config: Config, choice: ModelChoice, data: TokenData, model: LanguageModel, length: Length, auto: dict[str, Any]
+) -> tuple[Command, Path]:
+    """The run as `run.json` records it, and its folder. Stored runs are found by these keys and hashes."""
+    has_data, weights = bool(config.data["path"]), choice.weights
+    inputs = {
+        "model": model.architecture,
+        "data": data.fingerprint if has_data else None,
+        "data.ctx_len": data.ctx_len,
+        # RWKV-LM's epoch is a number of samples, so its updates follow the batch, which may change.
+        "data.epoch_steps": None if config.data["magic_prime"] else data.epoch_steps,
+        "data.seed": config.data["seed"],
+        "seed_everything": config.seed_everything,
+        "weights": weights.fingerprint if weights else None,
+        "epoch_begin": config.epoch_begin,
+    }
+    overfit = {"trainer.overfit_batches": config.trainer["overfit_batches"] or 0}
+    overlong = {"data.overlong": _overlong(data) if has_data else None}
+    tokenizer = {"tokenizer": digest(identity_of(model.tokenizer_record), 16)}
+    identity = inputs | model_identity(model.settings) | tokenizer | overfit | overlong
+
+    hyperparameters = stored_runs.hyperparameters_of(config.as_dict())
+    hyperparameters["samples in an update"] = length.samples_per_step
+    limits = {name: config.trainer[name] for name in ("max_steps", "max_epochs", "max_time")}
+    limits["callbacks"] = digest({"": config.trainer["callbacks"]})  # A hash, since their settings may hold keys.
+    limits |= {"max_tokens": config.max_tokens, "max_passes": config.max_passes}
+    info = RunInfo(identity, hyperparameters, limits, defaults=config.defaults.number, auto=auto)
+    pinned = with_revision(config.weights) if config.weights else None
+    if pinned:
+        info = replace(info, pin={"weights": pinned, "command": stored_runs.command_digest(config)})
+
+    # Only what was chosen enters the folder's name, so that a setting added in a later release renames no folder.
+    defaults = model_identity(model.defaults()) | dict.fromkeys(overfit, 0)
+    given = model_identity(choice.settings) | overfit
+    chosen = {key: value for key, value in given.items() if value != defaults.get(key)}
+    hashed = inputs | chosen
+    if overlong["data.overlong"] == "drop":
+        hashed |= overlong
+    command = Command(
+        info,
+        length,
+        ckpt_path=config.ckpt_path,
+        names_folder=config.named_folder is not None,
+        weights=config.weights,
+        defaults_of_chosen={key: defaults.get(key) for key in chosen},
+        reading_note=changed_reading_note(data.open()) if has_data else "",
+    )
+    name = f"{stored_runs.recipe_name(config) or model.architecture}-{digest(hashed)}"
+    folder = config.named_folder or stored_runs.default_folder(stored_runs.RUNS / name, command)
+    command = replace(command, info=replace(info, run_dir=str(folder.absolute())))
+    if weights:
+        fixed = frozenset({"model", "tokenizer"} | {f"model.{name}" for name in weights.fixed})
+        source = weights.origin.resolve()
+        is_own = source == folder.resolve() or (folder / "checkpoints").resolve() in source.parents
+        command = replace(command, fixed_by_weights=fixed, starts_from_folder=is_own)
+    return command, folder
+
+
+def _overlong(data: TokenData) -> str | None:
+    """What becomes of the examples that are too long, if there are any."""
+    corpus = data.open()
+    if not (corpus.truncated or corpus.dropped):
+        return None
+    return corpus.settings.overlong or "drop"
+
+
+def _check_folder(config: Config, folder: Path, save_dir: Path) -> None:
+    nearest = next(place for place in (folder, *folder.absolute().parents) if place.exists())
+    if not nearest.is_dir():
+        raise UserError(f"The run folder cannot be {folder}, since {nearest} is a file.")
+    if config.mirror and save_dir.resolve() != folder.resolve():
+        raise UserError("checkpoint.mirror copies the run's folder, so leave checkpoint.dirpath out.")
+    if "://" in (config.ckpt_path or ""):
+        raise UserError("--ckpt_path takes a local path. To go on from a URL, give it as checkpoint.mirror.")
+
+
+def _absolute(value: Any) -> Any:
+    """Make local paths absolute, and hide the keys in URLs. Names, such as `builtin` or a hub model's, stay."""
+    if isinstance(value, list):
+        return [_absolute(item) for item in value]
+    if isinstance(value, dict):
+        return {name: _absolute(item) for name, item in value.items()}
+    if not isinstance(value, str) or "{{" in value:  # A chat template may be the text itself.
+        return value
+    if "://" in value:
+        return without_secrets(value)
+    is_local = os.path.exists(value) or os.path.exists(f"{value}.idx") or "*" in value
+    return os.path.abspath(os.path.expanduser(value)) if is_local else value
+
+
+def _earlier_releases_run(command_line: CommandLine, config: Config) -> Run | None:
+    """The command's run under the defaults of releases 0.1 and 0.2, if one of those began it."""
+    identities = []
+    for folder, info in stored_runs.candidate_runs(config):
+        if info.defaults == _EARLIER_DEFAULTS.number and _may_read_the_same(config, folder):
+            identities.append(info.identity)
+    if not identities:
+        return None
+    run = _try_earlier_defaults(command_line, identities)
+    if run or not _began_as_wrapper(config, identities):
+        return run
+    flags = (*command_line.flags, ("model.class_path", "HuggingFaceLM"))
+    run = _try_earlier_defaults(replace(command_line, flags=flags), identities)
+    if run:
+        warnings.warn(
+            "This run began as HuggingFaceLM, and goes on as that. A new run on these weights is a LLaMA, "
+            "which is faster and can pack: give a new --run_dir.",
+            stacklevel=2,
+        )
+    return run
+
+
+def _try_earlier_defaults(command_line: CommandLine, identities: list[dict[str, Any]]) -> Run | None:
+    """The run under the earlier defaults, if it has one of these identities. Otherwise its warnings are dropped."""
+    with warnings.catch_warnings(record=True) as caught:
+        try:
+            run = _resolve(parse_config("fit", command_line, _EARLIER_DEFAULTS))
+        except UserError:  # A command that those defaults refuse is not that run's.
+            return None
+    may_change = BRANCH_MAY_CHANGE if run.config.ckpt_path else set()
+    if not any(run.command.differences(identity).keys() <= may_change for identity in identities):
+        return None
+    for warning in caught:
+        warnings.warn(warning.message, stacklevel=2)
+    return run
+
+
+def _may_read_the_same(config: Config, folder: Path | None) -> bool:
+    """Whether a stored run may be on the command's data. To tell for certain means tokenizing by the earlier rules."""
+    if folder is None or config.run_dir or config.ckpt_path:
+        return True
+    theirs = (stored_runs.read_settings(folder).get("data") or {}).get("path")
+    return theirs is None or _file_names(theirs) == _file_names(config.data["path"])
+
+
+def _file_names(paths: Any) -> list[str]:
+    if not isinstance(paths, list):
+        paths = [paths]
+    return [Path(str(path).partition("?")[0]).absolute().name for path in paths]
+
+
+def _began_as_wrapper(config: Config, identities: list[dict[str, Any]]) -> bool:
+    """Whether one of these runs has the command's weights as a `HuggingFaceLM`, as release 0.1 ran Qwen and Mistral."""
+    wrapped = [identity["weights"] for identity in identities if identity.get("model") == HuggingFaceLM.architecture]
+    if not wrapped or (config.model.model_class and config.model.class_is_binding):
+        return False
+    weights = choose_model(config, with_starting_weights(config).weights).weights
+    if weights is None or not weights.origin.is_dir() or weights.model_class is not LLaMA:
+        return False
+    with suppress(UserError):
+        return open_weights(weights.origin, HuggingFaceLM).fingerprint in wrapped
+    return False

@@ -1,0 +1,210 @@
+"""Take a run's folder for training: lock it, fetch its mirror, act on `plan_resume`, and keep its metadata true."""
+
+import json
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pytorch_lightning import LightningModule, Trainer
+
+from ..callbacks._shared.keeper import Keeper
+from ..callbacks._shared.output import say
+from ..callbacks._shared.ranks import from_all, on_rank_zero
+from ..callbacks.storage import files
+from ..callbacks.storage.checkpoint_files import FROZEN, save_file, step_of
+from ..callbacks.storage.lineage import editing, stamp_of
+from ..callbacks.storage.lock import FolderLock
+from ..callbacks.storage.mirror import Mirror
+from ..callbacks.storage.restore import restore
+from ..errors import UserError
+from ..models.module import LanguageModel
+from . import stored_runs
+from .resolve import Run
+from .resume import (
+    Complete,
+    FolderState,
+    Fresh,
+    Refuse,
+    Resume,
+    ResumePlan,
+    RunInfo,
+    next_run_info,
+    plan_resume,
+    progress_at,
+    reading_note,
+    starting_checkpoint,
+)
+from .trainer import early_stop_reason
+
+
+def preview_plan(run: Run) -> ResumePlan:
+    """Where the run would start now, by its local folder. This takes no lock and writes nothing."""
+    if run.config.trainer["fast_dev_run"] or not run.config.data["path"]:
+        return Fresh()
+    return plan_resume(_read_state(run), run.command)
+
+
+def check_plan(run: Run) -> ResumePlan:
+    """The result of `preview_plan`. It raises a refusal, unless the mirror may still supply what is missing."""
+    plan = preview_plan(run)
+    if isinstance(plan, Refuse) and not (plan.mirror_may_help and run.config.mirror):
+        raise UserError(plan.message)
+    return plan
+
+
+@contextmanager
+def claim_folder(run: Run, trainer: Trainer) -> Iterator[tuple[ResumePlan, RunInfo]]:
+    """Hold the run's folder, and give where the run starts and its `run.json`. A refusal is raised.
+
+    Every rank calls this. Rank 0 decides for all, so that no rank reads the folder while it changes.
+    """
+    if run.config.trainer["fast_dev_run"]:
+        yield Fresh(), run.command.info
+        return
+    launcher = trainer.strategy.launcher
+    spawns = "MultiProcessing" in type(launcher).__name__  # As under ddp_spawn, the ranks exist only inside `fit`.
+    with ExitStack() as lock:
+
+        def decide_on_rank_zero() -> tuple[ResumePlan, RunInfo]:
+            trainer.strategy.connect(run.model)
+            trainer.strategy.setup_environment()
+            decision = []
+            on_rank_zero(trainer, lambda: decision.append(_take_folder(run, lock)))
+            return from_all(trainer, decision)[0][0]
+
+        if trainer.world_size == 1 or launcher is None or spawns:
+            decision = _take_folder(run, lock)
+        else:
+            decision = launcher.launch(decide_on_rank_zero, trainer=trainer)
+        if spawns:
+            lock.close()  # The process that trains takes the lock itself.
+        yield decision
+
+
+def _take_folder(run: Run, lock: ExitStack) -> tuple[ResumePlan, RunInfo]:
+    if not run.config.mirror or stored_runs.read_run_info(run.folder) is None:
+        check_plan(run)  # Taking the lock makes the folder, and a refused run writes nothing.
+    lock.enter_context(FolderLock(run.folder))
+    files.recover(run.folder)
+    files.recover(run.save_dir / "checkpoints")
+    mirror = None
+    if run.config.mirror:
+        mirror = Mirror(run.config.mirror)
+        restore(mirror.store, run.folder, say, lambda logs: _check_mirrored_run(run, logs))
+
+    state = _read_state(run)
+    plan, info = plan_resume(state, run.command), next_run_info(state, run.command)
+    if isinstance(plan, Refuse):
+        raise UserError(plan.message)
+    _check_length(run, state)
+    if isinstance(plan, Complete):
+        if mirror:
+            _complete_mirror(run, plan.checkpoint, mirror)
+        return plan, info
+    if mirror:
+        mirror.check(run.folder)
+    if not run.command.is_run(state.info):
+        if not run.command.names_folder:
+            _warn_of_changed_reading(run)
+        lost_only_run_json = isinstance(plan, Resume) and stored_runs.is_inside(plan.checkpoint, run.folder)
+        if not lost_only_run_json:
+            _clear(run.folder)
+        _write_metadata(run.folder, info, run.stored_settings(info))
+    return plan, info
+
+
+def _read_state(run: Run) -> FolderState:
+    return stored_runs.read_state(run.folder, run.save_dir, run.command, verify=True)
+
+
+def _check_mirrored_run(run: Run, logs: dict[str, bytes]) -> None:
+    """Refuse another run's mirror, before any of it is fetched."""
+    url, command = run.config.mirror, run.command
+    if "run.json" not in logs:
+        raise UserError(f"The mirror {url} holds a run that `fit` did not make. Choose another URL.")
+    info = stored_runs.parse_run_info(logs["run.json"], str(url))
+    found = command.differences(info.identity)
+    if command.has_ended(info):
+        found |= command.changes(info)
+    if found:
+        raise UserError(f"The mirror {url} holds a different run ({'; '.join(found.values())}). Choose another URL.")
+
+
+def _check_length(run: Run, state: FolderState) -> None:
+    """Refuse a length in tokens or passes that was counted before the checkpoint was fetched, and is now wrong."""
+    progress = progress_at(starting_checkpoint(state, run.command), run.command)
+    if run.progress == run.length.start and run.length.budget_step(progress) != run.length.budget_step(run.progress):
+        raise UserError("The checkpoint from the mirror has another batch size. Run the command again to use it.")
+
+
+def _warn_of_changed_reading(run: Run) -> None:
+    """A default folder is named by the tokens, so a run whose files now give others would start again in silence."""
+    for folder, info in stored_runs.runs_on_same_file(run.folder, run.config.data["path"]):
+        note = reading_note(info, run.command)
+        if note:
+            warnings.warn(f"This run does not go on from {folder}. {note}", stacklevel=2)
+
+
+def _complete_mirror(run: Run, checkpoint: Path | None, mirror: Mirror) -> None:
+    if checkpoint and checkpoint.parent == run.save_dir / "checkpoints" and (step := step_of(checkpoint)):
+        with editing(run.folder) as record:
+            if record.name_of(checkpoint) not in record.files:
+                record.enter(checkpoint, step, stored_runs.small_state(checkpoint).get(FROZEN, {}).get("file"))
+    mirror.finish(run.folder)
+
+
+def _clear(folder: Path) -> None:
+    with editing(folder) as record:
+        saved = [*folder.glob("checkpoints/step-*.ckpt"), *folder.glob("checkpoints/best.ckpt")]
+        names = {*map(record.name_of, saved), *(name for name in record.present if name.endswith(".ckpt"))}
+        if names or any((folder / name).exists() for name in ("config.yaml", "metrics.jsonl", "run.json")):
+            record.set_aside(names)
+            record.tip = None
+
+
+def _write_metadata(folder: Path, info: RunInfo, settings: dict[str, Any] | None = None) -> None:
+    texts = {"run.json": stored_runs.format_run_info(info)}
+    if settings is not None:
+        texts["config.yaml"] = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
+    for name, text in texts.items():
+        with files.explain_failure(folder / name), files.atomic(folder / name) as partial:
+            partial.write_text(text, encoding="utf-8")
+
+
+class MetadataWriter(Keeper):
+    """Write `run.json` and `config.yaml` when training starts, and record in the first that the run has ended.
+
+    Attributes:
+        info: The content of `run.json`. `fit` sets it once it has claimed the folder.
+        settings: The content of `config.yaml`, likewise.
+    """
+
+    info: RunInfo
+    settings: dict[str, Any]
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_train_start(trainer, pl_module)  # First the old ones are copied, along with anything archived.
+        on_rank_zero(trainer, lambda: _write_metadata(self.folder, self.info, self.settings))
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        reason = early_stop_reason(trainer)
+        if reason or not trainer.should_stop:  # Any other callback's stop may be a pause.
+            info = replace(self.info, ended={"step": trainer.global_step, "reason": reason})
+            on_rank_zero(trainer, lambda: _write_metadata(self.folder, info))
+
+
+def write_initial_weights(model: LanguageModel, folder: Path) -> Path:
+    """Write the untrained weights with their settings, as RWKV-LM's `--train_stage 1` does."""
+    path = folder / f"{type(model).__name__.lower()}-init.pth"
+    with FolderLock(folder), files.explain_failure(path), files.atomic(path) as partial:
+        model.materialize()
+        save_file(model.plain_weights(model.state_dict()), partial)
+        if path.exists() and stamp_of(path) != stamp_of(partial):
+            raise UserError(f"{path} already holds other weights. Choose another folder, or delete the file.")
+        with files.atomic(path.with_suffix(".json")) as record:
+            record.write_text(json.dumps(model.record(), indent=1), encoding="utf-8")
+    return path

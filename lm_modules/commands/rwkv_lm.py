@@ -1,0 +1,219 @@
+"""Translate the flags of RWKV-LM's `train.py` into our settings, in one pass before the command line is parsed."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from ..errors import UserError
+from .parsing import LENGTH_SETTINGS, MAX_NUMBER, Flag
+
+EPOCH_SAMPLES = 40_320  # The length of RWKV-LM's epoch under --magic_prime.
+
+
+@dataclass(frozen=True)
+class ScriptOptions:
+    """What RWKV-LM's flags ask for that no setting of ours expresses.
+
+    Attributes:
+        train_stage: 1 writes the initial weights. 2 and 3 go on from the newest weights in the run's folder.
+        dim_att: The width of the time mix, which must be 0 or `n_embd`.
+        epoch_in_samples: Whether an epoch is `EPOCH_SAMPLES` samples, in place of `data.epoch_steps` updates.
+        unused: The flags that were given and change nothing, each with the reason.
+    """
+
+    train_stage: int = 0
+    dim_att: int = 0
+    epoch_in_samples: bool = False
+    unused: Mapping[str, str] = field(default_factory=dict)
+
+
+def translate_flags(given: Sequence[Flag]) -> tuple[list[Flag], ScriptOptions]:
+    """The flags in their order, with each of RWKV-LM's replaced by the settings that it stands for."""
+    given = [(_V5_NAMES.get(name, name), text) for name, text in given]
+    last_values = dict(given)
+    magic_prime = _whole_number("magic_prime", last_values)
+    train_stage = _whole_number("train_stage", last_values)
+    if train_stage > 3:
+        raise UserError(f"--train_stage must be from 0 to 3, not {train_stage}.")
+
+    flags: list[Flag] = []
+    unused = {}
+    for name, text in given:
+        if name in _KERNEL_FLAGS:
+            unused[name] = "they tune RWKV-LM's own kernels"
+        elif magic_prime and name in ("epoch_steps", "epoch_count"):
+            unused[name] = "--magic_prime sets the epochs"
+        elif name in _EXPERIMENTS:
+            _require_default(name, text)
+            unused[name] = "at their defaults they change nothing"
+        elif name in _RENAMED:
+            flags.append((_RENAMED[name], _RENAMED_VALUES.get(name, {}).get(text, text)))
+        elif name in _EXPANDED:
+            flags += _EXPANDED[name](text)
+        elif name not in ("train_stage", "dim_att"):
+            flags.append((name, text))
+
+    names = {name for name, _ in flags}
+    if magic_prime and names.isdisjoint(LENGTH_SETTINGS):
+        flags = [("max_passes", "1"), ("epoch_checkpoint.final", "true"), *flags]
+    epoch_in_samples = magic_prime > 0 and "data.epoch_steps" not in names
+    return flags, ScriptOptions(train_stage, _whole_number("dim_att", last_values), epoch_in_samples, unused)
+
+
+def steps_in_epoch(samples_per_step: int) -> int:
+    """The updates in an epoch of `EPOCH_SAMPLES` samples."""
+    if samples_per_step < 1 or EPOCH_SAMPLES % samples_per_step:
+        raise UserError(
+            f"With --magic_prime an epoch is {EPOCH_SAMPLES:,} samples, which updates of {samples_per_step} "
+            "do not divide. Change --micro_bsz, or give --data.epoch_steps."
+        )
+    return EPOCH_SAMPLES // samples_per_step
+
+
+def _whole_number(name: str, values: Mapping[str, str]) -> int:
+    text = values.get(name, "0")
+    if not (text.isdecimal() and float(text) <= MAX_NUMBER):
+        raise UserError(f"--{name} must be a whole number from 0 up to {MAX_NUMBER:,}, not {text[:40]!r}.")
+    return int(text)
+
+
+def _require_default(name: str, text: str) -> None:
+    default, advice = _EXPERIMENTS[name]
+    if text not in (default, f"{default}.0"):
+        raise UserError(f"--{name} can only be {default}, not {text}. {advice}")
+
+
+def _wandb(project: str) -> list[Flag]:
+    if not project:
+        return [("wandb_log", "null")]
+    return [("wandb_log.project", project)]
+
+
+def _random_seed(seed: str) -> list[Flag]:
+    if seed == "-1":  # RWKV-LM's "no seed". An exact resume needs one, so ours stays.
+        return []
+    return [("seed_everything", seed)]
+
+
+def _magic_prime(prime: str) -> list[Flag]:
+    if prime == "0":
+        return []
+    return [("data.magic_prime", prime), ("data.val_fraction", "0")]
+
+
+def _epoch_count(count: str) -> list[Flag]:
+    return [("trainer.max_epochs", count), ("trainer.max_steps", "-1")]
+
+
+def _exit_tokens(tokens: str) -> list[Flag]:
+    if tokens == "0":
+        return []
+    return [("max_tokens", tokens), ("lr.decay", "cosine"), ("epoch_checkpoint.final", "true")]
+
+
+def _version(name: str) -> list[Flag]:
+    versions = {"x040": "4", "x052": "5", "x060": "6", "x070": "7"}
+    if name not in versions:
+        raise UserError(f"--my_testing must be one of {', '.join(versions)}, not {name!r}.")
+    return [("model.version", versions[name])]
+
+
+def _train_type(kind: str) -> list[Flag]:
+    if not kind:
+        return []
+    if kind != "states":
+        raise UserError(f"--train_type must be states or empty, not {kind!r}. For LoRA, add --config lora.yaml.")
+    return [("model.state_tuning", "true")]
+
+
+def _precision(name: str) -> list[Flag]:
+    if name == "fp32":
+        return [("trainer.precision", "32-true"), ("matmul_precision", "highest")]
+    if name == "tf32":
+        return [("trainer.precision", "32-true"), ("matmul_precision", "high")]
+    return [("trainer.precision", {"fp16": "16-mixed", "bf16": "bf16-mixed"}.get(name, name))]
+
+
+# Flags that stand for one setting. `--epoch_begin` is a setting of ours under the same name.
+_RENAMED = {
+    "load_model": "weights",
+    "load_partial": "load_partial",
+    "proj_dir": "run_dir",
+    "data_file": "data.path",
+    "data_type": "data.format",
+    "data_workers": "data.workers",
+    "vocab_size": "data.vocab_size",
+    "ctx_len": "data.ctx_len",
+    "micro_bsz": "data.micro_bsz",
+    "epoch_steps": "data.epoch_steps",
+    "epoch_save": "epoch_checkpoint.every_n_epochs",
+    "dropout": "model.dropout",
+    "n_layer": "model.n_layer",
+    "n_embd": "model.n_embd",
+    "dim_ffn": "model.n_ffn",
+    "head_size": "model.head_size",
+    "pre_ffn": "model.pre_ffn",
+    "head_qk": "model.head_qk",
+    "lr_init": "lr.init",
+    "lr_final": "lr.final",
+    "warmup_steps": "lr.warmup_steps",
+    "beta1": "model.betas.0",
+    "beta2": "model.betas.1",
+    "adam_eps": "model.adam_eps",
+    "weight_decay": "model.weight_decay",
+    "grad_cp": "model.grad_cp",
+    "grad_clip": "trainer.gradient_clip_val",
+    "accumulate_grad_batches": "trainer.accumulate_grad_batches",
+    "accelerator": "trainer.accelerator",
+    "devices": "trainer.devices",
+    "num_nodes": "trainer.num_nodes",
+    "strategy": "trainer.strategy",
+    "enable_progress_bar": "trainer.enable_progress_bar",
+}
+# The values of those flags that we spell differently.
+_RENAMED_VALUES = {
+    "load_model": {"": "null"},
+    "load_partial": {"0": "false", "1": "true"},
+    "grad_cp": {"0": "false", "1": "true"},
+    "enable_progress_bar": {"0": "false", "1": "true"},
+    "warmup_steps": {"-1": "0"},
+    # At 0 these four are off or automatic. As null, they also suit an architecture that has no such setting.
+    "dim_ffn": {"0": "null"},
+    "head_size": {"0": "null"},
+    "pre_ffn": {"0": "null", "1": "true"},
+    "head_qk": {"0": "null"},
+}
+# Flags that stand for several settings, or for none at some values.
+_EXPANDED: dict[str, Callable[[str], list[Flag]]] = {
+    "wandb": _wandb,
+    "random_seed": _random_seed,
+    "magic_prime": _magic_prime,
+    "epoch_count": _epoch_count,
+    "my_exit_tokens": _exit_tokens,
+    "my_testing": _version,
+    "train_type": _train_type,
+    "precision": _precision,
+}
+_KERNEL_FLAGS = ("kernel", "head_chunk", "ds_bucket_mb")
+# RWKV-v5/train.py's names for flags that its successor renamed.
+_V5_NAMES = {"my_pile_stage": "train_stage", "head_size_a": "head_size"}
+_NO_EQUIVALENT = "These models have no such variant."
+# The experiments of RWKV-v5/train.py. Each has its default, which is off, and the advice for any other value.
+_EXPERIMENTS = {
+    "my_pile_edecay": ("0", "To hold the learning rate before it falls, use --lr.decay wsd and --lr.decay_fraction."),
+    "my_pile_version": ("1", "To train on several files, give --data.path a list of them."),
+    "my_pile_shift": ("-1", "For another order of samples, use --data.seed."),
+    "my_random_steps": ("0", "For another order of samples, use --data.seed."),
+    "my_qa_mask": ("0", "Records with a prompt and an answer in --data.path are scored on the answer alone."),
+    "my_exit": ("99999999", "To end the run after some epochs, use --trainer.max_epochs."),
+    "my_sample_len": ("0", "For samples during training, use --samples.max_tokens."),
+    "weight_decay_final": ("-1", "The decay stays at --weight_decay throughout."),
+    "layerwise_lr": ("1", "The weights always learn at the rates that 1 gives them."),
+    "head_size_divisor": ("8", _NO_EQUIVALENT),
+    "tiny_att_dim": ("0", _NO_EQUIVALENT),
+    "tiny_att_layer": ("-999", _NO_EQUIVALENT),
+    "my_pos_emb": ("0", _NO_EQUIVALENT),
+    "my_att_shift": ("1", _NO_EQUIVALENT),
+    "my_ffn_shift": ("1", _NO_EQUIVALENT),
+}
+
+RWKV_LM_FLAGS = (*_RENAMED, *_EXPANDED, "train_stage", "dim_att", *_KERNEL_FLAGS, *_V5_NAMES, *_EXPERIMENTS)

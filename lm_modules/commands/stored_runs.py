@@ -1,0 +1,391 @@
+"""Read the runs on disk: their `run.json`, which folder a command has, and what its run chose when it began."""
+
+import glob
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+
+from ..callbacks.storage.checkpoint_files import is_whole, newest_whole, saved_steps, step_of
+from ..callbacks.storage.lineage import MANIFEST, Record
+from ..callbacks.storage.lock import local_folder
+from ..callbacks.storage.run_dir import RunDir
+from ..errors import UserError
+from ..models.module import RECORD_KEY
+from ..models.settings import SPEED_SETTINGS
+from ..weights.finding import run_folder
+from ..weights.remote import hub_name
+from .command_line import CommandLine
+from .config import Config
+from .resume import Checkpoint, Command, FolderState, RunInfo, Settings, checkpoint_requested, digest
+from .settings import CALLBACKS
+
+FORMAT_VERSION = 1
+RUNS = Path("runs")  # Where the default folders lie.
+
+
+def read_settings(folder: Path) -> dict[str, Any]:
+    try:
+        return dict(yaml.safe_load((folder / "config.yaml").read_bytes()))
+    except (OSError, ValueError, TypeError, yaml.YAMLError):
+        return {}
+
+
+def small_state(checkpoint: Path) -> dict[str, Any]:
+    try:
+        path = checkpoint / "meta.pt" if checkpoint.is_dir() else checkpoint
+        return dict(torch.load(path, map_location="cpu", weights_only=True, mmap=True))
+    except Exception:  # A damaged pickle can raise any class.
+        return {}
+
+
+def is_inside(checkpoint: Path, folder: Path) -> bool:
+    home = checkpoint.resolve().parent
+    home = home.parent if home.name == "checkpoints" else home
+    return folder.resolve() == (home.parent if home.name.startswith("earlier-") else home)
+
+
+def read_run_info(folder: Path) -> RunInfo | None:
+    """The folder's `run.json` in today's form, whichever release wrote it. None if there is none."""
+    if not (folder / "run.json").is_file():
+        return None
+    info = parse_run_info((folder / "run.json").read_bytes(), str(folder))
+    if info.run_dir is not None:
+        return info
+    try:  # Release 0.1 recorded only the identity.
+        return replace(info, hyperparameters=hyperparameters_of(read_settings(folder)))
+    except (KeyError, TypeError, AttributeError):
+        return info
+
+
+def parse_run_info(text: bytes, folder: str) -> RunInfo:
+    """The content of a `run.json`. `folder` is for messages."""
+    try:
+        content = json.loads(text)
+        version = int(content["format_version"])
+        info = RunInfo(
+            identity=dict(content["identity"]),
+            hyperparameters=dict(content.get("course", {})),
+            run_dir=content.get("run_dir"),
+            defaults=int(content.get("defaults", 1)),
+            **{name: dict(content.get(name, {})) for name in ("limits", "origin", "pin", "ended", "auto")},
+        )
+    except (ValueError, KeyError, TypeError):
+        raise UserError(
+            f"{folder}/run.json is damaged. If this is that run's command, delete it and add --ckpt_path last."
+        ) from None
+    if version > FORMAT_VERSION:
+        raise UserError(f"{folder} was written by a newer lm-modules. Upgrade to continue it.")
+    return info
+
+
+def format_run_info(info: RunInfo) -> str:
+    """The text of a `run.json`, whose key for the hyperparameters is `course`."""
+    content = {"course" if key == "hyperparameters" else key: value for key, value in asdict(info).items()}
+    return json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2) + "\n"
+
+
+def hyperparameters_of(settings: Mapping[str, Any]) -> Settings:
+    """Those of a config's settings that change the updates, and leave it the same run."""
+    names = ("gradient_clip_val", "gradient_clip_algorithm", "precision", "limit_train_batches")
+    found = {f"trainer.{name}": settings["trainer"][name] for name in names}
+    found["lr"] = "no schedule" if settings["lr"] is None else "a schedule"
+    for section in ("lr", "divergence_guard"):
+        found |= {f"{section}.{name}": value for name, value in (settings[section] or {}).items()}
+    return found
+
+
+def model_identity(settings: Mapping[str, Any]) -> Settings:
+    """A model's settings as a run's identity has them. Those that change only the speed are left out."""
+    plain = json.loads(json.dumps(dict(settings), default=str))
+    return {f"model.{key}": value for key, value in plain.items() if key not in SPEED_SETTINGS}
+
+
+def _runs_in(folders: Iterable[Path]) -> Iterator[tuple[Path, RunInfo]]:
+    """Those of these folders that hold a run. A damaged `run.json` is passed over, as it may be any other run's."""
+    for folder in folders:
+        try:
+            info = read_run_info(folder)
+        except UserError:
+            continue
+        if info:
+            yield folder, info
+
+
+def follow_moved_run(command_line: CommandLine) -> CommandLine:
+    """Where the run's folder comes from the `config.yaml` of a copied or moved run, make that name its new place."""
+    files = list(command_line.files)
+    naming = [index for index, file in enumerate(files) if "run_dir" in file.settings]
+    if not naming or command_line.has_flag("run_dir"):
+        return command_line
+    file = files[naming[-1]]
+    name, new = file.settings["run_dir"], file.path.parent
+    if file.path.name != "config.yaml" or not isinstance(name, str) or not _has_moved(name, new):
+        return command_line
+    old, settings = local_folder(name), file.settings | {"run_dir": str(new)}
+    for key in CALLBACKS:  # A callback's own folder inside the run's moves along.
+        section = settings.get(key)
+        if isinstance(section, dict) and Path(str(section.get("dirpath"))).is_relative_to(old):
+            settings[key] = section | {"dirpath": str(new / Path(section["dirpath"]).relative_to(old))}
+    files[naming[-1]] = replace(file, settings=settings)
+    return replace(command_line, files=tuple(files))
+
+
+def _has_moved(name: str, folder: Path) -> bool:
+    """Whether the run in `folder` came from the place of this name. Otherwise the user has edited its config."""
+    old, info = local_folder(name), read_run_info(folder)
+    if info is None or folder.resolve() == old.resolve():
+        return False
+    if info.run_dir is not None:
+        return info.run_dir == name
+    there = read_run_info(old)  # Release 0.1 did not record the place.
+    return not old.exists() or (there is not None and there.identity == info.identity)
+
+
+def candidate_runs(config: Config) -> Iterator[tuple[Path | None, RunInfo]]:
+    """The runs that this command may go on from, each with its folder, or with None for the one in its mirror."""
+    named, recipe = config.named_folder, recipe_name(config) or "*"
+    local = list(_runs_in([named] if named else sorted(RUNS.glob(f"{recipe}-*"))))
+    yield from local
+    is_trial = config.dry_run or config.trainer["fast_dev_run"]  # Neither reaches for a store.
+    if config.mirror and not is_trial and not (named and local):
+        text = RunDir(config.mirror).read("run.json")
+        if text is not None:
+            yield None, parse_run_info(text, config.mirror)
+    if config.ckpt_path:
+        parent = run_folder(Path(config.ckpt_path).expanduser())
+        yield from _runs_in([parent] if parent else [])
+
+
+def recipe_name(config: Config) -> str | None:
+    return config.recipe.path.stem if config.recipe else None
+
+
+def command_digest(config: Config) -> str:
+    """Enough of a command to find its run in `runs/` before the weights, which name its folder, are opened."""
+    return digest([recipe_name(config), str(config.data["path"]), config.seed_everything])
+
+
+def pinned_weights(config: Config, weights: str) -> str:
+    """`weights`, with the revision on which this command's run began, if it names a hub model and no revision."""
+    if not hub_name(weights) or "@" in weights or Path(weights).exists():
+        return weights
+    named = config.named_folder
+    for _, info in _runs_in([named] if named else sorted(RUNS.glob("*"))):
+        is_same_model = info.pin.get("weights", "").startswith(f"{weights}@")
+        if is_same_model and (named or info.pin["command"] == command_digest(config)):
+            return info.pin["weights"]
+    return weights
+
+
+def newest_rwkv_weights(folder: Path) -> tuple[Path, int] | None:
+    """The `rwkv-N.pth` or `rwkv-init.pth` from which `--train_stage` goes on, and the epoch that follows it.
+
+    If a run of ours has checkpoints there, it is the file that this run started from, so that it resumes exactly.
+    """
+    labels = [path.stem.removeprefix("rwkv-") for path in folder.glob("rwkv-*.pth")]
+    epochs = [int(label) for label in labels if label.isdecimal()]
+    newest, next_epoch = folder / "rwkv-init.pth", 0
+    if epochs:
+        newest, next_epoch = folder / f"rwkv-{max(epochs)}.pth", max(epochs) + 1
+    info, source = read_run_info(folder), read_settings(folder).get("weights")
+    if info and source and saved_steps(folder):
+        first, first_epoch, history = folder / Path(source).name, info.identity["epoch_begin"], Record.read(folder)
+        # RWKV-LM itself may have trained on since.
+        is_overtaken = history.starts and next_epoch > first_epoch and newest.name not in history.files
+        if first.is_file() and not is_overtaken:
+            return first, first_epoch
+    return (newest, next_epoch) if newest.is_file() else None
+
+
+def stored_auto_values(config: Config, inputs: str) -> dict[str, Any]:
+    """What this command's run chose for its `auto` settings when it began on these inputs. Empty if it has not."""
+    runs = [info for _, info in candidate_runs(config)]
+    for info in runs:
+        if info.auto.get("inputs") == inputs:
+            return info.auto
+    # A branch on other data chooses for that data, but goes on with the model, and so with its context.
+    for info in runs:
+        is_branch = config.ckpt_path or info.origin.get("foreign")
+        if is_branch and "ctx_len" in info.auto:
+            return {"ctx_len": info.auto["ctx_len"]}
+    return {}
+
+
+def stored_lora_tokens(config: Config) -> list[int] | None:
+    """The `lora_tokens` of the checkpoint that the run goes on from. It keeps them, also as a branch on other data."""
+    checkpoints = [Path(config.ckpt_path).expanduser()] if config.ckpt_path else []
+    if config.named_folder:
+        checkpoints += saved_steps(config.named_folder)
+    for record in _model_records(checkpoints):
+        if record["settings"]["lora_rank"]:
+            return record["settings"].get("lora_tokens", [])
+    return None
+
+
+def branch_vocabulary(config: Config) -> tuple[dict[str, Any], int] | None:
+    """A branch's tokenizer and vocabulary size. On its new data, `char` or `bpe:N` would give other ids."""
+    folder = config.named_folder
+    if folder is None:
+        return None
+    checkpoints = []
+    if config.ckpt_path and config.ckpt_path not in ("last", "best"):
+        requested = Path(config.ckpt_path).expanduser()
+        if not is_inside(requested, folder):
+            checkpoints.append(requested)
+    info = read_run_info(folder)
+    if info and info.origin.get("foreign"):
+        checkpoints += saved_steps(folder)
+    record = next(_model_records(checkpoints), None)
+    if record is None or not record["tokenizer"]:
+        return None
+    return record["tokenizer"], record["settings"]["vocab_size"]
+
+
+def _model_records(checkpoints: Iterable[Path]) -> Iterator[dict[str, Any]]:
+    for content in map(small_state, checkpoints):
+        if RECORD_KEY in content:
+            yield content[RECORD_KEY]
+
+
+def default_folder(first: Path, command: Command) -> Path:
+    """`first`, which the identity names, or a folder beside it if that has finished with other hyperparameters."""
+    beside = sorted(first.parent.glob(f"{glob.escape(first.name)}-*"))
+    if command.ckpt_path:
+        for folder in (first, *beside):
+            if is_inside(Path(command.ckpt_path).expanduser(), folder):
+                return folder
+    for folder in beside:
+        info = read_run_info(folder)
+        if info and not command.changes(info):
+            return folder
+    info = read_run_info(first)
+    if info is None or command.ckpt_path not in (None, "last") or not command.changes(info):
+        return first
+    checkpoints, limit = saved_steps(first), command.length.step_limit
+    if checkpoints:
+        is_finished = limit is not None and (step_of(checkpoints[0]) or 0) >= limit
+    else:
+        is_finished = any(first.glob("*.pth"))
+    if is_finished or command.has_ended(info):
+        return first.with_name(f"{first.name}-{digest(command.info.hyperparameters, 6)}")
+    return first
+
+
+def read_state(folder: Path, save_dir: Path, command: Command, verify: bool) -> FolderState:
+    """All that `plan_resume` needs to know of a folder. Nothing is written.
+
+    Args:
+        folder: The run's folder.
+        save_dir: The folder in which the checkpoint callback keeps `checkpoints/`. Usually it is the same.
+        command: The command, which says which checkpoints matter.
+        verify: Whether to read all of those, to test their checksums. Otherwise only the run's progress is reliable.
+    """
+    info, steps = read_run_info(folder), saved_steps(save_dir)
+    latest = None
+    if command.is_run(info) or (info is None and command.ckpt_path == "last"):
+        latest = _latest_checkpoint(save_dir, verify)
+    origin = None
+    if info and info.origin.get("foreign") and latest is None:
+        origin = _peek_checkpoint(Path(info.origin["path"]), save_dir)
+
+    requested = None
+    stock_last = save_dir / "checkpoints/last.ckpt"  # As Lightning's ModelCheckpoint names it.
+    if command.ckpt_path == "best":
+        requested = _peek_checkpoint(save_dir / "checkpoints/best.ckpt", save_dir)
+    elif command.ckpt_path and command.ckpt_path != "last":
+        requested = _peek_checkpoint(Path(command.ckpt_path).expanduser(), save_dir)
+    elif command.ckpt_path and not steps and stock_last.exists():
+        requested = _peek_checkpoint(stock_last, save_dir)
+    elif command.ckpt_path and info is None:
+        requested = latest
+
+    state = FolderState(
+        path=folder,
+        info=info,
+        has_config=(folder / "config.yaml").exists(),
+        has_checkpoints=any(folder.glob("checkpoints/*.ckpt")),
+        weight_files=tuple(path.name for path in folder.glob("*.pth")),
+        highest_step=step_of(steps[0]) if steps else None,
+        latest=latest,
+        requested=requested,
+        requested_as=str(requested.path.resolve()) if requested else None,
+        origin=origin,
+    )
+    if verify and requested and requested.exists and checkpoint_requested(state, command):
+        state = replace(state, requested=_verified(requested))
+    if verify and command.weights and not command.is_run(info):
+        state = replace(state, same_source=_runs_from_same_source(folder, command))
+    return state
+
+
+def _latest_checkpoint(save_dir: Path, verify: bool) -> Checkpoint | None:
+    if verify:
+        path = newest_whole(save_dir / "checkpoints")
+        return _peek_checkpoint(path, save_dir) if path else None
+    for path in saved_steps(save_dir):
+        checkpoint = _peek_checkpoint(path, save_dir)
+        if checkpoint.samples is not None:
+            return checkpoint
+    return None
+
+
+def _peek_checkpoint(path: Path, save_dir: Path) -> Checkpoint:
+    content = small_state(path)
+    data, record = content.get("TokenData", {}), content.get(RECORD_KEY)
+    model = None
+    if record:
+        model = {"model": record["architecture"]} | model_identity(record["settings"])
+    return Checkpoint(
+        path,
+        step=step_of(path) or content.get("global_step", 0),
+        samples=data.get("sample"),
+        data=data.get("fingerprint"),
+        model=model,
+        is_foreign=not is_inside(path, save_dir),
+        exists=path.exists(),
+    )
+
+
+def _verified(checkpoint: Checkpoint) -> Checkpoint:
+    """A checkpoint that `--ckpt_path` names, with the result of its checksums and with the run that wrote it."""
+    path = checkpoint.path
+    entry = Record.read(path.parent.parent).files.get(f"checkpoints/{path.name}")
+    if checkpoint.model is None and entry and entry.by_plugin:
+        checkpoint = replace(checkpoint, model={})
+    has_checksums = path.is_file() or (path / MANIFEST).exists()
+    home = run_folder(path)
+    return replace(
+        checkpoint,
+        is_damaged=has_checksums and not is_whole(path, entry),
+        run=read_run_info(home) if home else None,
+    )
+
+
+def _runs_from_same_source(folder: Path, command: Command) -> tuple[tuple[RunInfo, Path], ...]:
+    """The runs, here or under the same recipe, that began from weights of the command's name."""
+    assert command.weights is not None
+    names = (command.weights, os.path.abspath(os.path.expanduser(command.weights)))
+    folders = [folder]
+    if not command.names_folder:
+        folders = sorted(folder.parent.glob(f"{glob.escape(folder.name.rpartition('-')[0])}-*"))
+    found = []
+    for other, info in _runs_in(folders):
+        checkpoints = saved_steps(other)
+        if checkpoints and read_settings(other).get("weights") in names:
+            found.append((info, checkpoints[0]))
+    return tuple(found)
+
+
+def runs_on_same_file(folder: Path, data_path: Any) -> Iterator[tuple[Path, RunInfo]]:
+    """The runs of release 0.1 beside `folder` whose data had this file name."""
+    for other, info in _runs_in(path.parent for path in folder.parent.glob("*/run.json")):
+        if info.run_dir is None:
+            their_path = (read_settings(other).get("data") or {}).get("path")
+            if Path(str(their_path)).name == Path(str(data_path)).name:
+                yield other, info
