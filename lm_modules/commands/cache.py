@@ -5,7 +5,7 @@ from collections import Counter
 
 from tqdm import tqdm
 
-from ..data.files.cache import cache_folder, remove, usage
+from ..data.files.cache import cache_folder, delete_entry, list_entries
 from ..errors import UserError
 from .run.parsing import run_function
 
@@ -21,14 +21,15 @@ def cache(keep_days: float | None = None, keep_gb: float | None = None) -> None:
         if limit is not None and not limit >= 0:
             raise UserError(f"--{name} must be at least 0, not {limit}.")
     kept: Counter[str] = Counter()
-    deleted, newer = [], 0
-    for used, size, folder in usage():
-        newer += size
-        stale = keep_days is not None and time.time() - used > keep_days * 86400
-        if (stale or (keep_gb is not None and newer > keep_gb * 1e9)) and remove(folder):
-            deleted.append(size)
+    deleted, size_so_far = [], 0
+    for entry in list_entries():
+        size_so_far += entry.size
+        is_too_old = keep_days is not None and time.time() - entry.last_used > keep_days * 86400
+        is_too_much = keep_gb is not None and size_so_far > keep_gb * 1e9
+        if (is_too_old or is_too_much) and delete_entry(entry.folder):
+            deleted.append(entry.size)
         else:
-            kept[folder.parent.name] += size
+            kept[entry.folder.parent.name] += entry.size
     if keep_days is not None or keep_gb is not None:
         print(f"Deleted {len(deleted):,} entries, {tqdm.format_sizeof(sum(deleted), 'B')}.")
     print(f"{cache_folder()} holds {tqdm.format_sizeof(kept.total(), 'B')}.")

@@ -1,269 +1,366 @@
-"""A conversation as prompts and answers, the same in training and in use."""
+"""Apply a tokenizer's chat template, so that a prompt has the same tokens in training and in generation.
+
+Texts here are "marked", as `Tokenizer.encode_marked` expects: the string of a special token is that token, unless
+`ESCAPE` precedes it. Messages are escaped before they are rendered, so that a user's words cannot start a turn.
+"""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from ...errors import UserError
-from ..names import USUAL, has_content, is_missing
 from ..tokenizers.templates import PLAIN_CHAT, RWKV_CHAT
 from ..tokenizers.tokenizer import ESCAPE, Tokenizer, any_of, as_list
-from .messages import STANDARD, Conversation, Message, MessageReader, read_messages, read_tools
-from .template import CALLING, Refusal, Template, marker
-from .values import listed
+from .messages import STANDARD_KEYS, Conversation, Message, MessageParser, parse_tools
+from .names import ALIASES
+from .template import PROBE_WITH_CALL, ChatTemplate, TemplateRefusal, marker
+from .values import has_content, is_missing, listed
 
-_OPEN, _CLOSE = "<think>", "</think>"
-_NEXT_TURN = "\n\nUser:"  # Ends a reply in RWKV's format.
-_LINKS = {"name", "tool_call_id"}  # They tie a reply to its call, which the order of messages does too.
-End = Literal["stop", "none", "all"]  # How much of what follows an answer's text is scored.
+_THINK, _END_THINK = "<think>", "</think>"
+_RWKV_STOP = "\n\nUser:"  # Ends a reply in RWKV's format.
+_CALL_LINKS = {"name", "tool_call_id"}  # A template may drop these: the order of messages ties a result to its call.
+_TEXT_BESIDE_CALL = "the text beside a call"
+
+Variables = dict[str, Any]  # Of a chat template, such as `tools` and `enable_thinking`.
+# How much of what follows an answer's text is in the loss: nothing, up to the stop token, or all, as in TRL's DPO.
+ScoredEnding = Literal["none", "stop", "all"]
 
 
 class Turn(NamedTuple):
-    """An answer and all that precedes it, as marked text: see `Tokenizer.encode_marked`."""
+    """One answer with its whole prompt, as marked text."""
 
     prompt: str
     answer: str
-    stop: str = ""  # Scored after the answer, though no part of its text.
-    close: bool = False  # Whether the tokenizer's end token must follow.
+    stop: str = ""  # What ends the answer. The loss counts it, and bits per byte do not count it as text.
+    add_eos: bool = False  # Whether EOS must be appended, since `stop` has no token that stops generation.
 
 
 class Chat:
-    """Uses the tokenizer's chat template. Without one, turns read `User: ...`, a blank line, `Assistant: ...`.
+    """A tokenizer's chat format. Without a chat template, turns read `User: ...`, a blank line, `Assistant: ...`.
 
     Args:
-        strict: Whether to refuse a chat of which the template would lose a key or a variable, as training does.
+        use: Decides what happens if the template would drop a key or a variable. "generation" and "training" refuse
+            that, each with its own remedy. "reading 1" accepts it, as version 0.2 did, and notes it in `dropped`.
+
+    Attributes:
+        bookkeeping: Keys that the template did not read, but that are no part of a chat, such as `timestamp`.
+        wrote_calls_as_text: Whether tool calls were put into an answer's text, for a template that writes none.
     """
 
-    def __init__(self, tokenizer: Tokenizer, strict: bool = False) -> None:
-        self.tokenizer, self.strict = tokenizer, strict
+    def __init__(
+        self, tokenizer: Tokenizer, use: Literal["generation", "training", "reading 1"] = "generation"
+    ) -> None:
+        self.tokenizer, self._use = tokenizer, use
         self.template = tokenizer.chat_template or PLAIN_CHAT
-        self.ignored: set[str] = set()  # Fields that were met, and that the template has no place for.
-        self.bookkeeping: set[str] = set()  # Likewise, but those that hold no part of a chat, such as `timestamp`.
-        self.wrote_calls = False  # Whether calls were written as text, for a template that knows none.
-        self._default = Template(self.template, tokenizer)
-        self._for_tools = Template(tokenizer.tool_template, tokenizer) if tokenizer.tool_template else self._default
-        self._checked: set[Any] = set()
+        self.dropped: set[str] = set()
+        self.ignored = self.dropped  # SHIM: `prompt` raises instead
+        self.bookkeeping: set[str] = set()
+        self.wrote_calls_as_text = False
+        self._default = self._for_tools = ChatTemplate(self.template, tokenizer)
+        if tokenizer.tool_template:
+            self._for_tools = ChatTemplate(tokenizer.tool_template, tokenizer)
+        self._checked_shapes: set[Any] = set()
 
-    def prompt(self, messages: list[Message], **options: Any) -> list[int]:
-        """The ids that the next answer follows. `options` are the template's variables, such as `tools`."""
-        return self.tokenizer.started(as_list(self.tokenizer.encode_marked([self._prompt(messages, options)])[0]))
+    def prompt(self, messages: list[Message], **variables: Any) -> list[int]:
+        """The ids that the next answer follows. `variables` go to the template, as `tools` does."""
+        [ids] = self.tokenizer.encode_marked([self._marked_prompt(messages, variables)])
+        return self.tokenizer.started(as_list(ids))
 
-    def prompt_text(self, messages: list[Message], **options: Any) -> str:
+    def prompt_text(self, messages: list[Message], **variables: Any) -> str:
         """The text of `prompt`. Unlike the ids, it cannot tell a special token from its string in a message."""
-        return "".join(self.tokenizer.cut_marked(self._prompt(messages, options)))
+        return unescaped(self._marked_prompt(messages, variables), self.tokenizer)
 
     def continued_text(self, messages: list[Message]) -> str:
         """The text up to the end of the last message's content, as with transformers' `continue_final_message`."""
-        template, (*history, last), options = self._prepared(read_messages(messages).messages, {})
-        last = last | {"content": f"{last['content']}{marker(0)} "}
-        text, found, rest = template.render([*history, last], False, options).rpartition(marker(0))
+        messages = self._escaped_messages(MessageParser().parse(messages).messages)
+        messages[-1]["content"] += f"{marker(0)} "
+        text, found, rest = self._default.render(messages).rpartition(marker(0))
         if not found:
             raise UserError("the chat template drops the last message, so that it cannot be continued.")
-        is_trimmed = not rest.startswith(" ")
-        return "".join(self.tokenizer.cut_marked(text.rstrip() if is_trimmed else text))
+        if not rest.startswith(" "):  # The template trims a message.
+            text = text.rstrip()
+        return unescaped(text, self.tokenizer)
 
-    def _prompt(self, raw: list[Message], options: dict[str, Any]) -> str:
-        if tools := options.pop("tools", None):
-            options["tools"] = read_tools(tools, "tools")
-        reader = MessageReader()
-        template, messages, options = self._prepared(reader.read(raw).messages, options)
-        self.refuse_unread(reader.unread)
-        self._check_keys(template, messages, options)
-        self._check(template, messages, options)
-        return template.render(messages, True, options)
+    def _marked_prompt(self, raw: list[Message], variables: Variables) -> str:
+        tools = variables.pop("tools", None)
+        if tools:
+            variables["tools"] = parse_tools(tools, "tools")
+        parser = MessageParser()
+        messages = self._escaped_messages(parser.parse(raw).messages)
+        template, variables = self._template_for(variables), escaped(variables, self._control_tokens)
+        self.check_lost_keys(parser.lost_keys)
+        self._check_keys(template, messages, variables)
+        self._check_rendering(template, messages, variables, has_answer=False)
+        return template.render(messages, True, variables)
 
     @cached_property
     def stop_tokens(self) -> list[str]:
-        """The tokens with which the template ends an answer, and a call."""
-        tokens = [self._default.ending.token]
+        """The tokens with which the template ends an answer, and a tool call."""
+        ending = self._default.answer_ending
+        stops = [ending.stop_token or ""] if ending else []
         if self.template not in (PLAIN_CHAT, RWKV_CHAT):
-            with suppress(Refusal):
-                tokens.append(self._ended(self._for_tools, "", self._for_tools.render(CALLING, False), "stop").stop)
-        parts = (self.tokenizer.cut_marked(token or "") for token in tokens)
-        return list(dict.fromkeys(part[-2] for part in parts if len(part) > 1 and part[-2].strip() and not part[-1]))
+            with suppress(TemplateRefusal):
+                stops.append(self._turn(self._for_tools, "", self._for_tools.render(PROBE_WITH_CALL), "stop").stop)
+        tokens = [self._final_token(stop) or "" for stop in stops]
+        return list(dict.fromkeys(token for token in tokens if token.strip()))
 
     @cached_property
     def stop_ids(self) -> list[int]:
-        """A reply ends at any of these."""
-        ids = [*(self.tokenizer.named_ids[token] for token in self.stop_tokens), self.tokenizer.eos_id]
-        return [index for index in dict.fromkeys(ids) if index is not None]
+        """A reply ends at any of these: the stop tokens and EOS."""
+        ids = [self.tokenizer.named_ids[token] for token in self.stop_tokens]
+        if self.tokenizer.eos_id is not None and self.tokenizer.eos_id not in ids:
+            ids.append(self.tokenizer.eos_id)
+        return ids
 
     @cached_property
     def stop_strings(self) -> list[str]:
-        """A reply also ends at any of these, in a format that has no token for it."""
+        """A reply also ends at any of these, in a format that has no stop token."""
         if self.template == RWKV_CHAT:
-            return [_NEXT_TURN]
-        kept, _, token, _ = self._default.ending
-        return [] if token else [kept] if kept else ["\n\n"] if self.tokenizer.eos_id is None else []
+            return [_RWKV_STOP]
+        ending = self._default.answer_ending
+        if ending and ending.stop_token:
+            return []
+        if ending and ending.stop:
+            return [ending.stop]
+        return ["\n\n"] if self.tokenizer.eos_id is None else []
 
-    def turns(self, conversation: Conversation, end: End = "stop") -> Iterator[Turn]:
-        """Each answer with the prompt that it would have in use, which need not start with the one before."""
-        template, messages, options = self._prepared(conversation.messages, conversation.options)
-        if conversation.answers:
-            self._check_keys(template, messages[: conversation.answers[-1] + 1], options)
-        for i in conversation.answers:
-            prompt, answer = self._split(template, messages[: i + 1], options)
-            self._check(template, messages[: i + 1], options, answered=True)
-            goes_on = i != conversation.answers[-1] and messages[i + 1]["role"] in ("user", "tool")
-            if self.template == RWKV_CHAT and goes_on and end != "none":
-                yield Turn(prompt, answer, _NEXT_TURN)
+    def turns(self, conversation: Conversation, scored_ending: ScoredEnding = "stop") -> Iterator[Turn]:
+        """Each answer with the prompt that it would have in generation, which need not extend the one before."""
+        template, messages = self._template_for(conversation.options), self._escaped_messages(conversation.messages)
+        variables, answers = escaped(conversation.options, self._control_tokens), conversation.answers
+        if answers:
+            self._check_keys(template, messages[: answers[-1] + 1], variables)
+        for i in answers:
+            prompt, answer = _split_at_answer(template, messages[: i + 1], variables)
+            self._check_rendering(template, messages[: i + 1], variables, has_answer=True)
+            chat_goes_on = i != answers[-1] and messages[i + 1]["role"] in ("user", "tool")
+            if not chat_goes_on or scored_ending == "none":
+                yield self._turn(template, prompt, answer, scored_ending)
+            elif self.template == RWKV_CHAT:
+                yield Turn(prompt, answer, _RWKV_STOP)
             else:
-                yield self._ended(template, prompt, answer, "stop" if goes_on and end == "all" else end)
+                yield self._turn(template, prompt, answer, "stop")
 
-    def _prepared(self, messages: list[Message], options: dict[str, Any]) -> tuple[Template, list[Message], Any]:
-        anywhere, in_answers = self._controls
-        if self.strict:
-            messages = [{key: value for key, value in m.items() if not is_missing(value)} for m in messages]
-        marked = [escaped(message, in_answers if message["role"] == "assistant" else anywhere) for message in messages]
-        return self._for_tools if "tools" in options else self._default, marked, escaped(options, anywhere)
+    def _turn(self, template: ChatTemplate, prompt: str, rendered_answer: str, scored_ending: ScoredEnding) -> Turn:
+        """Divide a rendered answer into its text and its ending."""
+        ending = template.answer_ending
+        if ending and rendered_answer.endswith(ending.stop + ending.trailing):
+            stop, trailing, has_stop_token = ending.stop, ending.trailing, bool(ending.stop_token)
+        else:  # A tool call may end with a token of its own.
+            trimmed = rendered_answer.rstrip()
+            token = self._final_token(trimmed)
+            stop = token if token and token in self.tokenizer.special_tokens else ""
+            trailing, has_stop_token = rendered_answer[len(trimmed) :], bool(stop)
+        text = rendered_answer.removesuffix(stop + trailing)
+        if scored_ending == "none":
+            return Turn(prompt, text)
+        if not has_stop_token and (not stop or self.tokenizer.eos_id is not None):
+            return Turn(prompt, text, stop, add_eos=True)
+        if scored_ending == "all":
+            return Turn(prompt, text, stop + trailing)
+        return Turn(prompt, text, stop)
+
+    def _final_token(self, text: str) -> str | None:
+        """The special or added token with which a marked text ends, if any."""
+        parts = self.tokenizer.cut_marked(text)  # Text and tokens in turn, with text first and last.
+        return parts[-2] if len(parts) > 1 and not parts[-1] else None
+
+    def _template_for(self, variables: Variables) -> ChatTemplate:
+        return self._for_tools if "tools" in variables else self._default
+
+    def _escaped_messages(self, messages: list[Message]) -> list[Message]:
+        result = []
+        for message in messages:
+            if self._use != "reading 1":
+                message = {key: value for key, value in message.items() if not is_missing(value)}
+            tokens = self._control_tokens_in_answers if message["role"] == "assistant" else self._control_tokens
+            result.append(escaped(message, tokens))
+        return result
 
     @cached_property
-    def _controls(self) -> tuple[re.Pattern[str], re.Pattern[str]]:
-        """Where a token's string stays text. Templates look for the tags of reasoning in an answer, so those pass."""
-        special = set(self.tokenizer.special_tokens)
-        frame = set(self._default.frame_tokens if set(self.tokenizer.named_ids) - special else ()) - {_OPEN, _CLOSE}
-        return starts_of(special | frame), starts_of((special | frame) - {_OPEN, _CLOSE})
+    def _turn_tokens(self) -> set[str]:
+        """The special tokens, and any added tokens that the template puts around turns, but not the think tags."""
+        tokens = set(self.tokenizer.special_tokens)
+        if self.tokenizer.named_ids.keys() - tokens:
+            tokens.update(self._default.turn_tokens)
+        return tokens - {_THINK, _END_THINK}
 
-    def _split(self, template: Template, messages: list[Message], options: dict[str, Any]) -> tuple[str, str]:
-        """The prompt for the last message, and that message as the template writes it."""
-        history, reasoning = messages[:-1], _reasoning(messages[-1])
-        whole = template.render(messages, False, options)
-        prompt = template.render(history, True, options) if history else None
-        if prompt is not None and whole.startswith(prompt):
-            return prompt, whole[len(prompt) :]
-        if reasoning and "enable_thinking" not in options and "enable_thinking" in template.variables:
-            return self._split(template, messages, options | {"enable_thinking": True})
-        # The template writes a prompt differently once it is answered. Another answer shows where this one starts.
-        other = template.render([*history, {"role": "assistant", "content": marker(0)}], False, options)
-        before, found, _ = other.rpartition(marker(0))
-        if not (found and whole.startswith(before := before.removesuffix(template.lead))):
-            raise UserError(
-                "the chat template drops this answer, or rewrites it so that its start cannot be found. "
-                "Give another in data.chat_template, or render the conversation yourself, as `prompt` and `completion`."
-            )
-        answer = whole[len(before) :]
-        if prompt is not None and prompt.rstrip().endswith(_OPEN):  # The model must close it, as DeepSeek-R1 does.
-            closed = f"{reasoning}\n{_CLOSE}\n\n{answer}"
-            answer = answer.lstrip().removeprefix(_OPEN).lstrip("\n") if _CLOSE in answer else closed
-        return before if prompt is None else prompt, answer
+    @cached_property
+    def _control_tokens(self) -> re.Pattern[str]:
+        """The tokens whose strings stay text within a message."""
+        return escape_pattern(self._turn_tokens.union(self.tokenizer.special_tokens))
 
-    def _ended(self, template: Template, prompt: str, answer: str, end: End) -> Turn:
-        kept, after, token, is_known = template.ending
-        if is_known and answer.endswith(kept + after):
-            text = answer.removesuffix(kept + after)
-        else:  # A call may have an end of its own.
-            *parts, rest = self.tokenizer.cut_marked(text := answer.rstrip())
-            token = parts[-1] if parts and not rest and parts[-1] in self.tokenizer.special_tokens else None
-            text, kept, after = text.removesuffix(token or ""), token or "", answer[len(text) :]
-        if end == "none":
-            return Turn(prompt, text)
-        if token or (kept and self.tokenizer.eos_id is None):
-            return Turn(prompt, text, kept + after if end == "all" else kept)
-        return Turn(prompt, text, kept, close=True)
+    @cached_property
+    def _control_tokens_in_answers(self) -> re.Pattern[str]:
+        """Templates look for the think tags in an answer, so there they stay tokens."""
+        return escape_pattern(self._turn_tokens)
 
-    def refuse_unread(self, keys: set[str]) -> None:
-        """Take account of keys in messages or calls that the template will not see."""
-        harmless = set(USUAL.classify("any", keys).get("bookkeeping", ()))
+    def check_variables(self, variables: Variables) -> None:
+        """Refuse the variables that have content and that the template never reads."""
+        template = self._template_for(variables)
+        unread = [name for name in sorted(variables) if has_content(variables[name]) and name not in template.variables]
+        if unread:
+            self._report_dropped(listed(unread), unread)
+
+    def check_lost_keys(self, keys: set[str]) -> None:
+        """Refuse keys of messages, parts or calls that the template will not see, unless they are bookkeeping."""
+        harmless = set(ALIASES.group("any", keys).get("bookkeeping", ()))
         self.bookkeeping |= harmless
-        if unread := sorted(keys - harmless):
-            self._refuse_or_note(f"{listed(unread)} in a message", unread)
+        lost = sorted(keys - harmless)
+        if lost:
+            self._report_dropped(f"{listed(lost)} in a message", lost)
 
-    def _refuse_or_note(self, what: str, keys: list[str]) -> None:
-        """The template drops `what`: an error if strict, else kept in `ignored`. `keys` name it in data.ignore_keys."""
-        if not self.strict:
-            self.ignored.update(keys or [what])
-            return
-        remedy = f", or leave that out with --data.ignore_keys '[{listed(keys)}]'" if keys else ""
-        raise UserError(
-            f"the chat template has no place for {what}, so the chat would be trained on without that. "
-            f"Give another in data.chat_template{remedy}."
-        )
+    def _report_dropped(self, what: str, keys: list[str]) -> None:
+        """The template would drop `what`. `keys` are the names under which the user can have it ignored."""
+        if self._use == "reading 1":
+            self.dropped.update(keys or [what])
+        elif self._use == "generation":
+            raise UserError(
+                f"the chat template has no place for {listed(keys)}, so the model would not see that. Leave it out. "
+                "For a file of prompts, name it in --ignore_keys."
+            )
+        else:
+            remedy = f", or leave that out with --data.ignore_keys '[{listed(keys)}]'" if keys else ""
+            raise UserError(
+                f"the chat template has no place for {what}, so the chat would be trained on without that. "
+                f"Give another in data.chat_template{remedy}."
+            )
 
-    def _check_keys(self, template: Template, messages: list[Message], options: dict[str, Any]) -> None:
-        """Refuse or note the variables, calls and further keys of messages that the template does not read."""
-        if any("tool_calls" in message for message in messages) and template.dialect is None:
-            self.wrote_calls = True
-            # SmolLM3's template writes no calls, but tells the model to put them in the tags that we then write.
-            if self.strict and "<tool_call>" not in template.source:
+    def _check_keys(self, template: ChatTemplate, messages: list[Message], variables: Variables) -> None:
+        """Refuse the tool calls, variables and keys of messages that the template's source never looks at."""
+        keys = set().union(*messages)
+        if "tool_calls" in keys and template.call_style is None:
+            self.wrote_calls_as_text = True
+            # SmolLM3's template writes no calls, but asks the model for the very tags that are then written.
+            if self._use != "reading 1" and "<tool_call>" not in template.source:
                 raise UserError(
                     "this chat has tool calls, and the chat template has no place for calls. "
                     "Give one that has in data.chat_template."
                 )
-        unread = [name for name in sorted(options) if has_content(options[name]) and name not in template.variables]
-        if unread:
-            self._refuse_or_note(listed(unread), unread)
-        keys = {key for message in messages for key in message} - STANDARD - _LINKS
-        self.refuse_unread({key for key in keys if not template.reads_key(key)})
-        if any("name" in m and m["role"] != "tool" for m in messages) and not template.reads_key("name"):
+        self.check_variables(variables)
+        self.check_lost_keys({key for key in keys - STANDARD_KEYS - _CALL_LINKS if not template.reads_key(key)})
+        names_a_speaker = any("name" in message and message["role"] != "tool" for message in messages)
+        if names_a_speaker and not template.reads_key("name"):
             self.bookkeeping.add("name")
 
-    def _check(self, template: Template, messages: list[Message], options: Any, answered: bool = False) -> None:
-        """Refuse a chat of which the template drops a message, a call or a part of the answer."""
-        history = messages[:-1] if answered else messages
-        start = next((i + 1 for i in reversed(range(len(history))) if history[i]["role"] == "assistant"), 0)
-        # A template may forget earlier turns, as it then would in use. It must keep the system's and the latest.
-        needed = [i for i, m in enumerate(history) if i >= start or m["role"] in ("system", "developer")]
-        shapes = [(i == 0, i >= start, _shape(history[i])) for i in needed]
-        shape = *shapes, start > 0, answered and _shape(messages[-1]), frozenset(options)
-        if shape in self._checked:
+    def _check_rendering(
+        self, template: ChatTemplate, messages: list[Message], variables: Variables, has_answer: bool
+    ) -> None:
+        """Refuse a chat of which the template drops a message, a call, or a part of the answer that ends it.
+
+        The chat is rendered with a marker in place of each text, once for each shape of chat.
+        """
+        history = messages[:-1] if has_answer else messages
+        latest = len(history)  # Where the messages since the previous answer start.
+        while latest and history[latest - 1]["role"] != "assistant":
+            latest -= 1
+        # A template may forget earlier turns, as it then would in generation too.
+        required = [i for i, message in enumerate(history) if i >= latest or message["role"] in ("system", "developer")]
+        history_shape = tuple((i == 0, i >= latest, _shape(history[i])) for i in required)
+        answer_shape = _shape(messages[-1]) if has_answer else None
+        shape = history_shape, latest > 0, answer_shape, frozenset(variables)
+        if shape in self._checked_shapes:
             return
-        trial = [message | {"content": message["content"] and marker(10 + i)} for i, message in enumerate(messages)]
-        parts = _trial_answer(trial[-1], messages[-1]) if answered else {}
-        text = "".join(self._split(template, trial, options)) if answered else template.render(trial, True, options)
-        wanted = {trial[i]["content"]: f"a {trial[i]['role']} message" for i in needed} | parts
-        for lost in (name for word, name in wanted.items() if word not in text):
-            if lost.startswith("a "):
+
+        probe = [message | {"content": message["content"] and marker(10 + i)} for i, message in enumerate(messages)]
+        expected = {probe[i]["content"]: f"a {probe[i]['role']} message" for i in required}
+        if has_answer:
+            expected |= _mark_answer(probe[-1], has_reasoning=bool(_reasoning_of(messages[-1])))
+            text = "".join(_split_at_answer(template, probe, variables))
+        else:
+            text = template.render(probe, True, variables)
+        for word, what in expected.items():
+            if word in text:
+                continue
+            if what not in ("reasoning", _TEXT_BESIDE_CALL):
                 raise UserError(
-                    f"the chat template drops {lost} of this chat. Remove it, or give another in data.chat_template."
+                    f"the chat template drops {what} of this chat. Remove it, or give another in data.chat_template."
                 )
-            is_key = lost == "reasoning" and "reasoning_content" in messages[-1]  # Else it is part of the content.
-            self._refuse_or_note(lost, [lost] if is_key else [])
-        self._checked.add(shape)
+            has_own_key = what == "reasoning" and "reasoning_content" in messages[-1]
+            self._report_dropped(what, [what] if has_own_key else [])
+        self._checked_shapes.add(shape)
+
+
+def _split_at_answer(template: ChatTemplate, messages: list[Message], variables: Variables) -> tuple[str, str]:
+    """The generation prompt for the last message, and that message as the template renders it."""
+    history, reasoning = messages[:-1], _reasoning_of(messages[-1])
+    whole = template.render(messages, False, variables)
+    prompt = template.render(history, True, variables) if history else None
+    if prompt is not None and whole.startswith(prompt):
+        return prompt, whole[len(prompt) :]
+    if reasoning and "enable_thinking" not in variables and "enable_thinking" in template.variables:
+        return _split_at_answer(template, messages, variables | {"enable_thinking": True})
+
+    # The template renders a prompt differently once it is answered. A marker as the answer shows where answers start.
+    with_marker = template.render([*history, {"role": "assistant", "content": marker(0)}], False, variables)
+    before, found, _ = with_marker.rpartition(marker(0))
+    if found:
+        before = before.removesuffix(template.answer_prefix)
+    if not (found and whole.startswith(before)):
+        raise UserError(
+            "the chat template drops this answer, or rewrites it so that its start cannot be found. "
+            "Give another in data.chat_template, or render the conversation yourself, as `prompt` and `completion`."
+        )
+    answer = whole[len(before) :]
+    if prompt is None:
+        return before, answer
+    if not prompt.rstrip().endswith(_THINK):
+        return prompt, answer
+    # The prompt opens the reasoning, as DeepSeek-R1's does, so the answer must close it.
+    if _END_THINK in answer:
+        return prompt, answer.lstrip().removeprefix(_THINK).lstrip("\n")
+    return prompt, f"{reasoning}\n{_END_THINK}\n\n{answer}"
 
 
 def _shape(message: Message) -> tuple[Any, ...]:
-    content = message["content"]
-    return message["role"], not content, _CLOSE in content, "reasoning_content" in message, len(_calls(message))
+    """All that a template is likely to branch on in a message."""
+    content, calls = message["content"], message.get("tool_calls", [])
+    return message["role"], not content, _END_THINK in content, "reasoning_content" in message, len(calls)
 
 
-def _calls(message: Message) -> list[dict[str, Any]]:
-    return message.get("tool_calls", [])
-
-
-def _trial_answer(trial: Message, answer: Message) -> dict[str, str]:
-    """Put a marker in each part of an answer, and return the parts' names by marker."""
-    parts = {trial["content"]: "the text beside a call" if _calls(answer) else "a reply"}
+def _mark_answer(answer: Message, has_reasoning: bool) -> dict[str, str]:
+    """Put markers into a probe answer's reasoning and calls, and return what each of its markers stands for."""
+    calls = answer.get("tool_calls", [])
+    parts = {answer["content"]: _TEXT_BESIDE_CALL if calls else "a reply"}
     if "reasoning_content" in answer:
-        trial["reasoning_content"] = marker(1)
-    elif _reasoning(answer):
-        trial["content"] = f"{_OPEN}\n{marker(1)}\n{_CLOSE}\n\n{trial['content']}"
-    if _reasoning(answer):
+        answer["reasoning_content"] = marker(1)
+    elif has_reasoning:
+        answer["content"] = f"{_THINK}\n{marker(1)}\n{_END_THINK}\n\n{answer['content']}"
+    if has_reasoning:
         parts[marker(1)] = "reasoning"
-    if calls := [c | {"function": c["function"] | {"name": marker(-i)}} for i, c in enumerate(_calls(answer), 1)]:
-        trial["tool_calls"] = calls
-    return parts | {call["function"]["name"]: "a tool call" for call in calls}
+    if calls:
+        answer["tool_calls"] = []
+    for number, call in enumerate(calls, 1):
+        answer["tool_calls"].append(call | {"function": call["function"] | {"name": marker(-number)}})
+        parts[marker(-number)] = "a tool call"
+    return parts
 
 
-def _reasoning(message: Message) -> str:
-    tagged = message["content"].rpartition(_CLOSE)[0].strip().removeprefix(_OPEN)
-    return message.get("reasoning_content", tagged).strip()
+def _reasoning_of(message: Message) -> str:
+    in_tags = message["content"].rpartition(_END_THINK)[0].strip().removeprefix(_THINK)
+    return message.get("reasoning_content", in_tags).strip()
 
 
-def starts_of(tokens: Any) -> re.Pattern[str]:
-    """A pattern for `escaped`."""
+def escape_pattern(tokens: Iterable[str]) -> re.Pattern[str]:
+    """A pattern for `escaped`, which matches just before each of these tokens' strings."""
     return re.compile(f"(?={any_of([ESCAPE, *tokens])})")
 
 
-def escaped(value: Any, starts: re.Pattern[str]) -> Any:
-    """The value with its strings marked, so that the tokens that `starts` finds in them stay text."""
+def escaped(value: Any, pattern: re.Pattern[str]) -> Any:
+    """A JSON value with all its strings as marked text, in which the tokens that `pattern` finds stay ordinary text."""
     if isinstance(value, str):
-        return starts.sub(ESCAPE, value)
+        return pattern.sub(ESCAPE, value)
     if isinstance(value, dict):
-        return {escaped(key, starts): escaped(item, starts) for key, item in value.items()}
+        return {escaped(key, pattern): escaped(item, pattern) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [escaped(item, starts) for item in value]
+        return [escaped(item, pattern) for item in value]
     if value is None or isinstance(value, int | float):
         return value
-    return escaped(str(value), starts)  # A template must not reach the methods of other objects.
+    return escaped(str(value), pattern)  # A template must not reach the methods of other objects.
+
+
+def unescaped(text: str, tokenizer: Tokenizer) -> str:
+    """Marked text as plain text."""
+    return "".join(tokenizer.cut_marked(text)) if ESCAPE in text else text

@@ -1,346 +1,362 @@
-"""Messages, as OpenAI, Anthropic, Gemini, ShareGPT and others write them, in the one form that chat templates read."""
+"""Convert the messages and tools of OpenAI, Anthropic, Gemini, ShareGPT and others to what chat templates expect."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
 from ...errors import UserError
-from ..names import USUAL, Keys, Names, has_content
-from .values import as_json, decoded, shown
+from .names import ALIASES, AliasedDict, Aliases
+from .values import as_json, has_content, shown, unstringified
 
 Message = dict[str, Any]
 
-STANDARD = {"role", "content", "reasoning_content", "tool_calls"}
-_PLAIN = {"role", "content"}
-_TRUTH = {"true": True, "false": False, "1": True, "0": False, "1.0": True, "0.0": False}
+STANDARD_KEYS = {"role", "content", "reasoning_content", "tool_calls"}
+_PLAIN_KEYS = {"role", "content"}
+_FLAG_VALUES = {"true": True, "false": False, "1": True, "0": False, "1.0": True, "0.0": False}
 _EMPTY: tuple[Any, ...] = (None, "", [], {})
 _PART_KINDS = ("text", "reasoning", "call", "result", "json", "cache")
+_NEEDS_TEXT = "each message needs text under `role` and under `content`."
 
 
 @dataclass
 class Conversation:
     messages: list[Message]
-    answers: list[int]  # The messages that are scored.
-    options: dict[str, Any] = field(default_factory=dict)  # The template's other variables, such as `tools`.
+    answers: list[int]  # The indices of the messages that the loss counts.
+    options: dict[str, Any] = field(default_factory=dict)  # The chat template's other variables, such as `tools`.
 
 
 @dataclass
 class _Content:
-    """What the parts of a message hold."""
+    """A message's content, sorted by kind. The APIs give it as a list of typed parts."""
 
     text: str = ""
     reasoning: str = ""
     calls: list[Any] = field(default_factory=list)
     results: list[Message] = field(default_factory=list)
 
+    @property
+    def is_only_text(self) -> bool:
+        return not (self.reasoning or self.calls or self.results)
 
-class MessageReader:
-    """Reads the messages of one record.
 
-    A message keeps the keys that have no meaning here, for the template. Those of its parts and calls, which no
-    template could read, are gathered in `unread`.
+class MessageParser:
+    """Parses the messages of one record.
+
+    A message keeps its unknown keys, since the chat template may read them. No template can read the unknown keys of
+    a part or a tool call, so those are gathered in `lost_keys`.
     """
 
-    def __init__(self, names: Names = USUAL) -> None:
-        self.names = names
-        self.unread: set[str] = set()
+    def __init__(self, aliases: Aliases = ALIASES) -> None:
+        self.aliases = aliases
+        self.lost_keys: set[str] = set()
 
-    def read(self, raw: Any, name: str = "messages") -> Conversation:
-        """Every assistant's message is an answer, unless its weight is 0."""
-        raw = decoded(raw)
+    def parse(self, raw: Any, name: str = "messages") -> Conversation:
+        """Each assistant's message is an answer, unless a flag such as `weight: 0` masks it. `name` is for errors."""
+        raw = unstringified(raw)
         if not isinstance(raw, list):
             raise UserError(f"`{name}` must be a list of objects with `role` and `content`.")
         messages, answers = [], []
-        for entry in raw:
-            if not isinstance(entry, dict):
+        for item in raw:
+            if not isinstance(item, dict):
                 raise UserError(f"each of `{name}` must be an object with `role` and `content`.")
-            flags = {}
-            if entry.keys() == _PLAIN and entry["role"] in ("user", "assistant") and isinstance(entry["content"], str):
-                messages.append({"role": entry["role"], "content": entry["content"]})  # Nearly all are this simple.
+            if item.keys() == _PLAIN_KEYS and item["role"] in ("user", "assistant") and type(item["content"]) is str:
+                messages.append({"role": item["role"], "content": item["content"]})  # The fast path, for nearly all.
+                is_answer = item["role"] == "assistant"
             else:
-                keys = Keys(entry, "message", self.names)
-                refuse_unusable(keys)
-                flags = _scoring_flags(keys)
-                messages += self._messages(keys)
-            role = messages[-1]["role"]
-            if role == "assistant" and all(flags.values()):
+                message = AliasedDict(item, "message", self.aliases)
+                refuse_media_and_masks(message)
+                flags = _loss_flags(message)
+                messages += self._convert(message)
+                is_answer = _is_answer(messages[-1]["role"], flags, message)
+            if is_answer:
                 answers.append(len(messages) - 1)
-            for key, scored in flags.items():
-                # A `weight` of 1 is only the default, and some files give it to every message.
-                if scored and role != "assistant" and key not in keys.named("weight"):
-                    raise UserError(f"`{key}` asks to score a {role} message. Only the assistant's are scored.")
         return Conversation(messages, answers)
 
-    def _messages(self, keys: Keys) -> list[Message]:
-        """One, unless its parts hold the results of calls, each of which becomes a tool's message."""
-        role, content = _role(keys), _only(keys, "content")
-        reasoning, calls = _only(keys, "reasoning"), _only(keys, "calls")
-        if _flag(keys, "is call") and role == "assistant":
-            role, content = "call", self._content(content, role).text
+    def system_text(self, content: Any) -> str:
+        """The text of a system prompt that is given as a list of parts, or as a message."""
+        if isinstance(content, dict):
+            message = AliasedDict(content, "message", self.aliases)
+            message.take("role")
+            content = _take_agreed(message, "content")
+            self.lost_keys.update(message.unused())
+        parsed = self._parse_content(content, "system")
+        if not parsed.is_only_text or not isinstance(content, str | list):
+            raise UserError(f"the system prompt is {shown(content)}, not text.")
+        return parsed.text
+
+    def _convert(self, message: AliasedDict) -> list[Message]:
+        """One standard message. If its parts hold tool results, each of those becomes a tool's message before it."""
+        role, content = self._role_and_content(message)
+        if (content.calls or content.reasoning) and role != "assistant":
+            what = "tool calls" if content.calls else "reasoning"
+            raise UserError(f"a {role} message has {what}, which only an answer can.")
+        if _take_flag(message, "ends turn") is False and not (content.calls or role == "tool"):
+            raise UserError("`eot` is false, and the chat template ends each message. Join it to the next one.")
+
+        converted = {"role": role, "content": content.text} | _other_keys(message)
+        if content.reasoning and not self.aliases.ignores("message", "reasoning"):
+            converted["reasoning_content"] = content.reasoning
+        if content.calls:
+            converted["tool_calls"] = [self._parse_call(call) for call in content.calls]
+        if not content.results:
+            return [converted]
+        if not (content.text or content.calls or content.reasoning):
+            self.lost_keys.update(message.unused())
+            return content.results
+        if role == "assistant":
+            raise UserError("an answer holds a tool's result. Give the result a message of its own.")
+        return [*content.results, converted]
+
+    def _role_and_content(self, message: AliasedDict) -> tuple[str, _Content]:
+        """Reasoning and calls may stand among the parts, under keys of their own, or in place of the text."""
+        role, raw = _take_role(message), _take_agreed(message, "content")
+        reasoning, calls = _take_agreed(message, "reasoning"), _take_agreed(message, "calls")
+        if _take_flag(message, "is call") and role == "assistant":
+            role, raw = "call", self._parse_content(raw, role).text
         if role == "call":
-            if has_content(content):
-                self.unread.update(key for key in keys.named("calls") if has_content(keys.values[key]))
-                calls = content
-            role, content = "assistant", None
-        found = self._content(content, role)
+            if has_content(raw):
+                self.lost_keys.update(message.filled_keys("calls"))
+                calls = raw
+            role, raw = "assistant", None
+        content = self._parse_content(raw, role)
         if reasoning and has_content(reasoning):
             if not isinstance(reasoning, str):
                 raise UserError(f"a message's reasoning is {shown(reasoning)}, not text.")
-            if found.reasoning not in ("", reasoning):
-                self.unread.add("thinking")
-            found.reasoning = reasoning
-        if not (isinstance(content, str | list) or found.text or found.reasoning or has_content(calls)):
-            raise UserError("each message needs text under `role` and under `content`.")
-        calls = decoded(calls)
+            if content.reasoning not in ("", reasoning):
+                self.lost_keys.add("thinking")
+            content.reasoning = reasoning
+        if not (isinstance(raw, str | list) or content.text or content.reasoning or has_content(calls)):
+            raise UserError(_NEEDS_TEXT)
+        calls = unstringified(calls)
         if calls and has_content(calls):
-            found.calls += calls if isinstance(calls, list) else [calls]
-        if (found.calls or found.reasoning) and role != "assistant":
-            what = "tool calls" if found.calls else "reasoning"
-            raise UserError(f"a {role} message has {what}, which only an answer can.")
-        if _flag(keys, "ends turn") is False and not (found.calls or role == "tool"):
-            raise UserError("`eot` is false, and the chat template ends each message. Join it to the next one.")
+            content.calls += calls if isinstance(calls, list) else [calls]
+        return role, content
 
-        message = {"role": role, "content": found.text} | _other_keys(keys)
-        if found.reasoning and not self.names.ignores("message", "reasoning"):
-            message["reasoning_content"] = found.reasoning
-        if found.calls:
-            message["tool_calls"] = [self._call(call) for call in found.calls]
-        if not found.results:
-            return [message]
-        if not (found.text or found.calls or found.reasoning):
-            self.unread.update(keys.unread())
-            return found.results
-        if role == "assistant":
-            raise UserError("an answer holds a tool's result. Give the result a message of its own.")
-        return [*found.results, message]
+    def _parse_content(self, raw: Any, role: str) -> _Content:
+        content = _Content()
+        if isinstance(raw, str):
+            content.text = raw
+        elif isinstance(raw, list) and all(map(self._is_part, raw)):
+            for part in raw:
+                self._add_part(AliasedDict(part, "part", self.aliases), content)
+        elif role == "tool" and raw is not None:
+            content.text = as_json(raw)
+        elif has_content(raw):
+            raise UserError(f"a message's content is {shown(raw)}. It needs text, or a list of parts.")
+        return content
 
-    def text(self, content: Any) -> str:
-        """The text of a system prompt that is given in parts, or as a message."""
-        if isinstance(content, dict):
-            keys = Keys(content, "message", self.names)
-            keys.take("role")
-            content = _only(keys, "content")
-            self.unread.update(keys.unread())
-        found = self._content(content, "system")
-        if found.reasoning or found.calls or found.results or not isinstance(content, str | list):
-            raise UserError(f"the system prompt is {shown(content)}, not text.")
-        return found.text
-
-    def _content(self, content: Any, role: str) -> _Content:
-        found = _Content()
-        if isinstance(content, str):
-            found.text = content
-        elif isinstance(content, list) and all(map(self._is_part, content)):
-            for part in content:
-                self._add_part(Keys(part, "part", self.names), found)
-        elif role == "tool" and content is not None:
-            found.text = as_json(content)
-        elif has_content(content):
-            raise UserError(f"a message's content is {shown(content)}. It needs text, or a list of parts.")
-        return found
-
-    def _is_part(self, part: Any) -> bool:
-        """A tool's result may also be a list of other objects, which is data."""
-        if not isinstance(part, dict):
+    def _is_part(self, item: Any) -> bool:
+        """Whether an item of a list is a part of a message, and not just data that a tool returned."""
+        if not isinstance(item, dict):
             return False
-        keys = Keys(part, "part", self.names)
-        if keys.named("type") or "text" in self.names.classify("field", part):
+        part = AliasedDict(item, "part", self.aliases)
+        if part.keys_for("type") or "text" in self.aliases.group("field", item):
             return True
-        if any(isinstance(keys.peek(kind), dict) for kind in ("reasoning", "call", "result")):
+        if any(isinstance(part.peek(kind), dict) for kind in ("reasoning", "call", "result")):
             return True
-        return len(part) == 1 and bool(keys.named("json", "cache"))
+        return len(item) == 1 and bool(part.keys_for("json", "cache"))
 
-    def _add_part(self, keys: Keys, found: _Content) -> None:
+    def _add_part(self, part: AliasedDict, content: _Content) -> None:
         """A part names its kind under `type`, or has its value under the name of its kind."""
-        refuse_unusable(keys)
-        kind_name = keys.take("type")
-        if has_content(kind_name):
-            kind = self.names.meaning("part", str(kind_name))
+        refuse_media_and_masks(part)
+        type_name = part.take("type")
+        if has_content(type_name):
+            kind = self.aliases.meaning_of("part", str(type_name))
         else:
-            kind = next((kind for kind in _PART_KINDS if keys.find(kind)), "text")
-        if _flag(keys, "is reasoning") and kind == "text":
+            kind = next((kind for kind in _PART_KINDS if part.find(kind)), "text")
+        if _take_flag(part, "is reasoning") and kind == "text":
             kind = "reasoning"
 
-        if kind in ("call", "result"):
-            value = keys.take(kind, "text") if kind == "call" else keys.take(kind)
-            if value is None:  # Anthropic's part is itself the call or the result.
-                value = {key: item for key, item in keys.values.items() if key not in keys.read}
-                keys.read.update(value)
-            if kind == "call":
-                found.calls.append(decoded(value))
-            else:
-                found.results.append(self._result(value))
+        if kind == "call":
+            content.calls.append(unstringified(_take_payload(part, "call", "text")))
+        elif kind == "result":
+            content.results.append(self._parse_result(_take_payload(part, "result")))
         elif kind == "json":
-            found.text += as_json(keys.take("json"))
-        elif kind == "text" and isinstance(keys.peek("text"), str):
-            found.text += keys.take("text")
-        elif kind == "reasoning" and self.names.ignores("message", "reasoning"):
+            content.text += as_json(part.take("json"))
+        elif kind == "text" and isinstance(part.peek("text"), str):
+            content.text += part.take("text")
+        elif kind == "reasoning" and self.aliases.ignores("message", "reasoning"):
             return
         elif kind == "reasoning":
-            found.reasoning += self._reasoning(keys)
+            content.reasoning += self._parse_reasoning(part)
         elif kind != "cache":
-            raise UserError(f"a message has a part of type {shown(kind_name)}. Only parts with text can be trained on.")
-        self.unread.update(keys.unread())
+            raise UserError(f"a message has a part of type {shown(type_name)}. Only parts with text can be trained on.")
+        self.lost_keys.update(part.unused())
 
-    def _reasoning(self, keys: Keys) -> str:
-        value = keys.take("reasoning", "text")
+    def _parse_reasoning(self, part: AliasedDict) -> str:
+        value = part.take("reasoning", "text")
         if isinstance(value, dict):  # Bedrock wraps it twice.
-            inner = Keys(value, "part", self.names)
-            value = self._reasoning(inner)
-            self.unread.update(inner.unread())
+            inner = AliasedDict(value, "part", self.aliases)
+            value = self._parse_reasoning(inner)
+            self.lost_keys.update(inner.unused())
         if not isinstance(value, str):
-            raise UserError(f"a message's reasoning is {shown(keys.values)}, not text.")
+            raise UserError(f"a message's reasoning is {shown(part.data)}, not text.")
         return value
 
-    def _result(self, result: Any) -> Message:
-        if not isinstance(result, dict):
-            raise UserError(f"a tool's result is {shown(result)}, not an object.")
-        keys = Keys(result, "result", self.names)
-        found = self._content(keys.take("content"), "tool")
-        if found.reasoning or found.calls or found.results:
-            raise UserError(f"a tool's result is {shown(result)}, which is neither text nor data.")
-        message = {"role": "tool", "content": found.text}
+    def _parse_result(self, raw: Any) -> Message:
+        if not isinstance(raw, dict):
+            raise UserError(f"a tool's result is {shown(raw)}, not an object.")
+        result = AliasedDict(raw, "result", self.aliases)
+        content = self._parse_content(result.take("content"), "tool")
+        if not content.is_only_text:
+            raise UserError(f"a tool's result is {shown(raw)}, which is neither text nor data.")
+        message = {"role": "tool", "content": content.text}
         for meaning in ("tool_call_id", "name", "is_error", "status"):
-            value = keys.take(meaning)
+            value = result.take(meaning)
             if has_content(value) and value is not False and value != "success":
                 message[meaning] = value
-        self.unread.update(keys.unread())
+        self.lost_keys.update(result.unused())
         return message
 
-    def _call(self, call: Any) -> dict[str, Any]:
-        """A call as OpenAI writes it, but with its arguments as an object and not as a string of JSON."""
-        outer = Keys(call if isinstance(call, dict) else {}, "call", self.names)
-        inner, written = outer, {"type": "function"}
-        if isinstance(outer.peek("function"), dict):
-            inner = Keys(outer.take("function"), "call", self.names)
-            renamed = {key: meaning for meaning in ("function", "id") for key in outer.named(meaning)}
-            written |= {renamed.get(key, key): value for key, value in outer.values.items()}
-        if outer.named("id"):
-            written["id"] = outer.take("id")
-        name, arguments = inner.take("name"), inner.take("arguments")
+    def _parse_call(self, raw: Any) -> dict[str, Any]:
+        """A tool call as OpenAI writes it, but with its arguments as an object and not as a string of JSON."""
+        call = AliasedDict(raw if isinstance(raw, dict) else {}, "call", self.aliases)
+        function, converted = call, {"type": "function"}
+        if isinstance(call.peek("function"), dict):
+            function = AliasedDict(call.take("function"), "call", self.aliases)
+            # A template may print the whole call, so its keys keep their order.
+            renamed = dict.fromkeys(call.keys_for("function"), "function") | dict.fromkeys(call.keys_for("id"), "id")
+            converted |= {renamed.get(key, key): value for key, value in call.data.items()}
+        if call.keys_for("id"):
+            converted["id"] = call.take("id")
+        name, arguments = function.take("name"), function.take("arguments")
         if not isinstance(name, str):
-            raise UserError(f"the tool call {shown(call)} needs a function's `name` and its `arguments`.")
-        arguments = decoded(arguments or {})
+            raise UserError(f"the tool call {shown(raw)} needs a function's `name` and its `arguments`.")
+        arguments = unstringified(arguments or {})
         if not isinstance(arguments, dict):
             raise UserError(f"the `arguments` of the call to {name[:40]} are {shown(arguments)}, not a JSON object.")
-        self.unread.update(outer.unread().keys() - {"type"}, inner.unread().keys() - {"type"})
-        return written | {"function": {"name": name, "arguments": arguments}}
+        self.lost_keys |= (call.unused().keys() | function.unused().keys()) - {"type"}
+        return converted | {"function": {"name": name, "arguments": arguments}}
 
 
-def _role(keys: Keys) -> str:
-    name = _only(keys, "role")
-    if name is None and "parts" in keys.values:
+def _take_role(message: AliasedDict) -> str:
+    name = _take_agreed(message, "role")
+    if name is None and "parts" in message.data:
         return "user"  # Gemini's default.
     if not isinstance(name, str):
-        raise UserError("each message needs text under `role` and under `content`.")
-    role = USUAL.meaning("role", name[:100])
+        raise UserError(_NEEDS_TEXT)
+    role = ALIASES.meaning_of("role", name[:100])
     if role is None:
         raise UserError(f"a message has the role {name[:40]!r}. Use system, user, assistant or tool.")
     return role
 
 
-def _only(keys: Keys, meaning: str) -> Any:
-    """The value of a message's key, which may stand under several names if they agree."""
-    named = keys.named(meaning)
-    if len(named) < 2:
-        keys.read.update(named)
-        return keys.values[named[0]] if named else None
-    value, filled = keys.take(meaning), [key for key in named if has_content(keys.values[key])]
-    if not keys.read.issuperset(filled):
-        raise UserError(f"a message has both {' and '.join(f'`{key}`' for key in filled)}, and they differ.")
+def _take_agreed(message: AliasedDict, meaning: str) -> Any:
+    """The message's value with this meaning. If it stands under several names, they must agree."""
+    value, filled = message.take(meaning), message.filled_keys(meaning)
+    if not message.used.issuperset(filled):
+        names = " and ".join(f"`{key}`" for key in filled)
+        raise UserError(f"a message has both {names}, and they differ.")
     return value
 
 
-def _flag(keys: Keys, meaning: str) -> bool | None:
-    key = keys.find(meaning)
-    return None if key is None else is_counted(key, keys.take(meaning))
+def _take_payload(part: AliasedDict, *meanings: str) -> Any:
+    """The call or the result that a part wraps. In Anthropic's form, that is all the rest of the part."""
+    payload = part.take(*meanings)
+    if payload is None:
+        payload = {key: value for key, value in part.data.items() if key not in part.used}
+        part.used.update(payload)
+    return payload
 
 
-def _scoring_flags(keys: Keys) -> dict[str, bool]:
-    """For each key that says whether its message is scored, what it says."""
-    flags = {}
-    for key in keys.named("weight", "train", "masked"):
-        if has_content(keys.values[key]):
-            flags[key] = is_counted(key, keys.values[key]) != (key in keys.named("masked"))
-    keys.read.update(flags)
+def _take_flag(message: AliasedDict, meaning: str) -> bool | None:
+    key = message.find(meaning)
+    if key is None:
+        return None
+    return parse_flag(key, message.take(meaning))
+
+
+def parse_flag(key: str, value: Any) -> bool:
+    """A boolean, or a loss weight of 0 or 1, which CSV gives as a string. `key` is for the error."""
+    flag = _FLAG_VALUES.get(str(value).strip().lower())
+    if flag is None:
+        raise UserError(f"`{key}` is {shown(value)}. An answer is scored or it is not: use 1 or 0.")
+    return flag
+
+
+def _loss_flags(message: AliasedDict) -> dict[str, bool]:
+    """For each key that sets the message's loss mask, whether it lets the loss count the message."""
+    flags = {key: parse_flag(key, message.data[key]) for key in message.filled_keys("weight", "train")}
+    flags |= {key: not parse_flag(key, message.data[key]) for key in message.filled_keys("masked")}
+    message.used.update(flags)
     return flags
 
 
-def _other_keys(keys: Keys) -> dict[str, Any]:
-    renamed = {keys.find(meaning): meaning for meaning in ("name", "tool_call_id")}
-    others = {key: value for key, value in keys.values.items() if key not in keys.read and value not in _EMPTY}
+def _is_answer(role: str, flags: dict[str, bool], message: AliasedDict) -> bool:
+    if role == "assistant":
+        return all(flags.values())
+    for key, is_scored in flags.items():
+        # A `weight` of 1 is only the default, and some files give it to every message.
+        if is_scored and key not in message.keys_for("weight"):
+            raise UserError(f"`{key}` asks to score a {role} message. Only the assistant's are scored.")
+    return False
+
+
+def _other_keys(message: AliasedDict) -> dict[str, Any]:
+    """The items that are passed on to the chat template, with `name` and `tool_call_id` under those names."""
+    renamed = {message.find(meaning): meaning for meaning in ("name", "tool_call_id")}
+    others = {key: value for key, value in message.data.items() if key not in message.used and value not in _EMPTY}
     return {renamed.get(key, key): value for key, value in others.items()}
 
 
-def read_messages(raw: Any, name: str = "messages") -> Conversation:
-    return MessageReader().read(raw, name)
-
-
 def is_message(value: Any) -> bool:
-    """Whether an object has a role and content. One with `text` may as well be a document that names its author."""
+    """Whether a value is an object with a role and content. One with `text` may be a document with its author."""
     if not isinstance(value, dict):
         return False
-    keys = Keys(value, "message", USUAL)
-    said = [key for key in keys.named("content", "calls") if USUAL.meaning("field", key) != "text"]
-    return bool(said) and isinstance(keys.peek("role"), str)
+    message = AliasedDict(value, "message", ALIASES)
+    has_body = any(ALIASES.meaning_of("field", key) != "text" for key in message.keys_for("content", "calls"))
+    return has_body and isinstance(message.peek("role"), str)
 
 
-def read_tools(raw: Any, name: str, names: Names = USUAL) -> list[dict[str, Any]]:
-    """Tools as a server passes them to a template: each function inside an object with a `type`."""
-    raw = decoded(raw)
+def refuse_media_and_masks(item: AliasedDict) -> None:
+    """Refuse a record, a message or a part with images and the like, or with a loss mask finer than a message."""
+    groups = item.aliases.group("any", item.data)
+    for key in groups.get("media", ()):
+        if has_content(item.data[key]):
+            raise UserError(
+                f"`{key}` cannot be trained on, and the answer would lose its subject. Remove such records."
+            )
+    for key in groups.get("mask", ()):
+        if has_content(item.data[key]):
+            raise UserError(f"`{key}` is not supported. To leave an answer unscored, give its message `weight: 0`.")
+
+
+def parse_tools(raw: Any, name: str, aliases: Aliases = ALIASES) -> list[dict[str, Any]]:
+    """Tools as a server passes them to a template: `{"type": "function", "function": ...}`. `name` is for errors."""
+    raw = unstringified(raw)
     tools = []
-    for tool in map(decoded, raw if isinstance(raw, list) else [raw]):
+    for tool in map(unstringified, raw if isinstance(raw, list) else [raw]):
         if not isinstance(tool, dict):
             raise UserError(f"`{name}` must be a list of JSON schemas, and is {shown(raw)}.")
-        meanings = names.classify("tool", tool)
-        is_function = "parameters" in meanings or tool.get("type", "function") == "function"
+        groups = aliases.group("tool", tool)
+        is_function = "parameters" in groups or tool.get("type", "function") == "function"
         if "function" in tool:
             tools.append(tool)
-        elif "name" in meanings and is_function:
-            renamed = {keys[0]: meaning for meaning, keys in meanings.items() if meaning != "group"}
+        elif "name" in groups and is_function:
+            renamed = {keys[0]: meaning for meaning, keys in groups.items() if meaning != "group"}
             function = {renamed.get(key, key): value for key, value in tool.items() if key != "type"}
             if "parameters" in function:
-                function["parameters"] = _json_schema(function["parameters"])
+                function["parameters"] = _standard_schema(function["parameters"])
             tools.append({"type": "function", "function": function})
-        elif "group" in meanings:
-            tools += read_tools(tool[meanings["group"][0]], name, names)
-        elif "type" in tool:
+        elif "group" in groups:
+            tools += parse_tools(tool[groups["group"][0]], name, aliases)
+        elif "type" in tool:  # A built-in tool, such as web search.
             tools.append(tool)
-        elif "cache" not in names.classify("part", tool):
+        elif "cache" not in aliases.group("part", tool):
             tools.append({"type": "function", "function": tool})
     return tools
 
 
-def _json_schema(schema: Any) -> Any:
-    """Without Bedrock's wrapper, and with Gemini's OBJECT and STRING in JSON Schema's lower case."""
+def _standard_schema(schema: Any) -> Any:
+    """A JSON schema without Bedrock's wrapper, and with Gemini's types, such as OBJECT, in lower case."""
     if not isinstance(schema, dict):
         return schema
     if schema.keys() == {"json"}:
-        return decoded(schema["json"])
+        return unstringified(schema["json"])
     schema = dict(schema)
     if isinstance(schema.get("type"), str) and schema["type"].isupper():
         schema["type"] = schema["type"].lower()
         if "items" in schema:
-            schema["items"] = _json_schema(schema["items"])
+            schema["items"] = _standard_schema(schema["items"])
         if isinstance(schema.get("properties"), dict):
-            schema["properties"] = {key: _json_schema(value) for key, value in schema["properties"].items()}
+            schema["properties"] = {key: _standard_schema(value) for key, value in schema["properties"].items()}
     return schema
-
-
-def refuse_unusable(keys: Keys) -> None:
-    """Refuse what would change an example's meaning, and has no place in one."""
-    unusable = keys.names.classify("any", keys.values)
-    for key in unusable.get("media", ()):
-        if has_content(keys.values[key]):
-            raise UserError(
-                f"`{key}` cannot be trained on, and the answer would lose its subject. Remove such records."
-            )
-    for key in unusable.get("mask", ()):
-        if has_content(keys.values[key]):
-            raise UserError(f"`{key}` is not supported. To leave an answer unscored, give its message `weight: 0`.")
-
-
-def is_counted(name: str, weight: Any) -> bool:
-    counted = _TRUTH.get(str(weight).strip().lower())
-    if counted is None:
-        raise UserError(f"`{name}` is {shown(weight)}. An answer is scored or it is not: use 1 or 0.")
-    return counted

@@ -1,185 +1,217 @@
-"""Records as documents and turns, with an account of what was read and what was not."""
+"""Read a file's records as documents and as turns of text, and report which fields were used and which were not."""
 
 import json
 import re
 import string
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
 from ...errors import UserError
-from ..files.formats import Source
-from ..files.records import place
-from ..names import USUAL, folded, has_content, is_missing
+from ..files.records import error_at
+from ..files.source import Progress, Source
 from ..tokenizers.templates import PLAIN_CHAT, RWKV_CHAT
 from ..tokenizers.tokenizer import ESCAPE, Tokenizer, verbatim
-from .chat import Chat, End, Turn, escaped, starts_of
-from .fields import SAMPLE, Fields, label_key
-from .forms import Completion, Meaning, exchange, is_preferred, meanings
-from .messages import STANDARD, Conversation
-from .record import PAIR, Record, is_half_an_example, without_nulls
-from .values import MAX_CHARACTERS, MOST_NAMES, TOO_DEEP, field_names, listed, refuse_long, shown, size_of
+from .chat import Chat, ScoredEnding, Turn, escape_pattern, escaped
+from .forms import PAIR, Completion, DataRecord, Example, ParseOptions, single_turn
+from .messages import STANDARD_KEYS, Conversation, refuse_media_and_masks
+from .names import ALIASES, folded
+from .settings import DECIDING_RECORDS, RecordSettings, label_key
+from .values import (
+    MAX_CHARACTERS,
+    MOST_NAMES,
+    field_names,
+    has_content,
+    is_missing,
+    listed,
+    refuse_long,
+    shown,
+    size_of,
+    without_nulls,
+)
 
-# The template writes the whole history for each answer of a chat, so these two bound the work.
+# The chat template renders the whole history for each answer, so these two bound the work.
 MAX_MESSAGES = 2048
 MAX_CHARACTERS_TIMES_ANSWERS = 1 << 29
-_NAMING = re.compile(r"(id|idx|url|name|path|source)$|index|^unnamed", re.IGNORECASE)
-_DOCUMENT, _TEMPLATED = "documents", "prompts and answers"
-_ANY_CHAT = [{"role": "user", "content": ""}]
-_SAID = ("content", "reasoning_content", "tool_calls")
-T = TypeVar("T")
-# Keeps what is needed of a chat's turns, whose prompts repeat each other.
-Collect = Callable[[Iterable[Turn]], list[T]]
+_IDENTIFIER = re.compile(r"(id|idx|url|name|path|source)$|index|^unnamed", re.IGNORECASE)  # Keys that name a record.
+_DOCUMENTS = "documents"
+
+# Reduces the turns of one example to a list of what is needed of them. Together, a long chat's prompts are too large
+# to hold, since each repeats the history.
+Condense = Callable[[Iterable[Turn]], list[Any]]
 
 
-class Reader:
-    def __init__(self, fields: Fields, tokenizer: Tokenizer, advance: Callable[[int], Any] | None) -> None:
-        self.fields, self.tokenizer, self.advance = fields, tokenizer, advance
-        self._strict = fields.reading > 1  # Reading 1 accepted more, and its runs must go on.
-        self.chat = Chat(tokenizer, self._strict)
-        self._end: End = "none" if not fields.score_end else "all" if fields.pairs else "stop"
-        self._special = starts_of(tokenizer.special_tokens)
-        # Dicts, for their order.
+class RecordText(NamedTuple):
+    """What a record in a file with answers gives: a document, condensed turns, or neither if it is left out."""
+
+    holdout_key: int = 0
+    document: str = ""
+    sides: tuple[list[Any], ...] = ()  # One, or the chosen and the rejected side of a pair.
+
+
+class ExampleReader:
+    """Reads one file after another. `notes` and `warnings` then describe all that it has read."""
+
+    def __init__(self, settings: RecordSettings, tokenizer: Tokenizer, progress: Progress | None) -> None:
+        self._settings, self._tokenizer, self._progress = settings, tokenizer, progress
+        self._strict = settings.reading > 1  # Reading 1 accepted more, and its runs must go on.
+        self._chat = Chat(tokenizer, "training" if self._strict else "reading 1")
+        self._special_tokens = escape_pattern(tokenizer.special_tokens)
+        self._scored_ending: ScoredEnding = "all" if settings.pairs else "stop"
+        if not settings.score_end:
+            self._scored_ending = "none"
+        self._text_key: str | None = None  # The field that holds the current file's documents.
+
+        # For the report. The dicts are ordered sets.
         self._forms: dict[str, None] = {}
-        self._seen: dict[str, None] = {}
-        self._read: set[str] = set()
-        self._has_chats = self._has_ends = False
-        self._rejected = 0
-        self._key: str | None = None
-        self._usual: set[str] | None = None  # Fields that need no second look, since a corpus may have billions.
+        self._fields_seen: dict[str, None] = {}
+        self._fields_used: set[str] = set()
+        self._has_chats = self._has_completions = False
+        self._rejected_answers = 0
 
     def documents(self, source: Source) -> Iterator[tuple[int, str]]:
-        """Each record's line and text, which is empty where the field is null."""
-        return self._each(source, lambda raw: self._plain_document(raw, source))
-
-    def examples(self, source: Source, collect: Collect[T]) -> Iterator[tuple[int, tuple[int, str | list[list[T]]]]]:
-        """Each record's line and key, and a document's text or the turns of each side: none, one, or a pair's two."""
-        as_chat = self.fields.as_chat or (self._strict and self.fields.has_chats(source))
-        return self._each(source, lambda raw: self._example(raw, source, as_chat, collect))
-
-    def _each(self, source: Source, read: Callable[[Any], Any]) -> Iterator[tuple[int, Any]]:
-        self._key, self._usual = self.fields.text_key, None
-        for number, record in self.fields.records(source, self.advance):
+        """For a file without answers, each record's line and text. The text is empty where the field is null."""
+        self._text_key, usual_keys = self._settings.text_key, None
+        for number, raw in self._settings.raw_records(source, self._progress):
+            # The fast path, since a corpus may have billions of records with the same keys.
+            if type(raw) is dict and raw.keys() == usual_keys and type(raw[self._text_key]) is str:
+                yield number, raw[self._text_key]
+                continue
             try:
-                found = read(record)
-            except UserError as error:
-                raise UserError(f"{place(source, number)}: {error}") from None
-            except RecursionError:
-                raise UserError(f"{place(source, number)}: {TOO_DEEP}") from None
-            yield number, found
+                form = self._form_name(raw, source)
+                if form:
+                    raise UserError(
+                        f"{form} start here, after {DECIDING_RECORDS:,} documents. "
+                        "Shuffle the file, or make it two files."
+                    )
+                text = self._document(raw)
+            except (UserError, RecursionError) as error:
+                raise error_at(source, number, error) from None
+            if self._is_always_a_document(raw, source):
+                usual_keys = set(raw)
+            yield number, text
 
-    def _plain_document(self, record: Any, source: Source) -> str:
-        if type(record) is dict and record.keys() == self._usual and type(text := record[self._key]) is str:
-            return text
-        if form := self._form_of(record, source):
-            raise UserError(f"{form} start here, after {SAMPLE:,} documents. Shuffle the file, or make it two files.")
-        text = self._document(record)
-        if type(record) is dict and self._key in record and self._key == (self.fields.text_key or "text"):
-            filled = dict.fromkeys(record, _ANY_CHAT)
-            is_settled = record.keys() <= self._seen.keys() and not self._form_of(filled, source)
-            self._usual = set(record) if is_settled else None
+    def examples(self, source: Source, condense: Condense) -> Iterator[tuple[int, RecordText]]:
+        """For a file with answers, each record's line and content."""
+        settings = self._settings
+        as_chat = settings.as_chat or (self._strict and settings.has_chats(source))
+        # In DPO, the words with which both answers start cancel out, so they may stay in the prompt.
+        options = ParseOptions(as_chat, whole_answer=self._strict and not settings.pairs)
+        self._text_key = settings.text_key
+        for number, raw in settings.raw_records(source, self._progress):
+            try:
+                content = self._record_text(raw, source, options, condense)
+            except (UserError, RecursionError) as error:
+                raise error_at(source, number, error) from None
+            yield number, content
+
+    def _form_name(self, raw: Any, source: Source) -> str | None:
+        if self._settings.text_key:
+            return None
+        record = self._settings.to_record(raw, source)
+        return record.form.name if record and record.form else None
+
+    def _is_always_a_document(self, raw: Any, source: Source) -> bool:
+        """Whether any record with these keys is a document, whatever its values, and adds nothing to the report."""
+        key = self._settings.text_key or "text"
+        if type(raw) is not dict or key != self._text_key or key not in raw:
+            return False
+        with_messages_everywhere = dict.fromkeys(raw, [{"role": "user", "content": ""}])
+        return raw.keys() <= self._fields_seen.keys() and not self._form_name(with_messages_everywhere, source)
+
+    def _document(self, raw: Any) -> str:
+        text = raw
+        if type(raw) is dict:
+            key = self._text_key = self._text_key or _guess_text_key(raw)
+            # A first record that lacks its text must not pass another field off as the text.
+            if key != "text" and not self._settings.text_key and raw.get(key) and _guess_text_key(raw) != key:
+                raise UserError(f"the text is not under {key!r}, as it was before. Set data.text_key.")
+            field, text = _look_up(raw, key, "data.text_key")
+            self._note_fields(_DOCUMENTS, raw, {field})
+        if is_missing(text):
+            return ""
+        if type(text) is not str:
+            what = f"the field {self._text_key!r}" if self._text_key else "the record"
+            raise UserError(f"{what} is {shown(text)}, not text. Mend it, or set data.text_key.")
         return text
 
-    def _form_of(self, raw: Any, source: Source) -> str | None:
-        record = None if self.fields.text_key else self.fields.record_of(raw, source)
-        return record.form if record else None
+    def _record_text(self, raw: Any, source: Source, options: ParseOptions, condense: Condense) -> RecordText:
+        record, pairs = self._settings.to_record(raw, source), self._settings.pairs
+        if self._settings.answer_template is not None:
+            if record is None or not isinstance(raw, dict):
+                raise UserError(f"the record is {shown(raw)}, not an object with fields.")
+            examples = self._templated_examples(record, without_nulls(raw) if source.is_table else raw)
+            self._note_fields("prompts and answers", raw, record.used)
+            return self._rendered(record, examples, condense)
 
-    def _document(self, record: Any) -> str:
-        key = self._key
-        if type(record) is dict:
-            key = self._key = key or _text_key(record)
-            # A first record that lacks its text must not pass another field off as the text.
-            if key != "text" and not self.fields.text_key and record.get(key) and _text_key(record) != key:
-                raise UserError(f"the text is not under {key!r}, as it was before. Set data.text_key.")
-            field, text = _lookup(record, key, "data.text_key")
-            self._note(_DOCUMENT, record, {field})
-            record = text
-        if is_missing(record):
-            return ""
-        if type(record) is not str:
-            what = f"the field {key!r}" if key else "the record"
-            raise UserError(f"{what} is {shown(record)}, not text. Mend it, or set data.text_key.")
-        return record
-
-    def _note(self, form: str, record: dict[str, Any], read: set[str]) -> None:
-        self._forms[form] = None
-        self._read |= read
-        if len(self._seen) < 100 * MOST_NAMES:
-            for name in record:
-                if name not in self._seen and has_content(record[name]):
-                    self._seen[name] = None
-
-    def _example(self, raw: Any, source: Source, as_chat: bool, collect: Collect[T]) -> tuple[int, str | list[list[T]]]:
-        record = self.fields.record_of(raw, source)
-        is_templated = self.fields.answer_template is not None
-        if record and self._strict and not is_templated:
+        if record and self._strict:
             refuse_long(record.known_values())
-            if record.form is None and is_half_an_example(record) and (record.named("chosen") or not self.fields.pairs):
-                return 0, []
-        if self.fields.pairs and not (record and record.form == PAIR):
+            if record.is_incomplete_example() and (record.keys_for("chosen") or not pairs):
+                return RecordText()
+        if pairs and not (record and record.form is PAIR):
             raise UserError("data.pairs is set, and this record has no `chosen` and `rejected`.")
-        if not is_templated and not (record and record.form):
+        if not (record and record.form):
             text = self._document(raw)
-            return key_of(text), text
-        if record is None or (is_templated and not isinstance(raw, dict)):
-            raise UserError(f"the record is {shown(raw)}, not an object with fields.")
+            return RecordText(holdout_key(text), document=text)
+        refuse_media_and_masks(record)
+        if not record.is_preferred():
+            self._rejected_answers += 1
+            return RecordText()
+        examples = record.examples(options)
+        if len(examples) > 1 and not pairs:
+            self._rejected_answers += 1
+            examples = examples[:1]
+        self._note_fields(record.form.name, record.data, record.used)
+        return self._rendered(record, [_as_marked(example) for example in examples], condense)
 
-        if is_templated:
-            sides = self._filled(record, without_nulls(raw) if source.is_table else raw)
-            self._note(_TEMPLATED, raw, record.read)
-        elif is_preferred(record):
-            sides = self._meanings(record, as_chat)
-            self._note(str(record.form), record.values, record.read)
-        else:
-            self._rejected += 1
-            return 0, []
+    def _rendered(self, record: DataRecord, examples: list[Example], condense: Condense) -> RecordText:
         if self._strict:
-            self.chat.refuse_unread(record.message_reader.unread)
-        turns = [collect(self._turns(side)) for side in sides]
-        if len(turns) < 1 + self.fields.pairs or not all(turns):
-            return 0, []
-        return key_of(sides[0]), turns
+            self._chat.check_lost_keys(record.parser.lost_keys)
+        sides = tuple(condense(self._turns(example)) for example in examples)
+        sides_needed = 2 if self._settings.pairs else 1
+        if len(sides) < sides_needed or not all(sides):
+            return RecordText()
+        return RecordText(holdout_key(examples[0]), sides=sides)
 
-    def _meanings(self, record: Record, as_chat: bool) -> list[Meaning]:
-        """The sides that are trained on. In DPO the words that both answers start with cancel out, so they may stay."""
-        found = meanings(record, as_chat, whole_answer=self._strict and not self.fields.pairs)
-        self._rejected += len(found) > 1 and not self.fields.pairs
-        sides = found[: 1 + self.fields.pairs]
-        return [Completion(*map(verbatim, side)) if isinstance(side, Completion) else side for side in sides]
-
-    def _turns(self, side: Meaning) -> Iterable[Turn]:
-        skips_empty = self._strict and not self.fields.pairs
-        if isinstance(side, Completion):
-            self._has_ends = True
-            return [] if skips_empty and not side.answer else [Turn(*side, close=self.fields.score_end)]
+    def _turns(self, example: Example) -> Iterable[Turn]:
+        skips_empty_answers = self._strict and not self._settings.pairs
+        if isinstance(example, Completion):
+            self._has_completions = True
+            if skips_empty_answers and not example.answer:
+                return []
+            return [Turn(example.prompt, example.answer, add_eos=self._settings.score_end)]
         self._has_chats = True
         if self._strict:
-            _refuse_long_chat(side)
-        if skips_empty:
-            side = replace(side, answers=[i for i in side.answers if any(map(side.messages[i].get, _SAID))])
-        return self.chat.turns(side, self._end)
+            _refuse_long_chat(example)
+        if skips_empty_answers:
+            example = replace(example, answers=[i for i in example.answers if _says_something(example.messages[i])])
+        return self._chat.turns(example, self._scored_ending)
 
-    def _filled(self, record: Record, fields: dict[str, Any]) -> list[Meaning]:
-        answer = self._fill(fields, record.read, "answer_template")
+    def _templated_examples(self, record: DataRecord, fields: dict[str, Any]) -> list[Example]:
+        """The example that `prompt_template` and `answer_template` make, or none if the record has no answer."""
+        answer = self._fill_template("answer_template", fields, record.used)
         if answer is None:
             return []
-        prompt = self._fill(fields, record.read, "prompt_template") or ""
+        prompt = self._fill_template("prompt_template", fields, record.used) or ""
         if self._strict:
             refuse_long([prompt, answer])
-        return [exchange(record, prompt, answer) if self.fields.as_chat else Completion(prompt, answer)]
+        if self._settings.as_chat:
+            return [single_turn(record, prompt, answer)]
+        return [Completion(prompt, answer)]
 
-    def _fill(self, fields: dict[str, Any], read: set[str], setting: str) -> str | None:
-        """The template's own text may hold special tokens, and a field's value may not. A chat marks both itself."""
-        parts, plain, is_answer = [], self.fields.as_chat, setting == "answer_template"
-        words = self.fields.label_words if is_answer else None
-        for literal, name, _, _ in string.Formatter().parse(getattr(self.fields, setting)):
-            parts.append(literal if plain else verbatim(literal))
+    def _fill_template(self, setting: str, fields: dict[str, Any], used: set[str]) -> str | None:
+        """One of the two templates with the fields' values in it. None means that the record is to be left out."""
+        is_answer = setting == "answer_template"
+        words = self._settings.label_words if is_answer else None
+        parts = []
+        for literal, name, _, _ in string.Formatter().parse(getattr(self._settings, setting)):
+            parts.append(self._marked(literal, is_from_settings=True))
             if name is None:
                 continue
-            field, value = _lookup(fields, name, f"data.{setting}")
-            read.add(field)
+            field, value = _look_up(fields, name, f"data.{setting}")
+            used.add(field)
             if words and label_key(value) in words:
                 value = words[label_key(value)]
                 if value is None:
@@ -187,86 +219,128 @@ class Reader:
             elif self._strict and is_missing(value):
                 if is_answer:
                     return None
-                value = None
+                value = None  # So that NaN is refused below, like null.
             elif words:
                 raise UserError(
                     f"{name} is {shown(value)}, which data.label_words lacks. "
                     "Add it with its word, or with null to leave such rows out."
                 )
-            if not isinstance(value, str | int | float):
+            if isinstance(value, int | float):
+                value = json.dumps(value)
+            if not isinstance(value, str):
                 raise UserError(
                     f"the field {name!r} is {shown(value)}, not text or a number. Mend it, or set data.{setting}."
                 )
-            text = value if isinstance(value, str) else json.dumps(value)
-            parts.append(text if plain else verbatim(text) if words else escaped(text, self._special))
+            parts.append(self._marked(value, is_from_settings=bool(words)))
         return "".join(parts)
+
+    def _marked(self, text: str, is_from_settings: bool) -> str:
+        """Marked text, in which only what comes from the settings can hold special tokens, and no field's value."""
+        if self._settings.as_chat:
+            return text  # `Chat` escapes the whole message.
+        if is_from_settings:
+            return verbatim(text)
+        return escaped(text, self._special_tokens)
+
+    def _note_fields(self, form: str, fields: dict[str, Any], used: set[str]) -> None:
+        self._forms[form] = None
+        self._fields_used |= used
+        if len(self._fields_seen) < 100 * MOST_NAMES:
+            for name, value in fields.items():
+                if name not in self._fields_seen and has_content(value):
+                    self._fields_seen[name] = None
 
     @property
     def notes(self) -> list[str]:
-        """For the summary."""
+        """Phrases for the summary, on how the records were read."""
         notes = []
         if self._forms:
-            read, unread = ([name for name in self._seen if (name in self._read) == side] for side in (True, False))
-            notes.append(f"{' and '.join(self._forms)} from {listed(read)}")
-            notes += [f"unread: {listed(unread)}"] if unread else []
-        if unused := self.chat.ignored | self.chat.bookkeeping:
-            notes.append(f"unread by the chat template: {listed(sorted(unused))}")
-        if self._rejected:
-            notes.append(f"only preferred answers ({self._rejected:,} rejected left out)")
+            used = [name for name in self._fields_seen if name in self._fields_used]
+            unused = [name for name in self._fields_seen if name not in self._fields_used]
+            notes.append(f"{' and '.join(self._forms)} from {listed(used)}")
+            if unused:
+                notes.append(f"unread: {listed(unused)}")
+        not_rendered = self._chat.dropped | self._chat.bookkeeping
+        if not_rendered:
+            notes.append(f"unread by the chat template: {listed(sorted(not_rendered))}")
+        if self._rejected_answers:
+            notes.append(f"only preferred answers ({self._rejected_answers:,} rejected left out)")
         if self._has_chats:
-            names = {PLAIN_CHAT: "User:/Assistant: turns", RWKV_CHAT: "RWKV's chat format"}
-            own = "data.chat_template" if self.fields.chat_template else "the tokenizer's chat template"
-            date = f", dated {self.tokenizer.date}" if self.tokenizer.date else ""
-            notes.append(names.get(self.chat.template, own) + date)
-        if self._has_ends and self.tokenizer.chat_template not in (None, PLAIN_CHAT):
+            notes.append(self._chat_template_note())
+        if self._has_completions and self._tokenizer.chat_template not in (None, PLAIN_CHAT):
             notes.append("joined as they are, without the chat template that `chat` uses (data.as_chat applies it)")
-        return notes + self._end_notes()
+        return notes + self._eos_notes()
 
-    def _end_notes(self) -> list[str]:
-        ends = self.chat.stop_tokens[:1] if self._has_chats else []
-        eos = self.tokenizer.template_tokens.get("eos_token")
-        if not self.fields.score_end and (self._has_chats or self._has_ends):
+    def _chat_template_note(self) -> str:
+        built_in = {PLAIN_CHAT: "User:/Assistant: turns", RWKV_CHAT: "RWKV's chat format"}
+        origin = "data.chat_template" if self._settings.chat_template else "the tokenizer's chat template"
+        note = built_in.get(self._chat.template, origin)
+        if self._tokenizer.date:
+            note += f", dated {self._tokenizer.date}"
+        return note
+
+    def _eos_notes(self) -> list[str]:
+        if not self._settings.score_end and (self._has_chats or self._has_completions):
             return ["end token not scored"]
-        if self._has_ends or _DOCUMENT in self._forms or not ends:
-            if eos is None:  # Only a tokenizer with special tokens may have one that the user could name.
-                return ["no end token (data.end_token names one)"] if self.tokenizer.special_tokens else []
-            ends += [eos] if self._forms or self.fields.end_token else []
-        return [f"end token {listed(list(dict.fromkeys(ends)))}"] if ends else []
+        tokens = self._chat.stop_tokens[:1] if self._has_chats else []
+        if self._has_completions or _DOCUMENTS in self._forms or not tokens:
+            eos = self._tokenizer.template_tokens.get("eos_token")
+            if eos is None:  # Only a tokenizer with special tokens has one that the user could name.
+                return ["no end token (data.end_token names one)"] if self._tokenizer.special_tokens else []
+            if (self._forms or self._settings.end_token) and eos not in tokens:
+                tokens.append(eos)
+        return [f"end token {listed(tokens)}"] if tokens else []
 
     @property
     def warnings(self) -> list[str]:
-        found = [
-            f"data.{name} holds a backslash and an n, which is no line break. For one, write $'...\\n...' in a shell, "
-            'or "...\\n..." in YAML.'
-            for name in ("prompt_template", "answer_template")
-            if "\\n" in (template := getattr(self.fields, name) or "") and "\n" not in template
-        ]
-        if self.chat.ignored:
-            found.append(
-                f"The chat template has no place for these, so they are not trained on: "
-                f"{listed(sorted(self.chat.ignored))}. data.chat_template gives another."
+        """They are stored with the prepared tokens, so that every start repeats them."""
+        warnings = []
+        for name in ("prompt_template", "answer_template"):
+            template = getattr(self._settings, name) or ""
+            if "\\n" in template and "\n" not in template:
+                warnings.append(
+                    f"data.{name} holds a backslash and an n, which is no line break. For one, write $'...\\n...' in "
+                    'a shell, or "...\\n..." in YAML.'
+                )
+        if self._chat.dropped:
+            warnings.append(
+                "The chat template has no place for these, so they are not trained on: "
+                f"{listed(sorted(self._chat.dropped))}. data.chat_template gives another."
             )
-        if self.chat.wrote_calls:
-            found.append("The chat template knows no tool calls, so they are trained on as JSON in <tool_call> tags.")
-        if self.fields.chat_template and self._has_ends and not self._has_chats:
-            found.append("data.chat_template is not applied to prompts and answers that are text. Set data.as_chat.")
-        return found
+        if self._chat.wrote_calls_as_text:
+            warnings.append(
+                "The chat template knows no tool calls, so they are trained on as JSON in <tool_call> tags."
+            )
+        if self._settings.chat_template and self._has_completions and not self._has_chats:
+            warnings.append("data.chat_template is not applied to prompts and answers that are text. Set data.as_chat.")
+        return warnings
 
 
-def key_of(content: str | Meaning) -> int:
-    """A hash of a document or of an example before any template, which twins share however their files spell them."""
+def holdout_key(content: str | Example) -> int:
+    """A hash of a document or an example, which decides its split. It depends on no file format or tokenizer."""
     if isinstance(content, Conversation):
-        said = [{key: value for key, value in message.items() if key in STANDARD} for message in content.messages]
-        content = json.dumps([said, content.answers, content.options], sort_keys=True, default=str)
+        messages = [{key: message[key] for key in STANDARD_KEYS & message.keys()} for message in content.messages]
+        content = json.dumps([messages, content.answers, content.options], sort_keys=True, default=str)
     elif isinstance(content, Completion):
-        content = json.dumps([text.replace(ESCAPE, "") for text in content])  # The marks depend on the tokenizer.
+        content = json.dumps([text.replace(ESCAPE, "") for text in content])
     return xxh3_64_intdigest(content.encode(errors="ignore"))
+
+
+def _as_marked(example: Example) -> Example:
+    """In a prompt and a completion that are given as text, the string of a special token is that token."""
+    if isinstance(example, Completion):
+        return Completion(verbatim(example.prompt), verbatim(example.answer))
+    return example
+
+
+def _says_something(message: dict[str, Any]) -> bool:
+    return any(message.get(key) for key in ("content", "reasoning_content", "tool_calls"))
 
 
 def _refuse_long_chat(chat: Conversation) -> None:
     if len(chat.messages) > MAX_MESSAGES:
         raise UserError(f"the chat has {len(chat.messages):,} messages, and the limit is {MAX_MESSAGES:,}. Split it.")
-    if len(chat.answers) * MAX_CHARACTERS > MAX_CHARACTERS_TIMES_ANSWERS:  # Fewer need no measuring.
+    if len(chat.answers) * MAX_CHARACTERS > MAX_CHARACTERS_TIMES_ANSWERS:  # With fewer answers it cannot be too long.
         size = size_of([chat.messages, chat.options])
         if size * len(chat.answers) > MAX_CHARACTERS_TIMES_ANSWERS:
             raise UserError(
@@ -275,17 +349,19 @@ def _refuse_long_chat(chat: Conversation) -> None:
             )
 
 
-def _text_key(record: dict[str, Any]) -> str:
+def _guess_text_key(record: dict[str, Any]) -> str:
+    """The field that holds a document: `text`, or else the only string, unless that may be a name or a question."""
     if "text" in record:
         return "text"
-    if len(named := USUAL.classify("field", record).get("text", [])) == 1:
-        return named[0]
-    # The only string is the text, unless it just names the record, or it may be the question to another field.
+    spellings = ALIASES.group("field", record).get("text", [])
+    if len(spellings) == 1:
+        return spellings[0]
     strings = [key for key, value in record.items() if isinstance(value, str)]
-    rivals = [key for key, value in record.items() if has_content(value) and not _NAMING.search(key)]
-    if len(strings) == 1 and not _NAMING.search(key := strings[0]) and key.lower() != "label":
-        is_named_so = "body" in USUAL.classify("field", [key]) and list not in map(type, record.values())
-        if is_named_so or set(rivals) <= {key}:
+    if len(strings) == 1 and not _IDENTIFIER.search(strings[0]) and strings[0].lower() != "label":
+        [key] = strings
+        with_content = {name for name, value in record.items() if has_content(value) and not _IDENTIFIER.search(name)}
+        has_lists = any(isinstance(value, list) for value in record.values())
+        if with_content <= {key} or ("body" in ALIASES.group("field", [key]) and not has_lists):
             return key
     raise UserError(
         f"there is no field `text` among {field_names(record)}. Name the field in data.text_key. "
@@ -294,25 +370,30 @@ def _text_key(record: dict[str, Any]) -> str:
     )
 
 
-def _lookup(record: dict[str, Any], name: str, setting: str) -> tuple[str, Any]:
-    """A field's key and value. With dots in the name, the value is a field of that field or an element of a list."""
+def _look_up(record: dict[str, Any], name: str, setting: str) -> tuple[str, Any]:
+    """The top-level key and the value of a field. A name such as `answers.text.0` reaches into objects and lists."""
+    key = _spelling_in(record, name)
+    if key is not None:
+        return key, record[key]
+    keys: list[Any] = []
     value: Any = record
-    keys = []
-    for part in [name] if _spelling_in(record, name) is not None else name.split("."):
+    for part in name.split("."):
+        step: int | str | None = None
         if isinstance(value, list) and part.isdecimal() and int(part) < len(value):
-            value = value[int(part)]
-        elif isinstance(value, dict) and (key := _spelling_in(value, part)) is not None:
-            keys.append(key)
-            value = value[key]
-        else:
+            step = int(part)
+        elif isinstance(value, dict):
+            step = _spelling_in(value, part)
+        if step is None:
             raise UserError(
                 f"there is no field {name!r} among {field_names(record)}. Mend the record, or set {setting}."
             )
+        keys.append(step)
+        value = value[step]
     return keys[0], value
 
 
 def _spelling_in(record: dict[str, Any], name: str) -> str | None:
-    """The name itself, or else the only key that differs from it just in case or spacing."""
+    """The name itself if it is a key, or else the only key that differs from it just in case or spacing."""
     if name in record:
         return name
     keys = [key for key in record if folded(key) == folded(name)]

@@ -1,17 +1,18 @@
-"""`data.reading: 1`: records as they were read before the table of names, for the runs that began then.
+"""`data.reading: 1`: records as version 0.2 read them, for the runs that began then.
 
-Such a run resumes only on the very same tokens, so this keeps faults too. Each other difference tests `reading`.
+Such a run resumes only on the very same tokens, so this keeps that version's faults too. The few other differences
+are where the code tests `reading`.
 """
 
 import json
-import math
 from typing import Any
 
-from ..files.formats import Source
-from ..names import NAMES, Names, has_content
-from .record import ALPACA, CHAT, COMPLETION, PAIR, Record, without_nulls
+from ..files.source import Source
+from .forms import ALPACA, CHAT, COMPLETION, PAIR, DataRecord, Form
+from .names import NAMES, Aliases
+from .values import first_item, has_content, is_missing, without_nulls
 
-_KNOWN = {
+_KNOWN_NAMES = {
     "field": "text messages conversations conversation prompt completion instruction question input context output "
     "response chosen rejected chosen_response rejected_response system system_prompt tools functions history "
     "documents chat_template_kwargs label kto_tag weight",
@@ -19,81 +20,106 @@ _KNOWN = {
     "train training loss",
     "part": "type text content value input_text output_text refusal thinking reasoning reasoning_content",
     "call": "function name arguments parameters id",
-    "any": " ".join(NAMES["any"]["media"]) + " train_detail train_details loss_scale loss_mask mask",
+    "any": "image images audio audios video videos train_detail train_details loss_scale loss_mask mask",
 }
-_NAMES = Names(
-    {
-        kind: {
-            meaning: tuple(name for name in names if name in _KNOWN.get(kind, "").split())
-            for meaning, names in meanings.items()
-        }
-        for kind, meanings in NAMES.items()
-    },
-    fold=str,
-)
-_QUESTIONS = ("instruction", "question", "input")
-_PAIRS = (("chosen", "rejected"), ("chosen_response", "rejected_response"))
+_PAIR_FIELDS = ("chosen", "rejected")
+_OTHER_PAIR_FIELDS = ("chosen_response", "rejected_response")
 
 
-def record_of(raw: dict[str, Any], source: Source) -> Record:
-    """The record without the fields that were not read then, or were read in another order."""
+def _known_aliases() -> Aliases:
+    """Today's table with only the names that version 0.2 knew, in their exact spelling."""
+    table: dict[str, dict[str, tuple[str, ...]]] = {kind: {} for kind in NAMES}
+    for kind, meanings in NAMES.items():
+        known = _KNOWN_NAMES.get(kind, "").split()
+        for meaning, names in meanings.items():
+            table[kind][meaning] = tuple(name for name in names if name in known)
+    return Aliases(table, fold=str)
+
+
+_ALIASES = _known_aliases()
+
+
+def to_record(raw: dict[str, Any], source: Source) -> DataRecord:
+    """The record with its fields rearranged, so that today's parsers give what version 0.2 gave."""
     fields = without_nulls(raw) if source.is_table else dict(raw)
-    if source.format in ("csv", "tsv"):
-        cells = {"conversation", "prompt", "completion", *_PAIRS[0], *_PAIRS[1]} & fields.keys()
-        fields |= {name: _cell(fields[name]) for name in cells}
+    if source.is_csv:
+        for name in fields.keys() & {"conversation", "prompt", "completion", *_PAIR_FIELDS, *_OTHER_PAIR_FIELDS}:
+            fields[name] = _messages_in_cell(fields[name])
     form = _form_of(fields)
-    fields = {name: "NaN" if _is_nan(value) else value for name, value in fields.items()}
-
-    unread = [] if form == ALPACA else ["output", "response"]
-    if form in (ALPACA, PAIR):
-        unread.append("completion")
-    if form == PAIR:
-        unread += _PAIRS[1] if fields.keys() >= set(_PAIRS[0]) else _PAIRS[0]
-    if has_content(fields.get("instruction")):
-        unread.append("question")
-    elif "instruction" in fields and has_content(fields.get("input")):
-        fields["instruction"] = fields["input"]
-        unread += ["input", "context", "question"]
-    else:
-        unread += ["context", "input"] if has_content(fields.get("question")) else ["context"]
-    if fields.get("prompt") in ([], {}) and not any(has_content(fields.get(name)) for name in _QUESTIONS):
-        unread += ["prompt"] if form == PAIR else []
-        if form == COMPLETION and isinstance(fields["completion"], str):  # All of it was taken for the prompt.
-            prompt = fields["completion"].removesuffix(" ")
-            fields |= {"prompt": prompt, "completion": fields["completion"][len(prompt) :]}
+    for name, value in fields.items():
+        if value is not None and is_missing(value):
+            fields[name] = "NaN"
+    _drop_unread_answers(fields, form)
+    _keep_one_question(fields, form)
     if form and "conversation" in fields:
-        fields["conversation"] = _json(fields["conversation"])
-    record = Record({name: value for name, value in fields.items() if name not in unread}, _NAMES)
+        fields["conversation"] = _parse_json(fields["conversation"])
+    record = DataRecord(fields, _ALIASES)
     record.form = form
     return record
 
 
-def _form_of(fields: dict[str, Any]) -> str | None:
+def _form_of(fields: dict[str, Any]) -> Form | None:
     def has(*names: str) -> bool:
         return all(name in fields for name in names) and any(fields[name] not in (None, "") for name in names)
 
-    if any(has(*pair) and isinstance(fields[pair[0]], str | list | dict) for pair in _PAIRS):
-        return PAIR
+    for chosen, rejected in (_PAIR_FIELDS, _OTHER_PAIR_FIELDS):
+        if has(chosen, rejected) and isinstance(fields[chosen], str | list | dict):
+            return PAIR
     if has("messages") or has("conversations") or isinstance(fields.get("conversation"), list):
         return CHAT
     if has("prompt", "completion"):
         return COMPLETION
-    return ALPACA if has("instruction", "output") or has("instruction", "response") else None
+    if has("instruction", "output") or has("instruction", "response"):
+        return ALPACA
+    return None
 
 
-def _is_nan(value: Any) -> bool:
-    return isinstance(value, float) and math.isnan(value)
+def _drop_unread_answers(fields: dict[str, Any], form: Form | None) -> None:
+    if form is not ALPACA:
+        _drop(fields, "output", "response")
+    if form in (ALPACA, PAIR):
+        _drop(fields, "completion")
+    if form is PAIR and fields.keys() >= set(_PAIR_FIELDS):
+        _drop(fields, *_OTHER_PAIR_FIELDS)
+    elif form is PAIR:
+        _drop(fields, *_PAIR_FIELDS)
 
 
-def _json(text: Any) -> Any:
+def _keep_one_question(fields: dict[str, Any], form: Form | None) -> None:
+    has_question = any(has_content(fields.get(name)) for name in ("instruction", "question", "input"))
+    if has_content(fields.get("instruction")):
+        _drop(fields, "question")
+    elif "instruction" in fields and has_content(fields.get("input")):
+        fields["instruction"] = fields["input"]
+        _drop(fields, "input", "context", "question")
+    elif has_content(fields.get("question")):
+        _drop(fields, "context", "input")
+    else:
+        _drop(fields, "context")
+    if has_question or fields.get("prompt") not in ([], {}):
+        return
+    if form is PAIR:
+        _drop(fields, "prompt")
+    if form is COMPLETION and isinstance(fields["completion"], str):  # The whole text was taken for the prompt.
+        fields["prompt"] = fields["completion"].removesuffix(" ")
+        fields["completion"] = fields["completion"].removeprefix(fields["prompt"])
+
+
+def _drop(fields: dict[str, Any], *names: str) -> None:
+    for name in names:
+        fields.pop(name, None)
+
+
+def _parse_json(text: Any) -> Any:
     try:
         return json.loads(text, strict=False)
     except (TypeError, ValueError, RecursionError):
         return text
 
 
-def _cell(text: str) -> Any:
-    value = _json(text)
-    first = value[0] if isinstance(value, list) and value else value
-    is_message = isinstance(first, dict) and ({"role", "content"} <= first.keys() or {"from", "value"} <= first.keys())
-    return value if is_message else text
+def _messages_in_cell(text: str) -> Any:
+    value = _parse_json(text)
+    first = first_item(value)
+    if isinstance(first, dict) and (first.keys() >= {"role", "content"} or first.keys() >= {"from", "value"}):
+        return value
+    return text

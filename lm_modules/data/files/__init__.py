@@ -1,1 +1,1 @@
-"""Find, fetch and decompress files, and read their text, records or tokens."""
+"""Find, download and decompress files, and read their text, records or token ids. This layer knows no tokenizer."""

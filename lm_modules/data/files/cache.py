@@ -1,4 +1,4 @@
-"""The folder of prepared data and downloads. An entry is whole or absent, and is made again if it is damaged."""
+"""The cache of prepared data and downloads. An entry appears whole or not at all."""
 
 import hashlib
 import json
@@ -8,24 +8,25 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from filelock import FileLock, Timeout
 from platformdirs import user_cache_path
-from xxhash import xxh3_64_intdigest as checksum
+from xxhash import xxh3_64_intdigest as block_checksum
 
 from ...callbacks.storage import files
 from ...callbacks.storage.download import hash_file
 from ...errors import UserError
 
 FORMAT_VERSION = 1  # Raise it when the entries of an earlier release can no longer be read.
-CHECKED_BLOCK = 1 << 14  # Bytes with one checksum. A window of tokens is read with the whole blocks that it touches.
-_CHECKED_AT_ONCE = 8 << 20  # A larger entry is checked block by block, as it is read.
-_REMEMBER_FROM = 64 << 20
+CHECKED_BLOCK = 1 << 14  # Each block of so many bytes has a checksum.
+_CHECKED_AT_ONCE = 8 << 20  # Bytes. A larger entry is not checked when it is opened, but as its tokens are read.
+_HASH_CACHED_FROM = 64 << 20  # Bytes. A smaller file is hashed again at each start.
 _SUMMARY = "summary.json"
+
+Summary = dict[str, Any]
 
 
 def cache_folder() -> Path:
@@ -34,92 +35,84 @@ def cache_folder() -> Path:
 
 
 def digest(*parts: Any) -> str:
-    """A short hash of JSON values."""
+    """A short hash of JSON values. Stored cache keys and fingerprints depend on it."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
 
 
-@dataclass
-class Entry:
-    """A folder that `build` fills, and the summary that it returns. Of several processes, one builds."""
+class CacheEntry:
+    """A folder of the cache, which is built if it is missing or damaged. Of several processes, only one builds.
 
-    kind: str
-    key: str
-    build: Callable[[Path], dict[str, Any]]
-    folder: Path = field(init=False)
-    summary: dict[str, Any] = field(init=False)
+    Args:
+        kind: The cache's subfolder, such as `tokens`.
+        key: A digest of everything that the content depends on.
+        build: Fills an empty folder, and returns JSON values that are stored with it as `summary`.
+    """
 
-    def __post_init__(self) -> None:
-        self.folder = cache_folder() / self.kind / self.key
-        summary = self._stored(_CHECKED_AT_ONCE)
-        self.summary = self._make(self.build, _CHECKED_AT_ONCE) if summary is None else summary
+    def __init__(self, kind: str, key: str, build: Callable[[Path], Summary]) -> None:
+        self.folder = cache_folder() / kind / key
+        summary = self._stored_summary()
+        if summary is None:
+            with locked(kind, key):
+                summary = self._stored_summary()  # Another process may have built it in the meantime.
+                if summary is None:
+                    summary = self._build(build)
+        self.summary = summary
         with suppress(OSError):  # Pruning goes by the last use. A cache may be read-only.
             os.utime(self.folder)
 
-    def checksums(self, name: str) -> Path:
-        """The file with a checksum for each block of `name`. The first release wrote none."""
-        return _checksums_of(self.folder / name)
+    def checksum_file(self, name: str) -> Path:
+        """The file with a uint64 checksum for each block of the file `name`. Version 0.1 wrote none."""
+        return _checksum_file(self.folder / name)
 
-    def mend(self) -> None:
-        """Make the entry again while it is in use, unless another process has done so."""
+    def invalidate(self) -> None:
+        """Have the entry built again when it is next opened. Processes that are reading it are not disturbed."""
+        (self.folder / _SUMMARY).unlink(missing_ok=True)
 
-        def build_the_same(folder: Path) -> dict[str, Any]:
-            if not self.build(folder).items() >= self.summary.items():
-                raise UserError(
-                    f"The cache entry {self.folder} is damaged or gone, and the data that it came from has changed "
-                    "since the run began. Put that data back, and run again."
-                )
-            return self.summary
-
-        self._make(build_the_same, sys.maxsize)
-
-    def _stored(self, checked_up_to: int) -> dict[str, Any] | None:
+    def _stored_summary(self) -> Summary | None:
+        """None if the entry is missing or damaged."""
         try:
             stored = json.loads((self.folder / _SUMMARY).read_bytes())
             sizes, summary = stored["sizes"], stored["summary"]
-            if stored.get("checksum", digest(sizes, summary)) != digest(sizes, summary):
+            if "checksum" in stored and stored["checksum"] != digest(sizes, summary):
                 return None
-            if any((self.folder / name).stat().st_size != size for name, size in sizes.items()):
-                return None
-            for name in sizes if sum(sizes.values()) <= checked_up_to else ():
-                sums = self.checksums(name)
-                if sums.name in sizes and sums.read_bytes() != _checksums(self.folder / name):
+            is_small = sum(sizes.values()) <= _CHECKED_AT_ONCE
+            for name, size in sizes.items():
+                file, checksums = self.folder / name, self.checksum_file(name)
+                if file.stat().st_size != size:
+                    return None
+                if is_small and checksums.name in sizes and checksums.read_bytes() != _block_checksums(file):
                     return None
         except (OSError, ValueError, KeyError):
             return None
         return summary
 
-    def _make(self, build: Callable[[Path], dict[str, Any]], checked_up_to: int) -> dict[str, Any]:
-        with locked(self.kind, self.key):
-            if (summary := self._stored(checked_up_to)) is not None:
-                return summary
-            if self.folder.exists():
-                warnings.warn(f"The cache entry {self.folder} is damaged, and is made again.", stacklevel=2)
-            with files.atomic(self.folder) as partial:
-                partial.mkdir()
-                summary = build(partial)
-                _seal(partial, summary)
+    def _build(self, build: Callable[[Path], Summary]) -> Summary:
+        if self.folder.exists():
+            warnings.warn(f"The cache entry {self.folder} is damaged, and is made again.", stacklevel=2)
+        with files.atomic(self.folder) as folder:
+            folder.mkdir()
+            summary = build(folder)
+            for file in list(folder.iterdir()):
+                _checksum_file(file).write_bytes(_block_checksums(file))
+            sizes = {file.name: file.stat().st_size for file in folder.iterdir()}
+            stored = {"sizes": sizes, "summary": summary, "checksum": digest(sizes, summary)}
+            (folder / _SUMMARY).write_text(json.dumps(stored))
         return summary
 
 
-def _seal(folder: Path, summary: dict[str, Any]) -> None:
-    for file in list(folder.iterdir()):
-        _checksums_of(file).write_bytes(_checksums(file))
-    sizes = {file.name: file.stat().st_size for file in folder.iterdir()}
-    (folder / _SUMMARY).write_text(json.dumps({"sizes": sizes, "summary": summary, "checksum": digest(sizes, summary)}))
-
-
-def _checksums_of(file: Path) -> Path:
+def _checksum_file(file: Path) -> Path:
     return file.with_name(f".{file.name}.xxh3")
 
 
-def _checksums(file: Path) -> bytes:
+def _block_checksums(file: Path) -> bytes:
     with file.open("rb") as stream:
-        return np.fromiter(map(checksum, iter(lambda: stream.read(CHECKED_BLOCK), b"")), "<u8").tobytes()
+        blocks = iter(lambda: stream.read(CHECKED_BLOCK), b"")
+        return np.fromiter(map(block_checksum, blocks), "<u8").tobytes()
 
 
 @contextmanager
 def locked(kind: str, key: str) -> Iterator[None]:
-    """One process at a time. The system frees the lock of a process that is killed."""
+    """Let one process at a time write the entry `kind/key`. The system frees the lock of a process that is killed."""
     folder = cache_folder() / kind
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -140,26 +133,26 @@ def locked(kind: str, key: str) -> Iterator[None]:
         ) from None
 
 
-class Usage(NamedTuple):
-    used: float  # When a run last opened the entry.
+class DiskUsage(NamedTuple):
+    last_used: float  # When a run last opened the entry, in seconds since the epoch.
     size: int
     folder: Path
 
 
-def usage() -> list[Usage]:
-    """Every entry, whole or not, with the last used first."""
-    found = []
+def list_entries() -> list[DiskUsage]:
+    """Every entry, finished or not, with the most recently used first."""
+    entries = []
     for folder in cache_folder().glob("*/*"):
         with suppress(FileNotFoundError):  # Another process may rename it.
             if folder.is_dir():
                 size = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
-                found.append(Usage(folder.stat().st_mtime, size, folder))
-    return sorted(found, reverse=True)
+                entries.append(DiskUsage(folder.stat().st_mtime, size, folder))
+    return sorted(entries, reverse=True)
 
 
-def remove(folder: Path) -> bool:
-    """Delete an entry, unless a process is making it."""
-    key = folder.name.strip(".").partition(".")[0]  # An unfinished entry has more around it.
+def delete_entry(folder: Path) -> bool:
+    """Delete an entry unless a process is building it, and return whether it was deleted."""
+    key = folder.name.strip(".").partition(".")[0]  # An unfinished entry is called `.KEY.partial`.
     try:
         with FileLock(folder.with_name(f"{key}.lock"), timeout=0):
             shutil.rmtree(folder)
@@ -171,14 +164,18 @@ def remove(folder: Path) -> bool:
 
 
 def file_version(path: Path) -> tuple[str, int, int, int]:
-    """A file's place, size and times, under which a hash of it is remembered."""
+    """A file's path, size and times. A cached hash of the file holds until one of them changes."""
     status = path.stat()
     return str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def content_hash(path: Path) -> str:
-    """The hash of a whole file. A large file is read again only after the system has seen it change."""
-    if path.stat().st_size < _REMEMBER_FROM:
+    """The SHA-256 of a file. That of a large file is cached."""
+    if path.stat().st_size < _HASH_CACHED_FROM:
         return hash_file(path)
     key = digest(*file_version(path))
-    return Entry("hashes", key, lambda _: {"sha256": hash_file(path)}).summary["sha256"]
+    return CacheEntry("hashes", key, lambda _: {"sha256": hash_file(path)}).summary["sha256"]
+
+
+Entry = CacheEntry  # SHIM
+CacheEntry.checksums = CacheEntry.checksum_file  # type: ignore[attr-defined]  # SHIM

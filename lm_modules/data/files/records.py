@@ -1,149 +1,367 @@
-"""The records of a file, one at a time."""
+"""The records of a JSON, CSV, TSV, Parquet or Arrow file, one at a time and as the file has them."""
 
+import csv
 import json
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from itertools import chain
 from typing import Any, NoReturn
 
 from ...errors import UserError
-from .columns import read_delimited, read_table
-from .formats import Source
+from .source import Progress, Source
 
 MAX_SIZE = 1 << 26  # Characters of one record.
 MAX_DEPTH = 100
-_DECODER = json.JSONDecoder(strict=False)  # A tab typed inside a string is unambiguous.
-_BLANK = " \t\n\ufeff\x1a\xa0"  # Files joined by `cat` keep their marks, and DOS's `copy` adds Ctrl-Z.
-_GAP = re.compile(f"[{_BLANK}]*")
+MAX_COLUMNS = 16_384  # As many as a spreadsheet has.
 
+_ROWS_AT_ONCE = 256
+_JSON = json.JSONDecoder(strict=False)  # A tab typed inside a string is unambiguous.
+# Files joined by `cat` keep their byte-order marks, and DOS's `copy` adds Ctrl-Z.
+_BLANK = " \t\n\ufeff\x1a\xa0"
+_NOT_BLANK = re.compile(f"[^{_BLANK}]")
 
-def place(source: Source, number: int) -> str:
-    return f"{source}, {'row' if source.is_table else 'line'} {number}"
+NumberedRecords = Iterator[tuple[int, Any]]  # Each record with its line or row, counted from 1.
 
 
 def read_records(
-    source: Source, advance: Callable[[int], Any] | None = None, is_item: Callable[[Any], bool] | None = None
-) -> Iterator[tuple[int, Any]]:
-    """Each record, with its line or row counted from 1. The cells of CSV and TSV are strings.
-
-    An array of JSON holds records, unless `is_item` is true of its first value. It is then one record itself.
-    """
+    source: Source, progress: Progress | None = None, is_message: Callable[[Any], bool] | None = None
+) -> NumberedRecords:
+    """The records of a file. A JSON array holds records, but is itself one if `is_message` accepts its first item."""
     if source.is_table:
-        return read_table(source, advance)
-    blocks = source.text(advance)
+        return _table_rows(source, progress)
+    blocks = source.text(progress)
     head = ""
-    while len(head) < 4096 and (block := next(blocks, "")):
+    for block in blocks:
         head += block
-    if source.format != "jsonl":
-        return read_delimited(lines_of(source, chain([head], blocks)), head, source, MAX_SIZE)
-    # An array, or objects spread over many lines as `jq` prints them.
-    if re.match(r"\s*(\[|\{\s*\n)", head):
-        return _values(source, chain([head], blocks), is_item)
-    return _json_lines(source, chain([head], blocks))
+        if len(head) >= 4096:
+            break
+    blocks = chain([head], blocks)
+    if source.is_csv:
+        return _csv_rows(source, _split_lines(source, blocks), head)
+    if re.match(r"\s*(\[|\{\s*\n)", head):  # An array, or objects spread over many lines as `jq` prints them.
+        return _json_values(source, blocks, is_message)
+    return _json_lines(source, _split_lines(source, blocks))
 
 
-def lines_of(source: Source, blocks: Iterable[str]) -> Iterator[str]:
-    rest, number = "", 1
+def text_lines(source: Source) -> Iterator[str]:
+    """The lines of a text file, without their line ends."""
+    return _split_lines(source, source.text())
+
+
+def place(source: Source, number: int) -> str:
+    """A record's file and its line or row, for a message."""
+    unit = "row" if source.is_table else "line"
+    return f"{source}, {unit} {number}"
+
+
+def error_at(source: Source, number: int, error: UserError | RecursionError) -> UserError:
+    """An error that arose from one record, with the record's place before its message."""
+    if isinstance(error, RecursionError):
+        return UserError(f"{place(source, number)}: the JSON in one of its strings is nested too deep.")
+    return UserError(f"{place(source, number)}: {error}")
+
+
+@contextmanager
+def at_record(source: Source, number: int) -> Iterator[None]:
+    """Put a record's place before the message of an error that is raised within."""
+    try:
+        yield
+    except (UserError, RecursionError) as error:
+        raise error_at(source, number, error) from None
+
+
+def _split_lines(source: Source, blocks: Iterable[str]) -> Iterator[str]:
+    unfinished, number = "", 1
     for block in chain(blocks, ["\n"]):
         lines = block.split("\n")
-        lines[0] = rest + lines[0]
+        lines[0] = unfinished + lines[0]
         if len(lines[0]) > MAX_SIZE:
-            _too_large(source, number)
-        rest = lines.pop()
+            _refuse_long_record(source, number)
+        unfinished = lines.pop()
         number += len(lines)
         yield from lines
 
 
-def _json_lines(source: Source, blocks: Iterable[str]) -> Iterator[tuple[int, Any]]:
-    for number, line in enumerate(lines_of(source, blocks), 1):
-        if text := line.strip(_BLANK):
-            try:
-                record, end = _DECODER.raw_decode(text)
-                if end < len(text) and text[end:].strip() != ",":
-                    raise json.JSONDecodeError("More follows the record", text, end)
-            except (ValueError, RecursionError) as error:
-                _broken(source, number, error)
-            _check_depth(record, source, number)
-            yield number, record
-
-
-def _values(source: Source, blocks: Iterator[str], is_item: Callable[[Any], bool] | None) -> Iterator[tuple[int, Any]]:
-    """Values that may span lines, at the top level or in arrays there, without holding more than one."""
-    text, position, line, more, in_array = "", 0, 1, True, False
-    while True:
-        start = _GAP.match(text, position).end()  # type: ignore[union-attr]
-        line, position = line + text.count("\n", position, start), start
-        mark = text[position : position + 1]
-        if in_array and mark and mark in ",]":
-            in_array, position = mark != "]", position + 1
-            continue
-        if mark:
-            try:
-                if mark == "[" and not in_array and not _is_one_record(text, position, is_item):
-                    in_array, position = True, position + 1
-                    continue
-                record, end = _DECODER.raw_decode(text, position)
-            except json.JSONDecodeError as error:
-                cut_short = error.msg.startswith("Unterminated") or error.pos > len(text) - 16
-                if not (more and cut_short):
-                    _broken(source, line + text.count("\n", position, error.pos), error)
-            except (ValueError, RecursionError) as error:
-                _broken(source, line, error)
-            else:
-                if end - position > MAX_SIZE:
-                    _too_large(source, line)
-                _check_depth(record, source, line)
-                yield line, record
-                line, position = line + text.count("\n", position, end), end
-                continue
-        elif not more:
-            if in_array:
-                raise UserError(f"{place(source, line)}: the JSON array has no end. The file is truncated.")
-            return
-        parts = [text[position:]]
-        if len(parts[0]) > MAX_SIZE:
-            _too_large(source, line)
-        while more and sum(map(len, parts[1:])) <= len(parts[0]):  # Doubling keeps the retries linear.
-            parts.append(next(blocks, ""))
-            more = bool(parts[-1])
-        text, position = "".join(parts), 0
-
-
-def _is_one_record(text: str, position: int, is_item: Callable[[Any], bool] | None) -> bool:
-    """Whether the array that opens here is a record, going by its first value. That must be whole in `text`."""
-    start = _GAP.match(text, position + 1).end()  # type: ignore[union-attr]
-    if is_item is None or text[start : start + 1] not in ("{", ""):
-        return False
-    return is_item(_DECODER.raw_decode(text, start)[0])
-
-
-def _check_depth(record: Any, source: Source, number: int) -> None:
-    level = [record] if isinstance(record, dict | list) else []
-    for _ in range(MAX_DEPTH):
-        level = [
-            child
-            for parent in level
-            for child in (parent.values() if type(parent) is dict else parent)
-            if type(child) is dict or type(child) is list
-        ]
-        if not level:
-            return
-    _broken(source, number, RecursionError())
-
-
-def _broken(source: Source, number: int, error: Exception) -> NoReturn:
-    if isinstance(error, RecursionError):
-        raise UserError(f"{place(source, number)}: the record is nested more than {MAX_DEPTH} deep.") from None
-    column = f", column {error.colno}" if isinstance(error, json.JSONDecodeError) else ""
-    reason = getattr(error, "msg", str(error)).removesuffix(" at").removesuffix(" starting")
-    raise UserError(
-        f"{place(source, number)}{column}: broken JSON ({reason}). "
-        "Mend or remove that record, or set data.format to text if the file is not JSON."
-    ) from None
-
-
-def _too_large(source: Source, number: int) -> NoReturn:
+def _refuse_long_record(source: Source, number: int) -> NoReturn:
     raise UserError(
         f"{place(source, number)}: the record is longer than {MAX_SIZE:,} characters. "
         "Split it, or save it as a text file, which has no limit."
     )
+
+
+def _json_lines(source: Source, lines: Iterable[str]) -> NumberedRecords:
+    for number, line in enumerate(lines, 1):
+        line = line.strip(_BLANK)
+        if not line:
+            continue
+        try:
+            record, end = _JSON.raw_decode(line)
+            if end < len(line) and line[end:].strip() != ",":
+                raise json.JSONDecodeError("More follows the record", line, end)
+            _check_depth(record)
+        except (ValueError, RecursionError) as error:
+            _refuse_json(source, number, error)
+        yield number, record
+
+
+def _json_values(source: Source, blocks: Iterator[str], is_message: Callable[[Any], bool] | None) -> NumberedRecords:
+    """The values at the top level, and the items of the arrays there.
+
+    `json.load` would hold the whole file in memory on every rank, and at every start: the first records decide which
+    tokens to look for in the cache.
+    """
+    cursor, in_array = _JsonCursor(source, blocks), False
+
+    def is_at_a_chat() -> bool:
+        return is_message is not None and cursor.peek(skip=1) == "{" and is_message(cursor.peek_value(skip=1))
+
+    while cursor.peek():
+        character = cursor.peek()
+        if in_array and character in ",]":
+            in_array = character == ","
+            cursor.skip_character()
+        elif character == "[" and not in_array and not is_at_a_chat():
+            in_array = True
+            cursor.skip_character()
+        else:
+            yield cursor.take_value()
+    if in_array:
+        raise UserError(f"{place(source, cursor.line)}: the JSON array has no end. The file is truncated.")
+
+
+class _JsonCursor:
+    """A position in a stream of JSON text. It holds only the text that the next value needs."""
+
+    def __init__(self, source: Source, blocks: Iterator[str]) -> None:
+        self._source, self._blocks = source, blocks
+        self._text, self._position, self.line = "", 0, 1
+
+    def peek(self, skip: int = 0) -> str:
+        """The next character that is not blank, after the first `skip`. It is empty at the end of the file."""
+        start = self._next_start(skip)
+        if not skip:
+            self._move_to(start)
+        return self._text[start : start + 1]
+
+    def skip_character(self) -> None:
+        self._position += 1
+
+    def peek_value(self, skip: int) -> Any:
+        return self._parse(skip)[0]
+
+    def take_value(self) -> tuple[int, Any]:
+        """The value at the cursor, with its first line."""
+        line = self.line
+        value, end = self._parse(skip=0)
+        if end - self._position > MAX_SIZE:
+            _refuse_long_record(self._source, line)
+        self._move_to(end)
+        return line, value
+
+    def _parse(self, skip: int) -> tuple[Any, int]:
+        while True:
+            start = self._next_start(skip)
+            try:
+                value, end = _JSON.raw_decode(self._text, start)
+                _check_depth(value)
+                return value, end
+            except json.JSONDecodeError as error:
+                reached_the_end = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16
+                line = self.line + self._text.count("\n", self._position, error.pos)
+                if not (reached_the_end and self._load_more()):
+                    _refuse_json(self._source, line, error)
+            except (ValueError, RecursionError) as error:
+                _refuse_json(self._source, self.line, error)
+
+    def _next_start(self, skip: int) -> int:
+        while True:
+            match = _NOT_BLANK.search(self._text, self._position + skip)
+            if match:
+                return match.start()
+            if not self._load_more():
+                return len(self._text)
+
+    def _move_to(self, position: int) -> None:
+        self.line += self._text.count("\n", self._position, position)
+        self._position = position
+
+    def _load_more(self) -> bool:
+        """At least double the text after the cursor, which keeps repeated parsing linear. False at the file's end."""
+        rest = self._text[self._position :]
+        if len(rest) > MAX_SIZE:
+            _refuse_long_record(self._source, self.line)
+        parts, added = [rest], 0
+        for block in self._blocks:
+            parts.append(block)
+            added += len(block)
+            if added > len(rest):
+                break
+        self._text, self._position = "".join(parts), 0
+        return added > 0
+
+
+def _check_depth(value: Any) -> None:
+    """Raise a RecursionError for a value nested beyond `MAX_DEPTH`, as the parser does for a far deeper one."""
+    level = [value] if type(value) in (dict, list) else []
+    for _ in range(MAX_DEPTH):
+        next_level = []
+        for parent in level:
+            children = parent.values() if type(parent) is dict else parent
+            next_level += [child for child in children if type(child) is dict or type(child) is list]
+        if not next_level:
+            return
+        level = next_level
+    raise RecursionError
+
+
+def _refuse_json(source: Source, number: int, error: Exception) -> NoReturn:
+    where, reason = place(source, number), str(error)
+    if isinstance(error, RecursionError):
+        raise UserError(f"{where}: the record is nested more than {MAX_DEPTH} deep.") from None
+    if isinstance(error, json.JSONDecodeError):
+        where += f", column {error.colno}"
+        reason = error.msg.removesuffix(" at").removesuffix(" starting")
+    raise UserError(
+        f"{where}: broken JSON ({reason}). "
+        "Mend or remove that record, or set data.format to text if the file is not JSON."
+    ) from None
+
+
+def _csv_rows(source: Source, lines: Iterable[str], head: str) -> NumberedRecords:
+    """The rows under the header, as dicts of strings. `head`, the start of the text, decides the dialect."""
+    csv.field_size_limit(max(MAX_SIZE, csv.field_size_limit()))
+    reader = csv.reader((line + "\n" for line in lines), strict=True, **_csv_dialect(head, source.format))
+    header: list[str] = []
+    line = 1
+    try:
+        for cells in reader:
+            is_blank = not "".join(cells).strip(" \t\x1a")
+            if is_blank or (line == 1 and cells[0] == "sep="):  # `sep=;` tells Excel the separator.
+                pass
+            elif not header:
+                header = _csv_header(cells, source)
+            elif [cell.strip("\ufeff ") for cell in cells] != header:  # Files joined by `cat` repeat their header.
+                yield line, _csv_record(header, cells)
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise UserError(
+            f"{source}, line {line}: broken {source.format.upper()} ({error}). The first line must name the columns, "
+            "and a cell with a separator, a line end or a quote must be in quotes, with its own quotes doubled. "
+            "Mend the file, or set data.format to text."
+        ) from None
+
+
+def _csv_header(cells: list[str], source: Source) -> list[str]:
+    _check_columns(len(cells), source)
+    header = [cell.strip() for cell in cells]
+    for name, count in Counter(header).items():
+        if name and count > 1:
+            raise csv.Error(f"two columns are named {name[:40]!r}")
+    return header
+
+
+def _csv_record(header: list[str], cells: list[str]) -> dict[str, str]:
+    """A row may be longer or shorter than the header only by empty cells or unnamed columns."""
+    if any(header[len(cells) :]) or any(cells[len(header) :]):
+        raise csv.Error(f"the row has {len(cells)} cells, and the header {len(header)}")
+    record = {}
+    for column, (name, cell) in enumerate(zip(header, cells, strict=False)):
+        if name:
+            record[name] = cell
+        elif cell and not (column == 0 and cell.isdecimal()):  # pandas saves its index in an unnamed first column.
+            raise csv.Error("a column with content has no name")
+    return record
+
+
+def _csv_dialect(head: str, format: str) -> dict[str, Any]:
+    first_line = head.lstrip("\n").partition("\n")[0]
+    header = re.sub(r'"[^"]*"', "", first_line)
+    # In much of the world, a spreadsheet's CSV has semicolons. On a tie the format's own separator wins.
+    separators = "\t,;" if format == "tsv" else ",;\t"
+    delimiter = max(separators, key=header.count)
+    # After a header "a, b" the space belongs to the separator. After "a,b" it would be the start of an answer.
+    dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": f"{delimiter} " in header}
+    if delimiter == "\t" and "\t" in header and _quotes_are_text(head.split("\n")[:-1]):
+        dialect["quoting"] = csv.QUOTE_NONE
+    return dialect
+
+
+def _quotes_are_text(lines: list[str]) -> bool:
+    """Whether this TSV never quotes its cells, like many published data sets. Each line is then one whole row."""
+    if len({line.count("\t") for line in lines if line}) > 1:
+        return False
+    try:
+        rows = list(csv.reader(lines, delimiter="\t", strict=True))
+    except csv.Error:
+        return True
+    return len(rows) < len(lines)
+
+
+def _check_columns(count: int, source: Source) -> None:
+    if count > MAX_COLUMNS:
+        raise UserError(f"{source} has {count:,} columns, and the limit is {MAX_COLUMNS:,}. Keep fewer.")
+
+
+def _table_rows(source: Source, progress: Progress | None) -> NumberedRecords:
+    """The rows of a Parquet or an Arrow file."""
+    import pyarrow
+
+    number = position = 0
+    try:
+        with source.path.open("rb") as stream:
+            for batch in _record_batches(stream, source.format):
+                _check_columns(batch.num_columns, source)
+                if progress:
+                    progress(stream.tell() - position)
+                    position = stream.tell()
+                for record in _batch_rows(batch):
+                    number += 1
+                    yield number, record
+    except UserError:
+        raise
+    except (pyarrow.ArrowException, OSError, ValueError, RecursionError) as error:
+        kind = source.format.capitalize()
+        raise UserError(f"{source} is damaged or truncated {kind}, after row {number} ({error}).") from None
+
+
+def _record_batches(stream: Any, format: str) -> Iterable[Any]:
+    import pyarrow.ipc
+    import pyarrow.parquet
+
+    if format == "parquet":
+        file = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+        return file.iter_batches(_ROWS_AT_ONCE, use_threads=False)
+    if stream.peek(6).startswith(b"ARROW1"):
+        file = pyarrow.ipc.open_file(stream)
+        return map(file.get_batch, range(file.num_record_batches))
+    return pyarrow.ipc.open_stream(stream)  # What `save_to_disk` writes.
+
+
+def _batch_rows(batch: Any) -> Iterator[dict[str, Any]]:
+    import pyarrow
+
+    # Columns of dates and times are dropped, since Python has no type for nanoseconds.
+    batch = batch.select([i for i, column in enumerate(batch.schema) if not pyarrow.types.is_temporal(column.type)])
+    batch.validate(full=True)  # Arrow's readers trust a file's offsets.
+    json_columns = [column for column in batch.schema if "arrow.json" in str(column.type)]
+    for start in range(0, len(batch), _ROWS_AT_ONCE):
+        for record in batch.slice(start, _ROWS_AT_ONCE).to_pylist():
+            for column in json_columns:
+                record[column.name] = _parse_json_cells(record[column.name], column.type)
+            yield record
+
+
+def _parse_json_cells(value: Any, arrow_type: Any) -> Any:
+    """`datasets` stores values of mixed types, such as messages with tool calls, as strings of JSON."""
+    if value is None or "arrow.json" not in str(arrow_type):
+        return value
+    if isinstance(value, list):
+        return [_parse_json_cells(item, arrow_type.value_type) for item in value]
+    if isinstance(value, dict):
+        return {name: _parse_json_cells(item, arrow_type.field(name).type) for name, item in value.items()}
+    return json.loads(value)
+
+
+lines_of = _split_lines  # SHIM

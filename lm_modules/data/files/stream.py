@@ -1,4 +1,4 @@
-"""Memory-mapped token files, and runs of them read as one array."""
+"""Memory-mapped token files, and several of them read as one stream of ids."""
 
 import hashlib
 import mmap
@@ -8,57 +8,94 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import accumulate
 from pathlib import Path
+from typing import NoReturn
 
 import numpy as np
 from tqdm import tqdm
 from xxhash import xxh3_128
 
 from ...errors import UserError
-from .cache import CHECKED_BLOCK, Entry, checksum, digest, file_version
+from .cache import CHECKED_BLOCK, CacheEntry, block_checksum, digest, file_version
 
-_SAMPLED_BLOCKS, _BLOCK = 64, 16384
+# A large file is checked and fingerprinted by a sample: so many blocks, of so many tokens each.
+_SAMPLE_BLOCKS = 64
+_SAMPLE_BLOCK_TOKENS = 16384
 
 
 @dataclass(frozen=True)
 class TokenFile:
-    """Where an array lies in a file. It pickles without its content."""
+    """An array that lies in a file: token ids, or an array that goes with them. It pickles without its content.
+
+    Attributes:
+        count: The number of items.
+        offset: The byte at which they start.
+        scale: The bytes and the characters of the original text, each over those that the tokens decode to.
+        digest: A hash of all the tokens, if that is known already.
+        document_starts: None if the file does not record its documents.
+        checksums: Only a file in the cache has them.
+        hash_all: Whether a fingerprint covers every id, and not only sampled blocks as under `data.reading: 1`.
+    """
 
     path: Path
     dtype: np.dtype
     count: int
     offset: int = 0
-    # What the text behind prepared tokens measures, over what the tokens' own spellings do: bytes, characters.
     scale: tuple[float, float] = (1.0, 1.0)
-    digest: str = ""  # Of all the tokens, where that is known.
-    borders: "Borders | None" = field(default=None, compare=False)  # None if the file records no documents.
-    guard: "Guard | None" = field(default=None, compare=False)
-    hash_all: bool = True  # Whether a fingerprint covers what its sampled blocks miss. Reading 1's did not.
-    _stamp: tuple[int, ...] = field(init=False)  # Keeps a replaced file from meeting its old map.
+    digest: str = ""
+    document_starts: "DocumentStarts | None" = field(default=None, compare=False)
+    checksums: "BlockChecksums | None" = field(default=None, compare=False)
+    hash_all: bool = True
+    borders: "DocumentStarts | None" = field(default=None, compare=False)  # SHIM: use document_starts
+    guard: "BlockChecksums | None" = field(default=None, compare=False)  # SHIM: use from_cache
+    _version: tuple[int, int] = field(init=False)  # Keeps a file that was replaced from getting the old one's map.
 
     def __post_init__(self) -> None:
         status = self.path.stat()
-        object.__setattr__(self, "_stamp", (status.st_ino, status.st_mtime_ns))
+        object.__setattr__(self, "_version", (status.st_ino, status.st_mtime_ns))
+        object.__setattr__(self, "document_starts", self.document_starts or self.borders)  # SHIM
+        object.__setattr__(self, "borders", self.document_starts)  # SHIM
+        object.__setattr__(self, "checksums", self.checksums or self.guard)  # SHIM
+        if self.guard:  # SHIM
+            self._mapped()  # SHIM
+
+    @classmethod
+    def from_cache(cls, entry: CacheEntry, name: str, dtype: np.dtype) -> "TokenFile":
+        """A file of a cache entry, which is checked against its checksums as it is read."""
+        path = entry.folder / name
+        checksums = BlockChecksums(entry, name) if entry.checksum_file(name).exists() else None
+        file = cls(path, dtype, path.stat().st_size // dtype.itemsize, checksums=checksums)
+        file._mapped()  # A mapped file stays readable when the cache is pruned in mid-run.
+        return file
 
     @property
     def array(self) -> np.ndarray:
-        return self.read(0, self.count)
+        return self.read_range(0, self.count)
 
-    def read(self, start: int, stop: int) -> np.ndarray:
-        return self.guard.read(self, start, stop) if self.guard else _map(self)[start:stop]
+    def read_range(self, start: int, stop: int) -> np.ndarray:
+        array = self._mapped()
+        if self.checksums:
+            self.checksums.verify(array, start, stop)
+        return array[start:stop]
 
-    def blocks(self, count: int = _SAMPLED_BLOCKS) -> Iterator[tuple[int, np.ndarray]]:
-        """Evenly spread blocks with their positions, the first and last among them: all of a small file."""
-        spread = self.count > count * _BLOCK
-        last = self.count - _BLOCK
-        starts = [last * i // (count - 1) for i in range(count)] if spread else range(0, self.count, _BLOCK)
+    read = read_range  # SHIM
+
+    def _mapped(self) -> np.ndarray:
+        return _memory_map(self.path, self.dtype, self.count, self.offset, self._version)
+
+    def sample_blocks(self, count: int = _SAMPLE_BLOCKS) -> Iterator[tuple[int, np.ndarray]]:
+        """`count` evenly spread blocks with their positions, from the first to the last. Of a small file, all."""
+        starts: Sequence[int] = range(0, self.count, _SAMPLE_BLOCK_TOKENS)
+        if len(starts) > count:
+            last = self.count - _SAMPLE_BLOCK_TOKENS
+            starts = [last * i // (count - 1) for i in range(count)]
         with self.path.open("rb", buffering=0) as file:
             for start in starts:
                 file.seek(self.offset + start * self.dtype.itemsize)
-                size = min(_BLOCK, self.count - start) * self.dtype.itemsize
+                size = min(_SAMPLE_BLOCK_TOKENS, self.count - start) * self.dtype.itemsize
                 yield start, np.frombuffer(file.read(size), self.dtype)
 
-    def whole_hash(self) -> str:
-        """A hash of all the ids. The file is read for it again only after the system has seen it change."""
+    def hash_of_ids(self) -> str:
+        """A hash of all the ids, whatever their dtype. It is cached until the file changes."""
 
         def build(_: Path) -> dict[str, str]:
             hasher, step = xxh3_128(), 1 << 20
@@ -71,9 +108,9 @@ class TokenFile:
             return {"hash": hasher.hexdigest()}
 
         key = digest(file_version(self.path), self.dtype.str, self.offset, self.count)
-        return Entry("hashes", key, build).summary["hash"]
+        return CacheEntry("hashes", key, build).summary["hash"]
 
-    def check(self, tokens: np.ndarray, start: int, vocab_size: int) -> None:
+    def check_ids(self, tokens: np.ndarray, start: int, vocab_size: int) -> None:
         """Refuse an id outside the vocabulary among `tokens`, which were read from position `start`."""
         if tokens.max() < vocab_size and (self.dtype.kind == "u" or tokens.min() >= 0):
             return
@@ -86,114 +123,143 @@ class TokenFile:
             "Check that data.tokenizer, data.vocab_size and data.format are those that the file was made with."
         )
 
-
-@dataclass(frozen=True)
-class Borders:
-    """Where one document ends and the next starts."""
-
-    places: TokenFile  # In rising order.
-    unit: int = 1  # A token's size in the unit of `places`.
-    chosen: TokenFile | None = None  # The numbers of the places that count, if not all do.
-
-    def between(self, start: int, stop: int) -> np.ndarray:
-        """The first tokens of documents, after `start` and before `stop`."""
-        places = self.places.array  # NumPy's own search would copy all of an unaligned array.
-        low, high = bisect_right(places, start * self.unit), bisect_left(places, stop * self.unit)
-        if self.chosen is None:
-            return places[low:high] // self.unit
-        numbers = self.chosen.array
-        return places[numbers[bisect_left(numbers, low) : bisect_left(numbers, high)]] // self.unit
-
-
-class Guard:
-    """Checks each block of a cached file when it is first read, and has the entry made again if one is damaged."""
-
-    def __init__(self, entry: Entry, name: str) -> None:
-        self._entry, path = entry, entry.checksums(name)
-        self._sums = TokenFile(path, np.dtype("<u8"), path.stat().st_size // 8)
-        self._checked = bytearray(self._sums.count)
-
-    def read(self, file: TokenFile, start: int, stop: int) -> np.ndarray:
-        step = CHECKED_BLOCK // file.dtype.itemsize
-        last = (stop - 1) // step + 1
-        try:
-            array, block = _map(file), start // step
-            while (block := self._checked.find(0, block, last)) >= 0:
-                if checksum(array[block * step : (block + 1) * step].data) != _map(self._sums).item(block):
-                    break
-                self._checked[block] = 1
-            else:
-                return array[start:stop]
-        except FileNotFoundError:  # The cache was pruned.
-            pass
-        self._entry.mend()
-        _map.cache_clear()
-        return _map(file)[start:stop]
+    check = check_ids  # SHIM
 
 
 @lru_cache(maxsize=128)  # Each map holds a file descriptor, and a corpus may have thousands of shards.
-def _map(file: TokenFile) -> np.ndarray:
-    if not file.count:
-        return np.empty(0, file.dtype)
-    with file.path.open("rb") as stream:
-        mapped = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+def _memory_map(path: Path, dtype: np.dtype, count: int, offset: int, version: tuple[int, int]) -> np.ndarray:
+    if not count:
+        return np.empty(0, dtype)
+    try:
+        with path.open("rb") as stream:
+            mapped = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+    except FileNotFoundError:
+        raise UserError(
+            f"{path} was deleted while it was in use. Put it back, unless it was part of the cache, "
+            "and give the same command again. A run goes on from its last checkpoint."
+        ) from None
     if hasattr(mmap, "MADV_RANDOM"):
-        mapped.madvise(mmap.MADV_RANDOM)  # Reading ahead would fetch far more than a window.
-    return np.frombuffer(mapped, file.dtype, file.count, file.offset)
+        mapped.madvise(mmap.MADV_RANDOM)  # Reading ahead would fetch far more than a sample needs.
+    return np.frombuffer(mapped, dtype, count, offset)
 
 
-class Stream:
-    """The tokens from `start` to `stop` of several files in a row. Ids are checked as they are read."""
+class BlockChecksums:
+    """Checks each block of a cached file the first time that it is read."""
+
+    def __init__(self, entry: CacheEntry, name: str) -> None:
+        self._entry, self._name = entry, name
+        self._expected = TokenFile.from_cache(entry, entry.checksum_file(name).name, np.dtype("<u8"))
+        self._is_verified = bytearray(self._expected.count)
+
+    def verify(self, array: np.ndarray, start: int, stop: int) -> None:
+        """Check the blocks that `array[start:stop]` touches. `array` is the whole file."""
+        items = CHECKED_BLOCK // array.itemsize
+        end = (stop - 1) // items + 1
+        block = self._is_verified.find(0, start // items, end)
+        while block >= 0:
+            if block_checksum(array[block * items : (block + 1) * items].data) != self._expected.array.item(block):
+                self._stop_at_damage(block)
+            self._is_verified[block] = 1
+            block = self._is_verified.find(0, block, end)
+
+    def _stop_at_damage(self, block: int) -> NoReturn:
+        remedy = "Give the same command again"
+        try:
+            self._entry.invalidate()
+        except OSError:
+            remedy = "Delete that folder, or set LM_MODULES_CACHE to another, and give the same command again"
+        raise UserError(
+            f"The cache entry {self._entry.folder} is damaged, in `{self._name}` from byte {block * CHECKED_BLOCK:,}. "
+            f"{remedy}: the data is then tokenized anew, and a run goes on from its last checkpoint."
+        )
+
+
+@dataclass(frozen=True)
+class DocumentStarts:
+    """Where the documents of a token file start.
+
+    Attributes:
+        offsets: Positions in the file, in rising order.
+        token_size: How far an offset moves for one token: 1, or a token's bytes in a binidx index.
+        chosen: The indices of the offsets that start a document, if not all do.
+    """
+
+    offsets: TokenFile
+    token_size: int = 1
+    chosen: TokenFile | None = None
+
+    def between(self, start: int, stop: int) -> np.ndarray:
+        """The positions of documents' first tokens, after `start` and before `stop`."""
+        offsets = self.offsets.array
+        # np.searchsorted would copy the whole array, since that of a binidx index is not aligned.
+        low = bisect_right(offsets, start * self.token_size)
+        high = bisect_left(offsets, stop * self.token_size)
+        if self.chosen is None:
+            return offsets[low:high] // self.token_size
+        chosen = self.chosen.array
+        return offsets[chosen[bisect_left(chosen, low) : bisect_left(chosen, high)]] // self.token_size
+
+
+class TokenStream:
+    """The tokens from `start` to `stop` of several files laid end to end. Ids are checked as they are read."""
 
     def __init__(self, files: Sequence[TokenFile], vocab_size: int, start: int = 0, stop: int | None = None) -> None:
         self.files, self.vocab_size = files, vocab_size
-        self._starts = [0, *accumulate(file.count for file in files)]
-        self._start, self._stop = start, self._starts[-1] if stop is None else stop
+        self._file_starts = [0, *accumulate(file.count for file in files)]
+        self._start = start
+        self._stop = self._file_starts[-1] if stop is None else stop
 
     def __len__(self) -> int:
         return self._stop - self._start
 
-    def part(self, start: int, stop: int) -> "Stream":
-        return Stream(self.files, self.vocab_size, self._start + start, self._start + stop)
+    def part(self, start: int, stop: int) -> "TokenStream":
+        return TokenStream(self.files, self.vocab_size, self._start + start, self._start + stop)
 
     def runs(self, start: int, stop: int) -> Iterator[tuple[TokenFile, np.ndarray]]:
         """The tokens of a range, file by file."""
         start, stop = self._start + start, min(self._start + stop, self._stop)
         while start < stop:
-            index = bisect_right(self._starts, start) - 1
-            file, first = self.files[index], start - self._starts[index]
-            tokens = file.read(first, first + stop - start)
-            file.check(tokens, first, self.vocab_size)
+            index = bisect_right(self._file_starts, start) - 1
+            file, first = self.files[index], start - self._file_starts[index]
+            tokens = file.read_range(first, first + stop - start)
+            file.check_ids(tokens, first, self.vocab_size)
             yield file, tokens
             start += len(tokens)
 
-    def read(self, start: int, stop: int) -> np.ndarray:
+    def read_range(self, start: int, stop: int) -> np.ndarray:
         runs = [tokens for _, tokens in self.runs(start, stop)]
-        return runs[0] if len(runs) == 1 else np.concatenate(runs, dtype=np.int64, casting="unsafe")
+        if len(runs) == 1:
+            return runs[0]
+        return np.concatenate(runs, dtype=np.int64, casting="unsafe")
 
-    def borders(self, start: int, stop: int) -> np.ndarray:
-        """The first tokens of documents, after `start` and before `stop`. A file starts one too."""
+    def document_starts(self, start: int, stop: int) -> np.ndarray:
+        """The positions of documents' first tokens, after `start` and before `stop`. Each file starts a document."""
         start, stop = self._start + start, min(self._start + stop, self._stop)
         found = [np.empty(0, np.int64)]
-        for index in range(bisect_right(self._starts, start) - 1, bisect_left(self._starts, stop)):
-            file, first = self.files[index], self._starts[index]
+        for index in range(bisect_right(self._file_starts, start) - 1, bisect_left(self._file_starts, stop)):
+            file, first = self.files[index], self._file_starts[index]
             if first > start:
                 found.append(np.array([first]))
-            if file.borders:
-                found.append(first + file.borders.between(start - first, min(stop - first, file.count)))
+            if file.document_starts:
+                found.append(first + file.document_starts.between(start - first, min(stop - first, file.count)))
         return np.unique(np.concatenate(found)) - self._start
 
+    read, borders = read_range, document_starts  # SHIM
+
     def fingerprint(self) -> str:
-        """A hash of the range and of each file's ids. It checks those in sampled blocks against the vocabulary."""
+        """A hash of the range and of each file's ids. On the way, sampled blocks are checked against the vocabulary."""
         hasher = hashlib.sha256(f"{self._start} {self._stop}".encode())
         for file in self.files:
             hasher.update(f" {file.count} {file.digest}".encode())
             if file.digest:
                 continue
-            blocks = max(3, _SAMPLED_BLOCKS // len(self.files))
-            for start, tokens in file.blocks(blocks):
-                file.check(tokens, start, self.vocab_size)
+            blocks = max(3, _SAMPLE_BLOCKS // len(self.files))
+            for start, tokens in file.sample_blocks(blocks):
+                file.check_ids(tokens, start, self.vocab_size)
                 hasher.update(tokens.astype("<u4").tobytes())
-            if file.hash_all and file.count > blocks * _BLOCK:
-                hasher.update(file.whole_hash().encode())
+            if file.hash_all and file.count > blocks * _SAMPLE_BLOCK_TOKENS:
+                hasher.update(file.hash_of_ids().encode())
         return hasher.hexdigest()
+
+
+Stream, Borders, Guard = TokenStream, DocumentStarts, BlockChecksums  # SHIM

@@ -8,8 +8,7 @@ import pytest
 
 from lm_modules import TokenData
 from lm_modules.errors import UserError
-
-from .files import jsonl, scoring, write, write_numpy
+from tests.data.files import jsonl, scoring, write, write_numpy
 
 
 def folder_of(root, *names):
@@ -22,7 +21,7 @@ def folder_of(root, *names):
 def letters(path, **settings):
     """Those of the training, the validation and the test split."""
     corpus = TokenData(path, tokenizer="byte", ctx_len=4, val_fraction=0, **settings).open()
-    found = [b"".join(bytes(rows.stream.read(0, len(rows.stream)).tolist()) for rows in split) for split in
+    found = [b"".join(bytes(rows.stream.read_range(0, len(rows.stream)).tolist()) for rows in split) for split in
              (corpus.train, corpus.val, corpus.test)]  # fmt: skip
     return tuple("".join(sorted(set(text.decode()) - {"\n"})) for text in found)
 

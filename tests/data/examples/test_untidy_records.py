@@ -8,12 +8,13 @@ import numpy as np
 import pytest
 
 from lm_modules import TokenData
+from lm_modules.data.examples.names import NAMES
+from lm_modules.data.files.folders import SPLIT_WORDS
 from lm_modules.data.tokenizers import from_record, open_tokenizer
 from lm_modules.errors import UserError
 from tests.conftest import ROOT
-
-from .files import jsonl, write
-from .templates import CHATML, TOOLS, assistant, call, opened, shown, tokenizer_for, trl_template, user
+from tests.data.files import jsonl, write
+from tests.data.templates import CHATML, TOOLS, assistant, call, opened, shown, tokenizer_for, trl_template, user
 
 OAK = "User: Tree?\n\nAssistant:« Oak.\n\n»"
 TREE = [user("Tree?"), assistant("Oak.")]
@@ -265,8 +266,6 @@ def test_twins_have_one_key_whatever_their_form_and_tokenizer(tmp_path, bpe_file
 
 
 def test_the_manual_lists_the_table_of_names():
-    from lm_modules.data.names import NAMES
-
     section = (ROOT / "docs/records.md").read_text("utf-8").partition("\n## Names\n")[2].partition("\n## ")[0]
     rows = [re.findall("`([^`]+)`", row.split("|")[1]) for row in section.splitlines() if row.startswith("| `")]
-    assert rows == [list(names) for meanings in NAMES.values() for names in meanings.values()]
+    assert rows == [list(names) for meanings in [*NAMES.values(), SPLIT_WORDS] for names in meanings.values()]

@@ -8,8 +8,7 @@ import pyarrow.parquet
 import pytest
 
 from lm_modules.errors import UserError
-
-from .templates import assistant, opened, shown, user
+from tests.data.templates import assistant, opened, shown, user
 
 ASKED = "User: Tide?\n\nAssistant:"
 LOW, HIGH = f"{ASKED}« Low.\n\n»", f"{ASKED}« High.\n\n»"

@@ -8,9 +8,8 @@ import pyarrow.parquet
 import pytest
 
 from lm_modules.errors import UserError
-
-from .files import jsonl, write
-from .templates import CHATML, CLOCK, TOOLS, assistant, call, opened, shown, system, tokenizer_for, user
+from tests.data.files import jsonl, write
+from tests.data.templates import CHATML, CLOCK, TOOLS, assistant, call, opened, shown, system, tokenizer_for, user
 
 ASKED = "User: Sky?\n\nAssistant:"
 BLUE = f"{ASKED}« Blue.\n\n»"

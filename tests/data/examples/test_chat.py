@@ -9,16 +9,15 @@ import pytest
 import tokenizers
 
 from lm_modules import TokenData, load
-from lm_modules.data.examples import fields
+from lm_modules.data.examples import settings as record_settings
 from lm_modules.data.examples.chat import Chat
 from lm_modules.data.tokenizers import from_record, open_tokenizer
 from lm_modules.errors import UserError
-from tests.harness import cli, read_rows
-
-from .files import jsonl, write
-from .templates import (
+from tests.data.files import jsonl, write
+from tests.data.templates import (
     CHATML,
     assistant,
+    call,
     examples_of,
     opened,
     require_trl,
@@ -28,6 +27,7 @@ from .templates import (
     trl_template,
     user,
 )
+from tests.harness import cli, read_rows
 
 HI = [user("Hi"), assistant("the value")]
 TWICE = [*HI, user("Bye"), assistant("the class")]
@@ -231,6 +231,20 @@ def test_a_template_that_cannot_serve(tmp_path, template, message):
         read(tmp_path, {"messages": HI}, tokenizer="byte", chat_template=template)
 
 
+@pytest.mark.parametrize(
+    ("messages", "variables", "lost"),
+    [
+        ([user("Hi", hint="a")], {}, "hint, so the model would not see"),
+        ([user("Hi")], {"mood": "glad"}, "mood, so the model would not see"),
+        ([user("Hi"), assistant("", tool_calls=[call("Oslo")]), user("So?")], {}, "calls"),
+    ],
+)
+def test_a_prompt_of_which_the_template_would_drop_something_is_refused(messages, variables, lost):
+    chat = Chat(open_tokenizer("byte").with_chat(template=QA))
+    with pytest.raises(UserError, match=f"no place for {lost}"):
+        chat.prompt(messages, **variables)
+
+
 def test_the_end_token_is_a_setting_that_the_summary_names(tmp_path, bpe_file):
     path = write(tmp_path / "tokenizer.json", bpe_file.read_text("utf-8").replace("<|endoftext|>", "<|eos|>"))
     assert "no end token (data.end_token" in read(tmp_path, {"text": "Hi"}, tokenizer=path).describe()
@@ -262,7 +276,7 @@ def test_a_run_keeps_its_date(tmp_path, bpe_file, monkeypatch):
 
     def fit(day, place, steps):
         today = SimpleNamespace(today=lambda: datetime.date.fromisoformat(day))
-        monkeypatch.setattr(fields, "datetime", SimpleNamespace(date=today))
+        monkeypatch.setattr(record_settings, "datetime", SimpleNamespace(date=today))
         monkeypatch.setenv("LM_MODULES_CACHE", str(tmp_path / "cache"))
         shutil.rmtree(tmp_path / "cache", ignore_errors=True)
         (tmp_path / place).mkdir(exist_ok=True)

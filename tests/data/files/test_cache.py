@@ -7,11 +7,10 @@ import time
 import pytest
 
 from lm_modules import TokenData
-from lm_modules.data.files import cache
+from lm_modules.data.files import cache, stream
 from lm_modules.errors import UserError
-from tests.harness import cli
-
-from .files import batches_of, jsonl, scoring, text_of, tokens_of, write
+from tests.data.files import batches_of, jsonl, scoring, text_of, tokens_of, write
+from tests.harness import cli, read_rows
 
 RECORDS = [{"prompt": f"{i}+1?", "completion": f" {i + 1}"} for i in range(30)]
 
@@ -51,25 +50,53 @@ def large(tmp_path, manual, folder, monkeypatch):
 
 
 @pytest.mark.parametrize("byte", [0, cache.CHECKED_BLOCK, 3 * cache.CHECKED_BLOCK - 1, -1])
-def test_a_large_entry_is_mended_when_the_damaged_block_is_read(large, byte):
+def test_a_damaged_block_of_a_large_entry_stops_the_reader_and_the_next_start_mends_it(large, byte):
     path, data, tokens = large
     data = pickle.loads(pickle.dumps(data))  # As Lightning's spawning strategies pass it on.
     flip(tokens, byte)
+    block_start = byte % path.stat().st_size // cache.CHECKED_BLOCK * cache.CHECKED_BLOCK
+    with pytest.raises(UserError, match=f"damaged, in `tokens` from byte {block_start:,}. Give the same command again"):
+        list(data.val_dataloader())
     with pytest.warns(UserWarning, match="damaged, and is made again"):
-        batches = list(data.val_dataloader())
-    assert bytes([token for _, targets in batches for token in targets[targets >= 0].tolist()]) == path.read_bytes()[1:]
-    assert batches[0].inputs[0, 0] == path.read_bytes()[0] and tokens.read_bytes() == path.read_bytes()
+        assert bytes(tokens_of(path, tokenizer="byte")) == tokens.read_bytes() == path.read_bytes()
+
+
+def test_a_damaged_entry_that_cannot_be_marked_asks_to_be_deleted(large, monkeypatch):
+    def read_only(self):
+        raise PermissionError
+
+    _, data, tokens = large
+    monkeypatch.setattr(cache.CacheEntry, "invalidate", read_only)
+    flip(tokens, 5)
+    with pytest.raises(UserError, match=f"{tokens.parent} is damaged.*Delete that folder"):
+        list(data.val_dataloader())
 
 
 @pytest.mark.filterwarnings("ignore:The cache entry")
-def test_mending_never_serves_text_that_has_changed(large):
-    path, data, tokens = large
-    original = path.read_text()
-    flip(tokens, 5)
-    write(path, original.upper())
-    with pytest.raises(UserError, match="has changed since the run began"):
+def test_a_run_that_meets_damage_stops_and_then_ends_as_an_unbroken_one(tmp_path, manual, folder, monkeypatch):
+    monkeypatch.setattr(cache, "_CHECKED_AT_ONCE", 0)
+    path = write(tmp_path / "a.txt", manual[:3000])
+    command = ["fit", "--model=LLaMA", "--n_layer=1", "--n_embd=16", "--ctx_len=8", "--lr=null", "--data.path", path]
+
+    def fit(name, steps, status=0):
+        limits = f"--trainer.max_steps={steps}", "--trainer.log_every_n_steps=1"
+        return cli(*command, "--run_dir", tmp_path / name, *limits, status=status)
+
+    fit("whole", 2)
+    fit("broken", 1)
+    flip(next(folder.glob("tokens/*/tokens")), 5)
+    assert "is damaged" in fit("broken", 2, status=2).err
+    assert "Resuming from" in fit("broken", 2).out
+    whole, broken = (read_rows(tmp_path / name, "train/loss") for name in ("whole", "broken"))
+    assert [row["train/loss"] for row in broken] == [row["train/loss"] for row in whole] and len(whole) == 2
+
+
+def test_tokens_that_are_deleted_before_a_process_maps_them_are_named(large):
+    _, data, tokens = large
+    tokens.unlink()
+    stream._memory_map.cache_clear()  # As in a rank that was spawned after the data was opened.
+    with pytest.raises(UserError, match="tokens was deleted while it was in use"):
         list(data.val_dataloader())
-    assert bytes(tokens_of(write(path, original), tokenizer="byte")) == original.encode()
 
 
 def test_a_run_survives_pruning(large):

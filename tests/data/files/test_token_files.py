@@ -8,8 +8,7 @@ import pytest
 
 from lm_modules import TokenData
 from lm_modules.errors import UserError
-
-from .files import batches_of, scoring, tokens_of, write, write_binidx, write_llmc, write_numpy, zipf_tokens
+from tests.data.files import batches_of, scoring, tokens_of, write, write_binidx, write_llmc, write_numpy, zipf_tokens
 
 TOKENS = zipf_tokens(5000, 200)
 WIDE = zipf_tokens(5000, 50257)

@@ -8,8 +8,7 @@ import pytest
 
 from lm_modules.data.examples.chat import Chat
 from lm_modules.errors import UserError
-
-from .templates import TOOLS, assistant, call, examples_of, opened, system, tokenizer_for, trl_template, user
+from tests.data.templates import TOOLS, assistant, call, examples_of, opened, system, tokenizer_for, trl_template, user
 
 pytestmark = pytest.mark.slow
 
@@ -105,7 +104,7 @@ def test_each_answer_follows_its_prompt_in_use_and_ends_where_the_model_stops(fa
                 continue
             prompt, answer = next(found)
             in_use = reference.apply_chat_template(given[:i], tools, add_generation_prompt=True, return_dict=False)
-            assert prompt == in_use == chat.prompt(messages[:i], tools=tools)
+            assert prompt == in_use == chat.prompt(messages[:i], tools=None if ignored else tools)
             assert reference.decode(answer[-1]) in stops and answer[-1] in chat.stop_ids
             assert not set(answer[:-1]) & set(chat.stop_ids)
 

@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 
 from lm_modules import TokenData
-
-from .files import jsonl, write, write_numpy
-from .templates import assistant, user
-from .test_same_tokens import DATED, TEMPLATE, tokenizer_json
+from tests.data.files import jsonl, write, write_numpy
+from tests.data.templates import assistant, user
+from tests.data.test_same_tokens import DATED, TEMPLATE, tokenizer_json
 
 HISTORY = "\n\nHuman: the tree?\n\nAssistant: "
 EVERY_KEY = (

@@ -1,7 +1,9 @@
-"""Writers of the formats that users bring, made from their published layouts, and short ways to read them back."""
+"""For all tests of data: writers of the formats that users bring, and short ways to read them back."""
 
+import io
 import json
 import struct
+import zipfile
 
 import numpy as np
 
@@ -16,6 +18,14 @@ def write(path, content):
 
 def jsonl(records):
     return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+
+
+def zipped(content, **others):
+    archive = io.BytesIO()
+    with zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED) as file:
+        for name, member in {"corpus": content, **others}.items():
+            file.writestr(name, member)
+    return archive.getvalue()
 
 
 def zipf_tokens(count, vocab_size, seed=0):

@@ -6,10 +6,9 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from lm_modules.data.files import formats, records
+from lm_modules.data.files import records, source
 from lm_modules.errors import UserError
-
-from .files import jsonl, scoring, text_of, write
+from tests.data.files import jsonl, scoring, text_of, write
 
 TEXTS = ['First: "café"\nsecond line', "今天 😀 [a] {b}, \u2028 \\", "last"]
 RECORDS = [{"id": str(i), "text": text, "meta": {"tags": [1]}} for i, text in enumerate(TEXTS)]
@@ -102,13 +101,13 @@ def test_a_bad_record_is_named_with_its_line(tmp_path, line, message, array):
 
 @pytest.mark.parametrize("opening", ['{"text": "', '[{"text": "'])
 def test_an_endless_record_is_refused_at_the_limit(monkeypatch, tmp_path, opening):
-    def endless(self, advance=None):
+    def endless(self, progress=None):
         yield opening.encode()
         for _ in range(10):
             yield b"a" * (records.MAX_SIZE // 4)
         raise AssertionError("read far beyond the limit")
 
-    monkeypatch.setattr(formats.Source, "blocks", endless)
+    monkeypatch.setattr(source.Source, "blocks", endless)
     with pytest.raises(UserError, match="line 1: the record is longer than 67,108,864"):
         scoring(write(tmp_path / "a.json", opening))
 
@@ -129,12 +128,12 @@ def test_any_records_survive_any_block_size_and_a_cut_is_noticed(monkeypatch, tm
         content = json.dumps(values, indent=rng.choice([None, 1]), ensure_ascii=escape)
     else:
         content = "\n".join(json.dumps(value, ensure_ascii=escape) for value in values)
-    read_blocks, size = formats.read_blocks, rng.randrange(1, 50)
-    monkeypatch.setattr(formats, "read_blocks", lambda path, member, advance: read_blocks(path, member, size))
+    read_blocks, size = source.read_blocks, rng.randrange(1, 50)
+    monkeypatch.setattr(source, "read_blocks", lambda path, member, progress: read_blocks(path, member, size))
 
     def read(text):
-        source = formats.Source(write(tmp_path / "a", text), None, "jsonl", "utf-8")
-        return [record for _, record in records.read_records(source)]
+        file = source.Source(write(tmp_path / "a", text), None, "jsonl", "utf-8")
+        return [record for _, record in records.read_records(file)]
 
     assert read(" " * rng.randrange(60) + content) == values
     for end in rng.sample(range(1, len(content)), 10):

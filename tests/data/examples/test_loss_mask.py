@@ -7,9 +7,8 @@ import torch.nn.functional as F
 from lm_modules import LLaMA, TokenData
 from lm_modules.callbacks import FileLog, RunCheckpoint
 from lm_modules.errors import UserError
+from tests.data.files import jsonl, scoring, write
 from tests.harness import History, quiet_trainer, read_rows
-
-from .files import jsonl, scoring, write
 
 PAIRS = [{"prompt": f"Say {'ab ' * (i % 7)}:", "completion": " yes" * (1 + i % 4)} for i in range(40)]
 CHAT = [

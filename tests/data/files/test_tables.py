@@ -12,8 +12,7 @@ from lm_modules import TokenData
 from lm_modules.data.files.formats import recognise
 from lm_modules.data.files.records import read_records
 from lm_modules.errors import UserError
-
-from .files import jsonl, scoring, text_of, write
+from tests.data.files import jsonl, scoring, text_of, write
 
 SUMS = [{"prompt": f'Add {i}, then "{i}";\nwell?', "completion": f" {2 * i}\té"} for i in range(12)]
 

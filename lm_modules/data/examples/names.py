@@ -1,14 +1,16 @@
-"""The names that fields, roles, calls and splits go by. docs/records.md lists them from this table."""
+"""The names that data sets and APIs use for the same thing, and dicts in which a key is found by its meaning."""
 
-import math
 import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-Table = Mapping[str, Mapping[str, tuple[str, ...]]]
+from .values import has_content
 
-# For each kind of object, each meaning with its names. Where an object has several of them, the first counts.
-NAMES: Table = {
+AliasTable = Mapping[str, Mapping[str, tuple[str, ...]]]
+
+# Kind of object -> meaning -> names. If an object has several names with one meaning, the first in this list counts.
+# docs/records.md explains each row, and a test holds the two together.
+NAMES: AliasTable = {
     "field": {
         "text": ("text",),
         "body": ("content", "contents", "body", "document", "raw_content"),
@@ -101,14 +103,8 @@ NAMES: Table = {
             *("signature", "thought_signature", "cache_control", "cache_point"),
         ),
     },
-    "split": {
-        "train": ("train", "training"),
-        "validation": ("validation", "valid", "dev", "val"),
-        "test": ("test", "testing", "eval", "evaluation"),
-    },
 }
-_SIZED = (str, list, dict)
-_REMEMBERED = 4096  # Sets of keys. A file has a few, and each is looked up once for each of its objects.
+_CACHED_KEY_SETS = 4096  # A file has only a few different sets of keys, and each is looked up for every object.
 
 
 def folded(name: str) -> str:
@@ -116,106 +112,110 @@ def folded(name: str) -> str:
     return re.sub(r"[\s_\-\ufeff]+", "", name).casefold()
 
 
-def has_content(value: Any) -> bool:
-    """False for null, for what is empty, and for NaN, which is how pandas says that a value is missing."""
-    if isinstance(value, _SIZED):
-        return bool(value)
-    return not is_missing(value)
-
-
-def is_missing(value: Any) -> bool:
-    return value is None or (isinstance(value, float) and math.isnan(value))
-
-
-class Names:
-    """Finds the meaning of a name in a table.
+class Aliases:
+    """Looks up the meaning of names in a table like `NAMES`.
 
     Args:
-        ignored: Keys that count as absent, wherever they stand.
-        fold: Gives all the spellings of a name the same one.
+        ignored: `data.ignore_keys`. These keys count as absent, wherever they stand.
+        fold: Maps all the spellings of a name to one.
     """
 
-    def __init__(self, table: Table = NAMES, ignored: Iterable[str] = (), fold: Callable[[str], str] = folded) -> None:
-        self._fold, self._ignored = fold, {folded(name) for name in ignored}
-        self._table = {
-            kind: {meaning: list(map(fold, names)) for meaning, names in table[kind].items()} for kind in table
-        }
-        self._classified: dict[tuple[str, ...], dict[str, list[str]]] = {}
+    def __init__(
+        self, table: AliasTable = NAMES, ignored: Iterable[str] = (), fold: Callable[[str], str] = folded
+    ) -> None:
+        self._fold = fold
+        self._ignored = {folded(name) for name in ignored}
+        self._table: dict[str, dict[str, list[str]]] = {}
+        for kind, meanings in table.items():
+            self._table[kind] = {meaning: list(map(fold, names)) for meaning, names in meanings.items()}
+        self._grouped: dict[tuple[str, ...], dict[str, list[str]]] = {}
 
-    def meaning(self, kind: str, name: str) -> str | None:
-        return next(iter(self.classify(kind, [name])), None)
+    def group(self, kind: str, keys: Iterable[str]) -> dict[str, list[str]]:
+        """The keys of an object of this kind by their meaning, in the table's order. Unknown keys are left out."""
+        question = (kind, *keys)
+        if question not in self._grouped:
+            if len(self._grouped) >= _CACHED_KEY_SETS:
+                self._grouped.clear()
+            self._grouped[question] = self._group(kind, question[1:])
+        return self._grouped[question]
+
+    def _group(self, kind: str, keys: Iterable[str]) -> dict[str, list[str]]:
+        spellings: dict[str, list[str]] = {}
+        for key in keys:
+            spellings.setdefault(self._fold(key), []).append(key)
+        groups: dict[str, list[str]] = {}
+        for meaning, names in self._table[kind].items():
+            for name in names:
+                if name in spellings:
+                    groups.setdefault(meaning, []).extend(spellings[name])
+        return groups
+
+    def meaning_of(self, kind: str, name: str) -> str | None:
+        return next(iter(self.group(kind, [name])), None)
 
     def ignores(self, kind: str, meaning: str) -> bool:
         """Whether any name with this meaning is ignored."""
         return not self._ignored.isdisjoint(self._table[kind][meaning])
 
-    def without_ignored(self, values: dict[str, Any]) -> dict[str, Any]:
+    def without_ignored(self, data: dict[str, Any]) -> dict[str, Any]:
         if not self._ignored:
-            return values
-        return {key: value for key, value in values.items() if folded(key) not in self._ignored}
-
-    def classify(self, kind: str, keys: Iterable[str]) -> dict[str, list[str]]:
-        """For each meaning that some of the keys have, those keys in the table's order."""
-        asked = (kind, *keys)
-        if asked not in self._classified:
-            if len(self._classified) >= _REMEMBERED:
-                self._classified.clear()
-            spellings: dict[str, list[str]] = {}
-            for key in asked[1:]:
-                spellings.setdefault(self._fold(key), []).append(key)
-            found = {
-                meaning: [key for name in names for key in spellings.get(name, ())]
-                for meaning, names in self._table[kind].items()
-            }
-            self._classified[asked] = {meaning: keys for meaning, keys in found.items() if keys}
-        return self._classified[asked]
+            return data
+        return {key: value for key, value in data.items() if folded(key) not in self._ignored}
 
 
-USUAL = Names()  # The whole table, with no key ignored.
+ALIASES = Aliases()  # The whole table, with no key ignored.
 
 
-class Keys:
-    """A record, a message or another object, whose keys are found by their meaning. It knows which were read."""
+class AliasedDict:
+    """A record, a message or another JSON object whose keys are looked up by meaning, such as "answer" for `Output`.
 
-    def __init__(self, values: dict[str, Any], kind: str, names: Names) -> None:
-        self.values, self.names = names.without_ignored(values), names
-        self.read: set[str] = set()
-        self._by_meaning = names.classify(kind, self.values)
+    It tracks which keys were used, so that the others can be reported or refused.
+    """
 
-    def named(self, *meanings: str) -> list[str]:
-        """The keys with these meanings, empty or not."""
+    def __init__(self, data: dict[str, Any], kind: str, aliases: Aliases) -> None:
+        self.data = aliases.without_ignored(data)
+        self.aliases = aliases
+        self.used: set[str] = set()
+        self.by_meaning = aliases.group(kind, self.data)
+
+    def keys_for(self, *meanings: str) -> list[str]:
+        """All the keys with these meanings, empty or not."""
         keys: list[str] = []
         for meaning in meanings:
-            keys += self._by_meaning.get(meaning, ())
+            keys += self.by_meaning.get(meaning, ())
         return keys
 
+    def filled_keys(self, *meanings: str) -> list[str]:
+        """All the keys with these meanings that have content."""
+        return [key for key in self.keys_for(*meanings) if has_content(self.data[key])]
+
     def find(self, *meanings: str) -> str | None:
-        """The first of those keys that has content."""
+        """The first key with one of these meanings that has content."""
         for meaning in meanings:
-            for key in self._by_meaning.get(meaning, ()):
-                if has_content(self.values[key]):
+            for key in self.by_meaning.get(meaning, ()):
+                if has_content(self.data[key]):
                     return key
         return None
 
     def peek(self, *meanings: str) -> Any:
-        """The value of the first such key with content, else of an empty one, else None."""
-        keys = self.named(*meanings)
+        """The first value with one of these meanings that has content, else an empty one, else None."""
+        keys = self.keys_for(*meanings)
         for key in keys:
-            if has_content(self.values[key]):
-                return self.values[key]
-        return self.values[keys[0]] if keys else None
+            if has_content(self.data[key]):
+                return self.data[key]
+        return self.data[keys[0]] if keys else None
 
     def take(self, *meanings: str) -> Any:
-        """Like `peek`. The key counts as read, and so do those that repeat its value."""
-        keys = self.named(*meanings)
+        """Like `peek`, and mark as used the key with that value, and any alias that repeats it."""
+        keys = self.keys_for(*meanings)
         if not keys:
             return None
         value = self.peek(*meanings)
         for key in keys:
-            if self.values[key] is value or self.values[key] == value:
-                self.read.add(key)
+            if self.data[key] is value or self.data[key] == value:  # NaN is not equal to itself.
+                self.used.add(key)
         return value
 
-    def unread(self) -> dict[str, Any]:
-        """What has content and was not read."""
-        return {key: value for key, value in self.values.items() if key not in self.read and has_content(value)}
+    def unused(self) -> dict[str, Any]:
+        """The items that have content and were not used."""
+        return {key: value for key, value in self.data.items() if key not in self.used and has_content(value)}

@@ -10,10 +10,9 @@ from lm_modules.data.examples.chat import Chat
 from lm_modules.data.tokenizers import open_tokenizer
 from lm_modules.data.tokenizers.huggingface import HuggingFaceTokenizer
 from tests.capped import capped, refusal
+from tests.data.files import jsonl, write
+from tests.data.templates import CHATML, assistant, examples_of, opened, tokenizer_for, user
 from tests.weights import tiny
-
-from .files import jsonl, write
-from .templates import CHATML, assistant, examples_of, opened, tokenizer_for, user
 
 pytestmark = pytest.mark.slow
 
@@ -46,7 +45,7 @@ def long_chat(turns, words=1):
 )  # fmt: skip
 def test_a_template_is_bounded_in_time_and_size(tmp_path, monkeypatch, program, message):
     if "range(99999) %}{% for" not in program:  # One case waits for the real limit.
-        monkeypatch.setattr("lm_modules.data.examples.sandbox.MAX_SECONDS", 0.3)
+        monkeypatch.setattr("lm_modules.data.examples.template.MAX_SECONDS", 0.3)
     path = write(tmp_path / "a.jsonl", jsonl([{"messages": long_chat(1)}]))
     template = write(tmp_path / "a.jinja", program + CHATML)
     assert f"the chat template {message}" in preview(path, "--data.chat_template", template, seconds=5)
