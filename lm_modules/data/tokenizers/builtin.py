@@ -2,7 +2,7 @@
 
 import ast
 import re
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -155,33 +155,18 @@ class WorldTokenizer(Tokenizer):
     chat_template = RWKV_CHAT
 
     @cached_property
-    def _backend(self) -> Any:
-        return _import_world().RWKVTokenizer()
-
-    @cached_property
     def pieces(self) -> list[bytes]:
-        """Read from the vocabulary file, since the library's `decode` panics on a part of a character."""
-        text = Path(_import_world().__file__).with_name(_WORLD_VOCABULARY).read_text("utf-8")
-        pieces = [b""]
-        for line in text.rstrip("\n").split("\n"):
-            literal = line[line.index(" ") + 1 : line.rindex(" ")]  # A line is an id, a Python literal and a length.
-            if literal.startswith("b"):
-                pieces.append(ast.literal_eval(literal))
-            elif "\\" in literal:
-                pieces.append(ast.literal_eval(literal).encode())
-            else:
-                pieces.append(literal[1:-1].encode())  # Much faster, and most lines are like this.
-        return pieces
+        return _world_pieces()
 
     @cached_property
     def named_ids(self) -> dict[str, int]:
         return {_WORLD_EOS: 0}
 
     def encode(self, text: str) -> list[int]:
-        return self._backend.encode(text)
+        return _world_backend().encode(text)
 
     def encode_batch(self, texts: list[str]) -> list[list[int]]:
-        return self._backend.encode_batch(texts)
+        return _world_backend().encode_batch(texts)
 
     def identity(self) -> dict[str, Any]:
         return {"kind": "world"}
@@ -201,6 +186,28 @@ class WorldTokenizer(Tokenizer):
         backend.decoder = tokenizers.decoders.ByteLevel()
         backend.add_special_tokens([_WORLD_EOS])
         return backend, {"eos_token": _WORLD_EOS, "chat_template": RWKV_CHAT}
+
+
+@cache
+def _world_backend() -> Any:
+    """One for the process, since its trie takes 300 MB and half a second to build."""
+    return _import_world().RWKVTokenizer()
+
+
+@cache
+def _world_pieces() -> list[bytes]:
+    """Read from the vocabulary file, since the library's `decode` panics on a part of a character."""
+    text = Path(_import_world().__file__).with_name(_WORLD_VOCABULARY).read_text("utf-8")
+    pieces = [b""]
+    for line in text.rstrip("\n").split("\n"):
+        literal = line[line.index(" ") + 1 : line.rindex(" ")]  # A line is an id, a Python literal and a length.
+        if literal.startswith("b"):
+            pieces.append(ast.literal_eval(literal))
+        elif "\\" in literal:
+            pieces.append(ast.literal_eval(literal).encode())
+        else:
+            pieces.append(literal[1:-1].encode())  # Much faster, and most lines are like this.
+    return pieces
 
 
 def _import_world() -> Any:
