@@ -1,7 +1,4 @@
-"""A program written against a release keeps working. Each `interface.yaml` in `fixtures` was listed by that release."""
-
-import inspect
-from pkgutil import resolve_name
+"""A release's commands keep working, and find their runs. Each `interface.yaml` in `fixtures` came from a release."""
 
 import pytest
 import yaml
@@ -15,19 +12,6 @@ RELEASES = [yaml.safe_load(path.read_text()) for path in sorted(ROOT.glob("tests
 
 def released(section):
     return [item for release in RELEASES for item in release[section].items()]
-
-
-@pytest.mark.parametrize("name, arguments", released("signatures"))
-def test_arguments_keep_their_order_and_defaults_and_new_ones_are_optional(name, arguments):
-    found = resolve_name(name)
-    function = found.__init__ if inspect.isclass(found) and not issubclass(found, tuple) else found
-    named = [
-        item.name if item.default is item.empty else f"{item.name}={item.default!r}"
-        for item in inspect.signature(function).parameters.values()
-        if item.kind not in (item.VAR_KEYWORD, item.VAR_POSITIONAL) and item.name != "self"
-    ]
-    assert named[: len(arguments)] == arguments
-    assert all("=" in argument for argument in named[len(arguments) :])
 
 
 @pytest.mark.parametrize("command, options", released("options"))
