@@ -6,7 +6,7 @@ from typing import Any, Literal
 from ..callbacks._shared.output import say
 from ..errors import UserError
 from ..weights.export import export_checkpoint
-from .run.opening import open_source
+from .loading import open_model
 from .run.parsing import run_function
 
 _FOLDER_FORMATS = ("hf", "peft")  # The other formats are files.
@@ -43,7 +43,7 @@ def export(
     if base is not None and format not in _FOLDER_FORMATS:
         raise UserError(f"--base is recorded by the formats hf and peft, and {format} has no place for it.")
 
-    checkpoint, empty_model = open_source(weights, tokenizer, model)
+    checkpoint, empty_model = open_model(weights, tokenizer, model)
     if checkpoint.own_weights & empty_model.own_weights().keys():
         say(f"This format has no place for the subclass's own {', '.join(sorted(checkpoint.own_weights))}.")
     export_checkpoint(checkpoint, empty_model, format, target, dtype_name, base)

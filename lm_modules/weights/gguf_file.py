@@ -46,7 +46,7 @@ def write_gguf(
         on_meta = {name: tensor.to("meta") for name, tensor in stored_tensors(tensors).items()}
         shapes = {name: tensor.shape for name, tensor in converter.to_gguf(model.settings, on_meta)}
     except Unsupported as error:
-        raise UserError(f"llama.cpp cannot run {error}.") from error
+        raise UserError(f"This {type(model).__name__} cannot be exported: llama.cpp cannot run {error}.") from error
 
     if dtype is None:
         dtype = str(tensors["head.weight"].dtype).removeprefix("torch.").replace("float64", "float32")

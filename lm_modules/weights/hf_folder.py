@@ -245,7 +245,7 @@ def to_hf(model: LanguageModel, tensors: Tensors) -> tuple[dict[str, Any], dict[
     try:
         return converter.to_hf(model.settings, tensors)
     except Unsupported as error:
-        message = f"transformers has no class for {error}."
+        message = f"This {type(model).__name__} cannot be exported: transformers has no class for {error}."
         if converter.upstream_format:
             message += f" Use --format {converter.upstream_format}."
         raise UserError(message) from error

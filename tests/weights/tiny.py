@@ -1,5 +1,8 @@
 """Tiny models with noisy weights, ours and transformers'."""
 
+import json
+import os
+
 import torch
 
 from lm_modules import RWKV, HuggingFaceLM, LLaMA, NanoGPT
@@ -15,7 +18,17 @@ TEMPLATE = (
     "{% if add_generation_prompt %}<turn>assistant\n{% endif %}"
 )
 TOKENS = torch.randint(VOCAB, (2, 19), generator=torch.Generator().manual_seed(0))
+OLD_COMMIT, NEW_COMMIT = "a" * 40, "b" * 40
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 16}
+OWN_CODE = """
+import pathlib
+from transformers import GPTJConfig, GPTJForCausalLM
+pathlib.Path({marker!r}).touch()
+class OwnConfig(GPTJConfig):
+    model_type = "own"
+class OwnModel(GPTJForCausalLM):
+    config_class = OwnConfig
+"""
 
 _SHAPE = {"num_hidden_layers": 2, "hidden_size": 32}
 _ATTENTION = {**_SHAPE, "num_attention_heads": 4, "max_position_embeddings": 32}
@@ -142,3 +155,15 @@ def assert_continues(model):
         pieces = [model(chunk, state) for chunk in TOKENS.split(sizes, 1)]
         torch.testing.assert_close(torch.cat(pieces, 1), whole, atol=1e-4, rtol=0)
         assert state.position == TOKENS.shape[1]
+
+
+def edit_config(folder, without=(), **changes):
+    config = json.loads((folder / "config.json").read_text()) | changes
+    (folder / "config.json").write_text(json.dumps({key: x for key, x in config.items() if key not in without}))
+
+
+def give_own_code(folder, marker=os.devnull):
+    """Make a gptj folder that of a model with code of its own, which touches the file `marker` when it runs."""
+    (folder / "own.py").write_text(OWN_CODE.format(marker=str(marker)))
+    classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
+    edit_config(folder, model_type="own", auto_map=classes)

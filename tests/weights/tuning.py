@@ -57,3 +57,28 @@ def in_peft(base, adapter):
 
 def adapter_config(folder):
     return json.loads((folder / "adapter_config.json").read_text())
+
+
+def base_folder(tmp_path, kind, **changes):
+    model = tiny.theirs(kind, **changes)
+    model.save_pretrained(tmp_path / "base")
+    from_record({"kind": "char", "chars": tiny.CHARS}).save_pretrained(tmp_path / "base")
+    return model, tmp_path / "base"
+
+
+def trained(model):
+    """The model with noise on its trainable weights."""
+    with torch.no_grad():
+        for weight in (weight for weight in model.parameters() if weight.requires_grad):
+            weight += 0.1 * torch.randn(weight.shape)
+    return model.eval()
+
+
+def peft_folder(tmp_path, kind="llama", changes=None, **config):
+    from peft import LoraConfig, get_peft_model
+
+    original, base = base_folder(tmp_path, kind, **changes or {})
+    original.name_or_path = str(base)
+    model = trained(get_peft_model(original, LoraConfig(**{"r": 2, "target_modules": "all-linear"} | config)))
+    model.save_pretrained(tmp_path / "adapter")
+    return model, tmp_path / "adapter"

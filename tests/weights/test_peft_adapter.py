@@ -6,25 +6,11 @@ import pytest
 import torch
 
 from lm_modules import HuggingFaceLM, load
-from lm_modules.data.tokenizers import from_record
 from lm_modules.errors import UserError
 from lm_modules.weights.loading import open_weights
 from tests.harness import cli
 from tests.weights import tiny
-
-
-def base_folder(tmp_path, kind, **changes):
-    model = tiny.theirs(kind, **changes)
-    model.save_pretrained(tmp_path / "base")
-    from_record({"kind": "char", "chars": tiny.CHARS}).save_pretrained(tmp_path / "base")
-    return model, tmp_path / "base"
-
-
-def trained(model):
-    with torch.no_grad():
-        for weight in (weight for weight in model.parameters() if weight.requires_grad):
-            weight += 0.1 * torch.randn(weight.shape)
-    return model.eval()
+from tests.weights.tuning import base_folder, peft_folder, trained
 
 
 @pytest.mark.slow
@@ -54,16 +40,6 @@ def test_peft_opens_our_adapter_on_the_original_model_and_so_do_we(tmp_path, kin
     tiny.assert_same_logits(PeftModel.from_pretrained(original, out), model, tokens)
     tiny.assert_same_logits(load(out), model, tokens)
     assert open_weights(out).fingerprint != open_weights(base).fingerprint
-
-
-def peft_folder(tmp_path, kind="llama", changes=None, **config):
-    from peft import LoraConfig, get_peft_model
-
-    original, base = base_folder(tmp_path, kind, **changes or {})
-    original.name_or_path = str(base)
-    model = trained(get_peft_model(original, LoraConfig(**{"r": 2, "target_modules": "all-linear"} | config)))
-    model.save_pretrained(tmp_path / "adapter")
-    return model, tmp_path / "adapter"
 
 
 @pytest.mark.parametrize(
@@ -115,3 +91,9 @@ def test_merging_into_bfloat16_weights_loses_no_update(tmp_path):
     model = tiny.ours("llama", lora_rank=2, frozen_dtype="bfloat16")
     loaded = load(tiny.save_checkpoint(model, tmp_path / "a.ckpt"))
     tiny.assert_same_logits(loaded, model.float())
+
+
+@pytest.mark.parametrize(("tied", "indices"), [(True, [3, 7]), (False, {"embed_tokens": [3], "lm_head": [5, 7]})])
+def test_we_open_the_trainable_tokens_of_peft(tmp_path, tied, indices):
+    reference, folder = peft_folder(tmp_path, "llama", {"tie_word_embeddings": tied}, trainable_token_indices=indices)
+    tiny.assert_same_logits(load(folder), reference)

@@ -2,7 +2,6 @@
 
 import io
 import json
-import os
 import re
 import shutil
 import zipfile
@@ -14,8 +13,7 @@ from safetensors.torch import load_file
 from lm_modules import load
 from tests.harness import cli
 from tests.weights import tiny
-from tests.weights.test_pretrained import CODE, edit_config
-from tests.weights.test_remote import OLD, repository  # noqa: F401
+from tests.weights.tiny import OLD_COMMIT
 from tests.weights.tuning import TOKENS, adapter_config, chat_model, export, tune, write_records
 
 pytestmark = pytest.mark.slow
@@ -62,21 +60,18 @@ def test_nothing_for_sharing_holds_a_path_and_the_base_is_found_all_the_same(tmp
     tiny.assert_same_logits(load(moved / "out/peft"), expected, TOKENS)
 
 
-def test_a_base_in_the_hubs_cache_is_named_as_on_the_hub(repository, tmp_path):  # noqa: F811
-    base = chat_model(repository(OLD))
+def test_a_base_in_the_hubs_cache_is_named_as_on_the_hub(repository, tmp_path):
+    base = chat_model(repository(OLD_COMMIT))
     checkpoint = tiny.save_checkpoint(load(base, lora_rank=2), tmp_path / "a.ckpt")
     export(checkpoint, "peft", tmp_path / "adapter")
     config = adapter_config(tmp_path / "adapter")
-    assert (config["base_model_name_or_path"], config["revision"]) == ("owner/name", OLD)
+    assert (config["base_model_name_or_path"], config["revision"]) == ("owner/name", OLD_COMMIT)
 
 
-def test_the_folder_of_a_models_own_code_is_found_without_its_path(tmp_path, monkeypatch):
-    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+@pytest.mark.usefixtures("own_code_cache")
+def test_the_folder_of_a_models_own_code_is_found_without_its_path(tmp_path):
     base, run = chat_model(tmp_path / "models/base", "gptj"), tmp_path / "run"
-    (base / "own.py").write_text(CODE.format(marker=os.devnull))
-    edit_config(
-        base, model_type="own", auto_map={"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
-    )
+    tiny.give_own_code(base)
     chats, trust = write_records(tmp_path)[0], "--model.trust_remote_code=true"
     tune(base, chats, run, trust, steps=1)
     tune(base, chats, run, trust, "--ckpt_path", run / "checkpoints/step-1.ckpt", steps=2)

@@ -10,8 +10,17 @@ import torch
 from lm_modules import HuggingFaceLM, load
 from tests.harness import read_rows
 from tests.weights import tiny
-from tests.weights.test_adapter import peft_folder, trained
-from tests.weights.tuning import TOKENS, adapter_config, chat_model, export, in_peft, tune, write_records
+from tests.weights.tuning import (
+    TOKENS,
+    adapter_config,
+    chat_model,
+    export,
+    in_peft,
+    peft_folder,
+    trained,
+    tune,
+    write_records,
+)
 
 pytestmark = pytest.mark.slow
 

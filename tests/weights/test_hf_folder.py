@@ -1,11 +1,7 @@
-"""transformers folders and hub names."""
+"""transformers folders, also those whose config is absurd, mistyped or brings code."""
 
 import dataclasses
 import inspect
-import json
-import socket
-from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -18,13 +14,10 @@ from lm_modules.inference.generation import generate
 from lm_modules.weights.checkpoint import converter_of
 from lm_modules.weights.hf_folder import native_class, write_hf_folder
 from lm_modules.weights.loading import open_weights
+from tests.capped import refusal
 from tests.harness import cli
 from tests.weights import tiny
-
-
-def edit_config(folder, without=(), **changes):
-    config = json.loads((folder / "config.json").read_text()) | changes
-    (folder / "config.json").write_text(json.dumps({key: x for key, x in config.items() if key not in without}))
+from tests.weights.tiny import NEW_COMMIT, OLD_COMMIT, edit_config
 
 
 @pytest.mark.parametrize(("kind", "model_class"), [("llama", LLaMA), ("gpt2", NanoGPT), ("rwkv", RWKV)])
@@ -201,26 +194,12 @@ def test_a_broken_config(tmp_path, text, message):
         load(tmp_path)
 
 
-CODE = """
-import pathlib
-from transformers import GPTJConfig, GPTJForCausalLM
-pathlib.Path({marker!r}).touch()
-class OwnConfig(GPTJConfig):
-    model_type = "own"
-class OwnModel(GPTJForCausalLM):
-    config_class = OwnConfig
-"""
-
-
-def test_a_models_own_code_runs_only_on_request(tmp_path, monkeypatch):
-    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+@pytest.mark.usefixtures("own_code_cache")
+def test_a_models_own_code_runs_only_on_request(tmp_path):
     folder, marker = tmp_path / "model", tmp_path / "ran"
     reference = tiny.theirs("gptj")
     reference.save_pretrained(folder)
-    (folder / "own.py").write_text(CODE.format(marker=str(marker)))
-    edit_config(
-        folder, model_type="own", auto_map={"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
-    )
+    tiny.give_own_code(folder, marker)
     with pytest.raises(UserError, match="trust_remote_code"):
         load(folder)
     assert not marker.exists()
@@ -232,36 +211,6 @@ def test_a_models_own_code_runs_only_on_request(tmp_path, monkeypatch):
     with pytest.raises(UserError, match="trust_remote_code"):
         load(checkpoint)
     tiny.assert_same_logits(load(checkpoint, trust_remote_code=True), reference)
-
-
-@pytest.mark.parametrize(
-    "name", ["rwkv-5.pth", "out/rwkv-5.pth", "runs/typo", "./a/b", "a/b/c", "a/b--c", "gpt2", Path("a/b")]
-)
-def test_a_mistyped_path_never_reaches_the_network(tmp_path, monkeypatch, name):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "runs").mkdir()
-    monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: pytest.fail("a request was made"))
-    with pytest.raises(UserError, match="no file or folder .* to take weights from"):
-        load(name)
-
-
-@pytest.mark.parametrize(("status", "message"), [(404, "has no such model"), (None, "cannot be reached")])
-def test_a_hub_that_fails(tmp_path, monkeypatch, status, message):
-    def fail(*_, **__):
-        error = OSError()
-        error.response = SimpleNamespace(status_code=status)
-        raise error
-
-    monkeypatch.setattr("huggingface_hub.HfApi.model_info", fail)
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
-    with pytest.raises(UserError, match=f"no file or folder owner/name, and the Hugging Face hub {message}"):
-        load("owner/name")
-
-    cached = tmp_path / "models--owner--name"
-    tiny.theirs("llama").save_pretrained(cached / "snapshots" / ("0" * 40))
-    (cached / "refs").mkdir()
-    (cached / "refs/main").write_text("0" * 40)
-    assert type(load("owner/name")) is LLaMA
 
 
 @pytest.mark.slow
@@ -279,6 +228,60 @@ def test_published_models_give_the_logits_and_greedy_text_of_transformers(hub, n
     ids = from_record(model.tokenizer_record).encode(text)
     assert ids == prompt.input_ids[0].tolist()
 
-    expected = reference.generate(**prompt, max_new_tokens=50, do_sample=False, eos_token_id=None, pad_token_id=0)
-    assert list(generate(model, ids, 50, temperature=0)) == expected[0, len(ids) :].tolist()
-    tiny.assert_same_logits(model, reference, expected, atol=1e-3)
+    greedy = list(generate(model, ids, 50, temperature=0))
+    tokens = torch.tensor([ids + greedy])
+    expected = tiny.logits(reference, tokens)
+    assert len(greedy) == 50 and expected[0, len(ids) - 1 : -1].argmax(-1).tolist() == greedy
+    torch.testing.assert_close(tiny.logits(model, tokens), expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "key", "value", "limit"),
+    [
+        ("llama", "num_hidden_layers", 10**6, "2,048"),
+        ("qwen2", "num_hidden_layers", 10**12, "2,048"),
+        ("gptj", "n_layer", 10**6, "2,048"),
+        ("gptj", "n_positions", 10**10, "16,777,216"),
+        ("gptj", "num_labels", 10**9, "100,000"),
+        ("mixtral", "num_local_experts", 10**6, "16,384"),
+        ("llama", "hidden_size", 2**62, "16,777,216"),
+    ],
+)
+def test_an_absurd_size_is_refused_at_once(tmp_path, kind, key, value, limit):
+    tiny.theirs(kind).save_pretrained(tmp_path)
+    edit_config(tmp_path, **{key: value})
+    message = refusal("export", "--weights", tmp_path, "--format=hf", "--out", tmp_path / "out", seconds=5)
+    assert f"{key} = {value}, and the limit is {limit}" in message
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "key"),
+    [
+        ("llama", {"rms_norm_eps": "x"}, "rms_norm_eps"),
+        ("llama", {"rms_norm_eps": None}, "rms_norm_eps"),
+        ("llama", {"num_hidden_layers": 2.5}, "num_hidden_layers"),
+        ("llama", {"tie_word_embeddings": "false"}, "tie_word_embeddings"),
+        ("qwen3", {"rope_parameters": {"rope_theta": [1]}}, "rope_theta"),
+        ("gpt2", {"n_head": "4"}, "n_head"),
+        ("rwkv", {"context_length": "long"}, "context_length"),
+        ("gemma2", {"rms_norm_eps": "x"}, "rms_norm_eps"),
+    ],
+)
+def test_a_value_of_the_wrong_type_is_refused_by_its_key(tmp_path, kind, changes, key):
+    tiny.theirs(kind).save_pretrained(tmp_path)
+    edit_config(tmp_path, **changes)
+    with pytest.raises(UserError, match=key) as caught:
+        load(tmp_path)
+    assert "UserError" not in str(caught.value)
+
+
+@pytest.mark.usefixtures("own_code_cache")
+def test_a_models_own_code_comes_from_the_revision_of_its_weights(repository, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    for commit in OLD_COMMIT, NEW_COMMIT:
+        tiny.theirs("gptj").save_pretrained(folder := repository(commit))
+        tiny.give_own_code(folder, tmp_path / commit)
+    model = load(f"owner/name@{OLD_COMMIT}", trust_remote_code=True)
+    again = load(tiny.save_checkpoint(model, tmp_path / "a.ckpt"), trust_remote_code=True)
+    assert (tmp_path / OLD_COMMIT).exists() and not (tmp_path / NEW_COMMIT).exists()
+    assert OLD_COMMIT in type(again.network.model).__module__

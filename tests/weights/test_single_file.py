@@ -3,16 +3,16 @@
 import json
 import os
 import pickle
-import shutil
 
 import pytest
 import torch
 from safetensors.torch import save_file
 
-from lm_modules import RWKV, LLaMA, load
+from lm_modules import LLaMA, load
 from lm_modules.callbacks import EpochCheckpoint, RunCheckpoint
 from lm_modules.errors import UserError
 from lm_modules.weights.loading import open_weights
+from tests.capped import refusal
 from tests.harness import loader, quiet_trainer, shifted
 from tests.weights import tiny
 
@@ -93,21 +93,6 @@ def test_lit_llama_heads_are_asked_for_unless_the_size_is_published(tmp_path):
         assert open_weights(tmp_path / "lit-llama.pth").build(size="7B").settings == large.settings
 
 
-def test_keywords_override_training_settings_but_not_sizes(tmp_path):
-    path = tiny.save_checkpoint(tiny.ours("llama", compile=True), tmp_path / "a.ckpt")
-    settings = load(path, weight_decay=0.5, ctx_len=8, n_layer=2).settings
-    assert (settings["weight_decay"], settings["ctx_len"], settings["n_positions"]) == (0.5, 8, 32)
-    assert settings["compile"] is False
-    for change, message in [
-        ({"n_layer": 3}, "n_layer 2, not 3"),
-        ({"size": "7B"}, "not 7B"),
-        ({"version": 7}, "no setting version"),
-        ({"model_class": RWKV}, "holds a LLaMA, not a RWKV"),
-    ]:
-        with pytest.raises(UserError, match=message):
-            load(path, **change)
-
-
 def test_built_on_meta_it_stays_empty_and_survives_pickling(tmp_path):
     model = tiny.ours("llama", n_kv_head=4)
     torch.save(tiny.to_lit_llama(plain(model), 4), tmp_path / "a.pth")
@@ -117,27 +102,6 @@ def test_built_on_meta_it_stays_empty_and_survives_pickling(tmp_path):
     copy = pickle.loads(pickle.dumps(empty))
     copy.materialize()
     tiny.assert_same_logits(copy, model, atol=0)
-
-
-def test_the_fingerprint_follows_the_content(tmp_path):
-    model = tiny.ours("nanogpt")
-    first = tiny.save_checkpoint(model, tmp_path / "a.ckpt")
-    copy = shutil.copy(first, tmp_path / "b.ckpt")
-    model.network.ln_f.weight.data += 1e-3
-    other = tiny.save_checkpoint(model, tmp_path / "c.ckpt")
-    assert open_weights(first).fingerprint == open_weights(copy).fingerprint != open_weights(other).fingerprint
-
-
-def test_a_run_folder_means_its_newest_whole_checkpoint(tmp_path):
-    (tmp_path / "config.yaml").touch()
-    names = {2: "step-2.ckpt", 10: "step-10.ckpt/weights.ckpt", 11: "step-11.ckpt"}
-    paths = {n: tiny.save_checkpoint(tiny.ours("rwkv"), tmp_path / "checkpoints" / name) for n, name in names.items()}
-    assert open_weights(tmp_path).path == paths[11]
-    os.truncate(paths[11], 1000)
-    with pytest.warns(UserWarning, match="step-11.ckpt is damaged"):
-        weights = open_weights(tmp_path)
-    assert (weights.path, weights.run_dir) == (paths[10], tmp_path)
-    assert open_weights(paths[10].parent).path == paths[10]
 
 
 def test_an_architecture_of_the_users_own(tmp_path):
@@ -220,10 +184,9 @@ def test_a_checkpoint_that_does_not_add_up(tmp_path, spoil, message):
         load(path)
 
 
-def test_folders_without_clear_weights(tmp_path):
-    with pytest.raises(UserError, match="holds no checkpoint"):
-        load(tmp_path)
-    for name in ("a.pth", "b.pth"):
-        (tmp_path / name).touch()
-    with pytest.raises(UserError, match="Name one"):
-        load(tmp_path)
+def test_an_absurd_size_is_refused_at_once(tmp_path):
+    checkpoint = torch.load(path := tiny.save_checkpoint(tiny.ours("llama"), tmp_path / "a.ckpt"))
+    checkpoint["lm_modules"]["settings"]["n_layer"] = 10**6
+    torch.save(checkpoint, path)
+    message = refusal("export", "--weights", path, "--format=hf", "--out", tmp_path / "out", seconds=5)
+    assert "the limit is 2,048" in message

@@ -1,4 +1,4 @@
-"""Under LoRA, the rows of tokens that the base model never learnt are trained and exported."""
+"""Added tokens get rows, and under LoRA the rows that the base model never learnt are trained and exported."""
 
 import io
 
@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoModelForCausalLM
 
-from lm_modules import load
+from lm_modules import LLaMA, load
+from lm_modules.data.tokenizers import from_record
 from lm_modules.errors import UserError
 from tests.harness import cli, read_rows
 from tests.weights import tiny
@@ -24,13 +25,12 @@ from tests.weights.tuning import (
     write_records,
 )
 
-pytestmark = pytest.mark.slow
-
 
 def changed_rows(before, after):
     return (before != after).any(1).nonzero()[:, 0].tolist()
 
 
+@pytest.mark.slow
 def test_a_model_whose_end_token_has_twins_learns_to_stop(tmp_path, monkeypatch):
     import gguf
 
@@ -57,6 +57,7 @@ def test_a_model_whose_end_token_has_twins_learns_to_stop(tmp_path, monkeypatch)
         ("gptj", "twins"),  # Wrapped, with a bias in its head.
     ],
 )
+@pytest.mark.slow
 def test_the_rows_are_exported_as_they_were_trained(tmp_path, kind, untrained):
     base, run = chat_model(tmp_path / "base", kind, untrained), tmp_path / "run"
     tune(base, write_records(tmp_path)[0], run)
@@ -69,6 +70,7 @@ def test_the_rows_are_exported_as_they_were_trained(tmp_path, kind, untrained):
         tiny.assert_same_logits(other, load(run), TOKENS)
 
 
+@pytest.mark.slow
 def test_an_untrained_token_in_plain_documents_is_trained_too(tmp_path):
     base, notes = chat_model(tmp_path / "base", untrained="twins"), tmp_path / "notes.txt"
     notes.write_text("Yes, it is.<over>" * 40)
@@ -76,6 +78,7 @@ def test_an_untrained_token_in_plain_documents_is_trained_too(tmp_path):
     assert OVER in changed_rows(load(base).network.head.weight, load(tmp_path / "run").network.head.weight)
 
 
+@pytest.mark.slow
 def test_a_model_that_knows_its_tokens_gets_a_plain_adapter_and_a_borrowed_template_does_not(tmp_path):
     chats = write_records(tmp_path)[0]
     for name, template in ("own", tiny.TEMPLATE), ("borrowed", None):
@@ -87,6 +90,7 @@ def test_a_model_that_knows_its_tokens_gets_a_plain_adapter_and_a_borrowed_templ
     assert found == {"model.embed_tokens": [TURN, OVER], "lm_head": [TURN, OVER]}
 
 
+@pytest.mark.slow
 def test_a_run_resumes_exactly_and_a_branch_keeps_its_rows(tmp_path):
     base, chats = chat_model(tmp_path / "base", untrained="twins"), write_records(tmp_path)[0]
     tune(base, chats, tmp_path / "whole", steps=4)
@@ -136,9 +140,30 @@ def test_impossible_ids_are_refused(settings):
         tiny.ours("llama", **{"lora_rank": 2} | settings)
 
 
-@pytest.mark.parametrize(("tied", "indices"), [(True, [3, 7]), (False, {"embed_tokens": [3], "lm_head": [5, 7]})])
-def test_we_open_the_trainable_tokens_of_peft(tmp_path, tied, indices):
-    from tests.weights.test_adapter import peft_folder
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [("llama", {}), ("llama", {"vocab_size": 48}), ("nanogpt", {"n_positions": 41}), ("rwkv", {}), ("hf-gptj", {})],
+)
+def test_added_tokens_get_rows_and_change_no_other_logit(tmp_path, kind, settings):
+    model = tiny.ours(kind, **settings)
+    path = tiny.save_checkpoint(model, tmp_path / "a.ckpt")
+    grown = load(path, added_tokens=["cat", "a dog"])
+    assert from_record(grown.tokenizer_record).encode("a dogcat") == [42, 41]
+    assert grown.vocab_size == settings.get("vocab_size", 43)
+    before, after = tiny.logits(model)[..., :41], tiny.logits(grown)
+    torch.testing.assert_close(after[..., :41], before)
+    torch.testing.assert_close(after[..., 42], before.mean(-1))
+    if kind == "llama":
+        rows = grown.network.emb.weight
+        torch.testing.assert_close(rows[41], rows[[tiny.CHARS.index(char) for char in "cat"]].mean(0))
 
-    reference, folder = peft_folder(tmp_path, "llama", {"tie_word_embeddings": tied}, trainable_token_indices=indices)
-    tiny.assert_same_logits(load(folder), reference)
+    again = load(tiny.save_checkpoint(tiny.noisy(grown), path.with_name("b.ckpt")), added_tokens=["cat"])
+    tiny.assert_same_logits(again, grown, torch.tensor([[41, 42]]), atol=0)
+
+
+def test_added_tokens_need_a_tokenizer(tmp_path):
+    with pytest.raises(UserError, match="added_tokens needs the tokenizer"):
+        load(
+            tiny.save_checkpoint(LLaMA(vocab_size=tiny.VOCAB, n_layer=1, n_embd=16), tmp_path / "a.ckpt"),
+            added_tokens=["a"],
+        )

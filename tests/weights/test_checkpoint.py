@@ -1,13 +1,13 @@
-"""Checkpoints of a user's subclass, and weights that gain something as they load."""
+"""The model that a loaded checkpoint builds: with other settings, with more layers, or as a user's subclass."""
 
 import json
+import shutil
 import warnings
 
 import pytest
 import torch
 
-from lm_modules import LLaMA, NanoGPT, load
-from lm_modules.data.tokenizers import from_record
+from lm_modules import RWKV, LLaMA, NanoGPT, load
 from lm_modules.errors import UserError
 from lm_modules.models.filling import empty
 from lm_modules.weights.loading import open_weights
@@ -108,27 +108,25 @@ def test_plain_rwkv_weights_gain_a_state_or_more_blocks(tmp_path):
         open_weights(tmp_path / "a.pth").build(partial=True, n_layer=1)
 
 
-@pytest.mark.parametrize(
-    ("kind", "settings"),
-    [("llama", {}), ("llama", {"vocab_size": 48}), ("nanogpt", {"n_positions": 41}), ("rwkv", {}), ("hf-gptj", {})],
-)
-def test_added_tokens_get_rows_and_change_no_other_logit(tmp_path, kind, settings):
-    model = tiny.ours(kind, **settings)
-    path = tiny.save_checkpoint(model, tmp_path / "a.ckpt")
-    grown = load(path, added_tokens=["cat", "a dog"])
-    assert from_record(grown.tokenizer_record).encode("a dogcat") == [42, 41]
-    assert grown.vocab_size == settings.get("vocab_size", 43)
-    before, after = tiny.logits(model)[..., :41], tiny.logits(grown)
-    torch.testing.assert_close(after[..., :41], before)
-    torch.testing.assert_close(after[..., 42], before.mean(-1))
-    if kind == "llama":
-        rows = grown.network.emb.weight
-        torch.testing.assert_close(rows[41], rows[[tiny.CHARS.index(char) for char in "cat"]].mean(0))
-
-    again = load(tiny.save_checkpoint(tiny.noisy(grown), path.with_name("b.ckpt")), added_tokens=["cat"])
-    tiny.assert_same_logits(again, grown, torch.tensor([[41, 42]]), atol=0)
+def test_keywords_override_training_settings_but_not_sizes(tmp_path):
+    path = tiny.save_checkpoint(tiny.ours("llama", compile=True), tmp_path / "a.ckpt")
+    settings = load(path, weight_decay=0.5, ctx_len=8, n_layer=2).settings
+    assert (settings["weight_decay"], settings["ctx_len"], settings["n_positions"]) == (0.5, 8, 32)
+    assert settings["compile"] is False
+    for change, message in [
+        ({"n_layer": 3}, "n_layer 2, not 3"),
+        ({"size": "7B"}, "not 7B"),
+        ({"version": 7}, "no setting version"),
+        ({"model_class": RWKV}, "holds a LLaMA, not a RWKV"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            load(path, **change)
 
 
-def test_added_tokens_need_a_tokenizer(tmp_path):
-    with pytest.raises(UserError, match="added_tokens needs the tokenizer"):
-        load(tiny.save_checkpoint(LLaMA(**SIZES), tmp_path / "a.ckpt"), added_tokens=["a"])
+def test_the_fingerprint_follows_the_content(tmp_path):
+    model = tiny.ours("nanogpt")
+    first = tiny.save_checkpoint(model, tmp_path / "a.ckpt")
+    copy = shutil.copy(first, tmp_path / "b.ckpt")
+    model.network.ln_f.weight.data += 1e-3
+    other = tiny.save_checkpoint(model, tmp_path / "c.ckpt")
+    assert open_weights(first).fingerprint == open_weights(copy).fingerprint != open_weights(other).fingerprint
