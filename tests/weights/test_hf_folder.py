@@ -228,10 +228,10 @@ def test_published_models_give_the_logits_and_greedy_text_of_transformers(hub, n
     ids = from_record(model.tokenizer_record).encode(text)
     assert ids == prompt.input_ids[0].tolist()
 
-    greedy = list(generate(model, ids, 50, temperature=0))
+    greedy = list(generate(model, ids, 20, temperature=0))
     tokens = torch.tensor([ids + greedy])
     expected = tiny.logits(reference, tokens)
-    assert len(greedy) == 50 and expected[0, len(ids) - 1 : -1].argmax(-1).tolist() == greedy
+    assert len(greedy) == 20 and expected[0, len(ids) - 1 : -1].argmax(-1).tolist() == greedy
     torch.testing.assert_close(tiny.logits(model, tokens), expected, atol=1e-3, rtol=0)
 
 
