@@ -13,6 +13,7 @@ from torch import Tensor
 
 import lm_modules
 
+from ..data.tokenizers.choice import WeightsVocabulary
 from ..errors import UserError
 from ..models import lora
 from ..models.conversion import Converter, LazyTensors, Settings, Tensors, stored_tensors, with_tensors
@@ -37,7 +38,6 @@ class LoadedCheckpoint:
         run_dir: The folder of the run that wrote the file, if the file is still in it.
         step: The number of updates behind the weights, if they are one of our checkpoints.
         tokenizer_record: The tokenizer as plain data, if the file carries one.
-        default_tokenizer: The tokenizer to use if neither the file nor the user names one.
         generation: The settings of transformers' generation_config.json.
         saved_settings: All settings that one of our own files records, also those that a new model does not inherit.
         adapter: What the last stage of LoRA trained, unmerged.
@@ -56,7 +56,6 @@ class LoadedCheckpoint:
     run_dir: Path | None = None
     step: int | None = None
     tokenizer_record: dict[str, Any] | None = None
-    default_tokenizer: dict[str, Any] | None = None
     generation: Settings = field(default_factory=dict)
     saved_settings: Settings = field(default_factory=dict)
     adapter: Adapter | None = None
@@ -67,7 +66,8 @@ class LoadedCheckpoint:
     own_weights: frozenset[str] = frozenset()
 
     origin = property(lambda self: self.path)  # SHIM: use path
-    likely_tokenizer = property(lambda self: self.default_tokenizer)  # SHIM: use vocabulary
+    likely_tokenizer = property(lambda self: self.vocabulary.guess)  # SHIM: use vocabulary
+    default_tokenizer = likely_tokenizer  # SHIM: use vocabulary
     fixed = property(lambda self: self.fixed_settings)  # SHIM: use fixed_settings
     layout = property(lambda self: self.meta_model)  # SHIM: use meta_model
 
@@ -75,6 +75,15 @@ class LoadedCheckpoint:
     def notes(self) -> list[str]:  # SHIM: use choose_tokenizer(...).note
         guess = "These weights have 65,536 ids and carry no tokenizer, so they get RWKV's World tokenizer."
         return [guess] if self.default_tokenizer else []
+
+    @property
+    def vocabulary(self) -> WeightsVocabulary:
+        """What `choose_tokenizer` needs to know of these weights."""
+        vocab_size = self.settings["vocab_size"]
+        usual = converter_of(self.model_class).tokenizer_by_vocab_size.get(vocab_size)
+        if usual and self.tokenizer_record is None:
+            return WeightsVocabulary(None, vocab_size, guess={"kind": usual})
+        return WeightsVocabulary(self.tokenizer_record, vocab_size)
 
     @property
     def fixed_settings(self) -> frozenset[str]:
@@ -119,7 +128,7 @@ class LoadedCheckpoint:
         self._check_own_weights(model)
 
         model.source = with_tensors(self.tensors, self._extra_tensors_for(model))
-        model.tokenizer_record = self.tokenizer_record or self.default_tokenizer
+        model.tokenizer_record = self.vocabulary.default_record
         model.generation = dict(self.generation)
         if self.all_stages and model.settings["lora_rank"]:
             model.earlier_stages = self.all_stages.to_dict()

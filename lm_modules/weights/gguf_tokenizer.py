@@ -7,10 +7,9 @@ from typing import Any
 
 from ..data.examples.chat import Chat
 from ..data.tokenizers import Tokenizer
-from ..data.tokenizers.extended import ExtendedTokenizer
+from ..data.tokenizers.builtin import ByteTokenizer, CharTokenizer, WorldTokenizer
 from ..data.tokenizers.sentencepiece import SentencePieceTokenizer
-from ..data.tokenizers.simple import ByteTokenizer, CharTokenizer
-from ..data.tokenizers.world import WorldTokenizer
+from ..data.tokenizers.tokenizer import ExtendedTokenizer
 from ..errors import UserError
 from ..models.conversion import Unsupported
 
@@ -158,7 +157,7 @@ def _sentencepiece(tokenizer: SentencePieceTokenizer) -> _Vocabulary:
 
 def _from_json(tokenizer: Tokenizer) -> _Vocabulary:
     """The vocabulary of a tokenizer.json, which has to be a byte-level BPE or a converted SentencePiece BPE."""
-    content = json.loads(tokenizer.converted()[0].to_str())
+    content = json.loads(tokenizer.to_huggingface()[0].to_str())
     model = content["model"]
     for token in content["added_tokens"]:
         for key in ("lstrip", "rstrip", "single_word"):

@@ -5,7 +5,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import NamedTuple
 
-from ..data.files.hub import NotOnHub, download_files
+from ..data.files.remote import NotOnHub, download_from_hub
 from ..errors import UserError
 from .tensor_files import SUFFIXES, record_names
 
@@ -50,7 +50,7 @@ def hub_name(source: object) -> HubName | None:
 
 
 def with_revision(source: str) -> str | None:
-    """A hub name with the commit at which `download_from_hub` found it. None if it has not been downloaded."""
+    """A hub name with the commit at which `resolve_hub_name` found it. None if it has not been downloaded."""
     if source not in _commits:
         return None
     return f"{source.partition('@')[0]}@{_commits[source]}"
@@ -64,7 +64,7 @@ def name_of_cached(path: Path) -> str | None:
     return f"{match['owner']}/{match['name']}{match['file'] or ''}@{match['commit']}"
 
 
-def download_from_hub(source: str, name: HubName) -> Path:
+def resolve_hub_name(source: str, name: HubName) -> Path:
     """The local folder or .pth file for a hub name. If the hub cannot be reached, its cache serves."""
     file = source.partition("@")[0].removeprefix(name.repository).lstrip("/")
     wanted: list[str] = []
@@ -74,7 +74,7 @@ def download_from_hub(source: str, name: HubName) -> Path:
         return wanted
 
     try:
-        folder = download_files(name.repository, name.revision, choose)
+        folder = download_from_hub(name.repository, name.revision, choose)
         if not (folder / file).exists():
             raise NotOnHub("cannot be reached")  # The cached snapshot has only other files.
     except NotOnHub as error:

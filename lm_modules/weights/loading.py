@@ -52,10 +52,6 @@ def open_weights(
     the settings that only `HuggingFaceLM` has, which choose that class. Give all of them to `build` as well.
     """
     checkpoint = _open_any_format(source, model_class, overrides)
-    converter = converter_of(checkpoint.model_class)
-    kind = converter.tokenizer_by_vocab_size.get(checkpoint.settings.get("vocab_size", 0))
-    if kind and checkpoint.tokenizer_record is None:
-        checkpoint = replace(checkpoint, default_tokenizer={"kind": kind})
     if overrides.get("lora_rank"):
         checkpoint = replace(checkpoint, all_stages=_all_stages(checkpoint))
     if overrides.get("added_tokens"):
@@ -63,8 +59,8 @@ def open_weights(
     model_class = model_class or checkpoint.model_class
     if not issubclass(model_class, checkpoint.model_class):
         raise UserError(f"{source} holds a {checkpoint.model_class.__name__}, not a {model_class.__name__}.")
-    settings = {**checkpoint.settings, **converter.implied_settings(checkpoint.settings)}
-    return replace(checkpoint, model_class=model_class, settings=settings)
+    implied = converter_of(model_class).implied_settings(checkpoint.settings)
+    return replace(checkpoint, model_class=model_class, settings={**checkpoint.settings, **implied})
 
 
 def _open_any_format(

@@ -17,10 +17,10 @@ from ..callbacks.storage.run_dir import RunDir, check_run_url, step_checkpoints
 from ..callbacks.storage.secrets import without_secrets
 from ..callbacks.storage.store import is_on_web
 from ..data.files.cache import cache_folder, digest, locked
-from ..data.files.hub import cached_snapshot
+from ..data.files.remote import cached_snapshot
 from ..errors import UserError
 from ..local_paths import absolute, relative_name
-from .hub import PTH_SUFFIXES, download_from_hub, hub_name, model_files, name_of_cached, with_revision
+from .hub import PTH_SUFFIXES, hub_name, model_files, name_of_cached, resolve_hub_name, with_revision
 from .tensor_files import SUFFIXES, DamagedFile, read_tensor_file, record_names
 
 T = TypeVar("T")
@@ -35,7 +35,7 @@ def resolve(source: str | Path) -> Path:
     path = Path(source).expanduser()
     on_hub = hub_name(source)
     if on_hub:
-        path = download_from_hub(str(source), on_hub)
+        path = resolve_hub_name(str(source), on_hub)
     if path.is_dir():
         return _weights_in_folder(path)
     if path.exists():

@@ -29,7 +29,7 @@ def with_added_tokens(checkpoint: LoadedCheckpoint, tokens: list[str]) -> Loaded
     """
     if not isinstance(tokens, list | tuple) or not all(isinstance(token, str) and token for token in tokens):
         raise UserError(f"added_tokens must be a list of strings, such as ['<tool>'], not {tokens!r}.")
-    record = checkpoint.tokenizer_record or checkpoint.default_tokenizer
+    record = checkpoint.vocabulary.default_record
     if record is None:
         raise UserError(
             f"added_tokens needs the tokenizer of the weights, and {checkpoint.path} carries none. "
@@ -51,13 +51,9 @@ def with_added_tokens(checkpoint: LoadedCheckpoint, tokens: list[str]) -> Loaded
         for token, spelling in spellings.items():
             if token >= old.vocab_size and spelling and not is_head:
                 grown[name][token] = rows[spelling].mean(0, dtype=torch.float32)
-    return replace(
-        checkpoint,
-        tensors=with_tensors(checkpoint.tensors, grown),
-        settings={**checkpoint.settings, "vocab_size": vocab_size},
-        tokenizer_record=new.record(),
-        default_tokenizer=None,
-    )
+    tensors = with_tensors(checkpoint.tensors, grown)
+    settings = {**checkpoint.settings, "vocab_size": vocab_size}
+    return replace(checkpoint, tensors=tensors, settings=settings, tokenizer_record=new.record())
 
 
 def untrained_tokens(

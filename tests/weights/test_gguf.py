@@ -14,7 +14,7 @@ import torch.nn.functional as F
 
 from lm_modules.data.examples.chat import Chat
 from lm_modules.data.tokenizers import from_record, open_tokenizer
-from lm_modules.data.tokenizers.templates import PLAIN_CHAT, RWKV_CHAT
+from lm_modules.data.tokenizers.builtin import PLAIN_CHAT, RWKV_CHAT
 from tests.conftest import missing
 from tests.harness import cli, loader, quiet_trainer, shifted
 from tests.weights import tiny
@@ -104,7 +104,7 @@ TOKENIZERS = {
     "tekken": lambda: split_by(TEKKEN, ignore_merges=True),
     "no merges": without_merges,
     "sentencepiece": sentencepiece,
-    "sentencepiece as json": lambda: tiny.bpe_record(from_record(sentencepiece()).converted()[0]),
+    "sentencepiece as json": lambda: tiny.bpe_record(from_record(sentencepiece()).to_huggingface()[0]),
     "unigram": lambda: sentencepiece(vocab_size=70),
     "added to bytes": lambda: from_record({"kind": "byte"}).with_tokens(["café", "東京"]).record(),
     "added to bpe": lambda: from_record(tiny.bpe_record()).with_tokens(["le café", "<b>"]).record(),

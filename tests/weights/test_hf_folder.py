@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from lm_modules import RWKV, HuggingFaceLM, LLaMA, NanoGPT, load
 from lm_modules.data.tokenizers import from_record
+from lm_modules.data.tokenizers.choice import choose_tokenizer
 from lm_modules.errors import UserError
 from lm_modules.inference.generation import generate
 from lm_modules.weights.checkpoint import converter_of
@@ -79,7 +80,7 @@ def test_rwkv7_folders_need_no_code_and_get_world(tmp_path, layout):
     model = tiny.ours("rwkv", version=7, vocab_size=65536, n_embd=8, n_layer=2)
     tensors, folder = model.plain_weights(model.state_dict()), tmp_path / "hub"
     torch.save(tensors, tmp_path / "a.pth")
-    assert "World" in open_weights(tmp_path / "a.pth").notes[0]
+    assert "World" in choose_tokenizer(None, open_weights(tmp_path / "a.pth").vocabulary).note
     assert load(tmp_path / "a.pth").tokenizer_record == {"kind": "world"}
 
     with pytest.warns(UserWarning, match="epsilon"):
