@@ -1,53 +1,20 @@
-"""Choose the form of a recurrence that suits the device. `reference` documents the arguments."""
+from typing import Any
 
-from importlib.util import find_spec
-from types import ModuleType
+import torch.nn.functional as F
 
-import torch
-from torch import Tensor
+from . import wkv
+from .wkv import kernel_name  # noqa: F401  # SHIM
 
-from . import chunked, fla, reference
-from .cpu import recurrences as cpu
-
-NAMES = {cpu: "Numba", fla: "fla-core", chunked: "chunked PyTorch"}
+backend: Any = None  # SHIM: patch wkv.choose_backend
 
 
-def backend(op: str, v: Tensor, lengths: Tensor | None = None) -> ModuleType:
-    """The module whose function `op` runs on values like these."""
-    if v.dtype == torch.float64:  # The others would lose the precision that was asked for.
-        return reference
-    if v.is_cpu:
-        return cpu
-    return fla if v.is_cuda and fla.usable(op, v.device, v.dtype, tuple(v.shape[2:]), lengths is not None) else chunked
+def _with_lengths(op: Any, count: int) -> Any:  # SHIM: use ops.wkv
+    def call(*given: Any) -> Any:
+        if len(given) == count + 2:
+            return op(*given[:-1], F.pad(given[-1].cumsum(0), (1, 0)))
+        return op(*given)
+
+    return call
 
 
-def kernel_name(op: str, device: torch.device) -> str:
-    """How the start-up summary names that choice."""
-    # Checking fla here would compile it for shapes that may never run. If the real check fails, it says so.
-    chosen = fla if device.type == "cuda" and find_spec("fla") else cpu if device.type == "cpu" else chunked
-    return f"{op} ({NAMES[chosen]})"
-
-
-def wkv4(
-    w: Tensor, u: Tensor, k: Tensor, v: Tensor, state: Tensor | None = None, lengths: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
-    return backend("wkv4", v, lengths).wkv4(w, u, k, v, state, lengths)
-
-
-def wkv6(
-    r: Tensor, k: Tensor, v: Tensor, w: Tensor, u: Tensor, state: Tensor | None = None, lengths: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
-    return backend("wkv6", v, lengths).wkv6(r, k, v, w, u, state, lengths)
-
-
-def wkv7(
-    r: Tensor,
-    w: Tensor,
-    k: Tensor,
-    v: Tensor,
-    a: Tensor,
-    b: Tensor,
-    state: Tensor | None = None,
-    lengths: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
-    return backend("wkv7", v, lengths).wkv7(r, w, k, v, a, b, state, lengths)
+wkv4, wkv6, wkv7 = _with_lengths(wkv.wkv4, 4), _with_lengths(wkv.wkv6, 5), _with_lengths(wkv.wkv7, 6)

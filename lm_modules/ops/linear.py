@@ -1,7 +1,9 @@
-"""Products with a weight, on the fastest kernel that a CPU has for them."""
+"""Matmuls with a weight, through the faster of torch's two CPU libraries.
 
-import functools
-from collections.abc import Callable
+torch sends float32 matmuls to MKL. Where that is slow, these functions call oneDNN, which torch also ships.
+Everywhere else they are `F.linear` and `@`.
+"""
+
 from typing import Any
 
 import torch
@@ -11,76 +13,85 @@ from torch.autograd.function import once_differentiable
 
 from . import cpu
 
-# Multiplications. Below these, torch's quicker call wins. A single row is bound by memory, and MKL gives it one thread.
-_LEAST, _LEAST_FOR_A_ROW = 2**21, 2**15
+# In multiplications. Below these, oneDNN's slower call costs more than it saves. MKL gives a single row one thread.
+_MIN_WORK, _MIN_WORK_FOR_ONE_ROW = 2**23, 2**18
 
 
-def _suits(rows: int, x: Tensor, weight: Tensor) -> bool:
-    return (
-        cpu.takes(x, weight)
-        and cpu.outruns_mkl()
-        and rows * weight.numel() >= (_LEAST_FOR_A_ROW if rows == 1 else _LEAST)
-        and x.dtype is weight.dtype is torch.float32
-        and weight.is_contiguous()
-        and not torch.is_autocast_enabled("cpu")
-    )
+class Linear(nn.Linear):
+    """`nn.Linear` on `linear`."""
 
-
-@functools.cache
-def _kernel() -> Callable[..., Tensor]:
-    from .cpu.product import product
-
-    return product
-
-
-class _Linear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, outputs_first: bool) -> Tensor:
-        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
-        ctx.outputs_first = outputs_first
-        out = None if bias is None else x.new_empty((*x.shape[:-1], len(bias))).copy_(bias)
-        return _kernel()(x, weight, transpose_b=outputs_first, out=out, add=bias is not None)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), (needs_x, needs_weight, needs_bias, _) = ctx.saved_tensors, ctx.needs_input_grad
-        dy, dx, dweight = dy.contiguous(), None, None
-        if needs_x:
-            dx = _kernel()(dy, weight, transpose_b=not ctx.outputs_first)
-        if needs_weight:
-            dweight = _kernel()(*((dy, x) if ctx.outputs_first else (x, dy)), transpose_a=True)
-        return dx, dweight, dy.view(-1, dy.shape[-1]).sum(0) if needs_bias else None, None
-
-
-_apply = cpu.applied(_Linear)
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight, self.bias)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, for a weight [outputs, inputs]."""
-    if _suits(x.numel() // x.shape[-1], x, weight):
-        return _apply(x.contiguous(), weight, bias, True)
+    if _suits_onednn(x, weight):
+        return _OneDNNLinear.apply(x, weight, bias)
     return F.linear(x, weight, bias)
 
 
-def times(x: Tensor, weight: Tensor) -> Tensor:
+def matmul(x: Tensor, weight: Tensor) -> Tensor:
     """`x @ weight`, for a weight [inputs, outputs]."""
-    if _suits(x.numel() // x.shape[-1], x, weight):
-        return _apply(x.contiguous(), weight, None, False)
+    if _suits_onednn(x, weight):
+        return _OneDNNLinear.apply(x, weight.T, None)
     return x @ weight
 
 
-def product(a: Tensor, b: Tensor, out: Tensor, add: bool = False) -> Tensor:
-    """Write `a @ b` to `out`, or add it there, without a gradient. A sum may be of a more precise type."""
-    turned = not a.is_contiguous(), not b.is_contiguous()
-    stored = a.T if turned[0] else a, b.T if turned[1] else b
-    if _suits(len(a), *stored) and stored[0].is_contiguous() and out.is_contiguous():
-        return _kernel()(*stored, *turned, out=out, add=add)
-    if not add:
-        return torch.mm(a, b, out=out)
-    return out.addmm_(a, b) if out.dtype == a.dtype else out.add_(a @ b)
+def matmul_into(out: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """Write `a @ b` to `out`, without a gradient, and return `out`."""
+    if _suits_onednn(a, b):
+        return out.copy_(_onednn_linear(a, b.T))
+    return torch.mm(a, b, out=out)
 
 
-class Linear(nn.Linear):
-    def forward(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight, self.bias)
+def add_matmul(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """Add `a @ b` to `total`, which may have a more precise dtype, without a gradient, and return `total`."""
+    if _suits_onednn(a, b):
+        return total.add_(_onednn_linear(a, b.T))
+    if total.dtype == a.dtype:
+        return total.addmm_(a, b)
+    return total.add_(a @ b)
+
+
+def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
+    if not (cpu.supports(x, weight) and cpu.mkl_is_slow()) or torch.is_autocast_enabled("cpu"):
+        return False
+    if x.dtype != torch.float32 or weight.dtype != torch.float32:
+        return False
+    rows = x.numel() // x.shape[-1]
+    if rows == 1:
+        return weight.numel() >= _MIN_WORK_FOR_ONE_ROW
+    return rows * weight.numel() >= _MIN_WORK
+
+
+def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear` without a gradient. The op is private to torch, whose compiler calls it. It copies a strided `x`."""
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+class _OneDNNLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        needs_dweight = ctx.needs_input_grad[1]
+        ctx.save_for_backward(x if needs_dweight else None, weight)
+        return _onednn_linear(x, weight, bias)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        needs_dx, needs_dweight, needs_dbias = ctx.needs_input_grad
+        dy_rows = dy.reshape(-1, dy.shape[-1]).contiguous()
+        dx = dweight = dbias = None
+        if needs_dx:
+            dx = _onednn_linear(dy, weight.T)
+        if needs_dweight:
+            x_rows = x.reshape(-1, x.shape[-1]).contiguous()
+            dweight = _onednn_linear(dy_rows.T, x_rows.T)
+        if needs_dbias:
+            dbias = dy_rows.sum(0)
+        return dx, dweight, dbias
+
+
+times = matmul  # SHIM

@@ -1,11 +1,23 @@
-"""Inputs for the recurrences, and a backend's distance from the float64 reference on them."""
+"""Inputs for the recurrences, and the distance of a kernel from its naive version in float64."""
+
+from itertools import accumulate
 
 import torch
 import torch.nn.functional as F
 
-from lm_modules.ops import reference
+from lm_modules.ops import wkv
 
 OPS = ["wkv4", "wkv6", "wkv7"]
+INPUTS = {"wkv4": "wukv", "wkv6": "rkwuv", "wkv7": "rwkabv"}  # In the order that a backend takes.
+
+
+def on(backend, op):
+    """`op` as a function of named arguments that runs on this backend."""
+
+    def function(state=None, cu_seqlens=None, **inputs):
+        return wkv.run_on(backend, op, [inputs[name] for name in INPUTS[op]], state, cu_seqlens)
+
+    return function
 
 
 def make_inputs(op, length, kind="ordinary", batch=2, heads=(2, 16), dtype=torch.float32, state=True, floor=-1e4):
@@ -43,12 +55,17 @@ def make_inputs(op, length, kind="ordinary", batch=2, heads=(2, 16), dtype=torch
 def packed(op, lengths, **settings):
     """Arguments for documents of these lengths in one row, each with a state of its own."""
     states = make_inputs(op, 1, batch=len(lengths), **settings)["state"]
-    return make_inputs(op, sum(lengths), batch=1, **settings) | {"state": states, "lengths": torch.tensor(lengths)}
+    cu_seqlens = torch.tensor([0, *accumulate(lengths)])
+    return make_inputs(op, sum(lengths), batch=1, **settings) | {"state": states, "cu_seqlens": cu_seqlens}
+
+
+def in_float64(inputs):
+    return {name: x if name == "cu_seqlens" else x.double() for name, x in inputs.items()}
 
 
 def results(function, inputs, device="cpu", grad_type=None):
     """Both outputs and every gradient, by name."""
-    leaves = {name: x.to(device, copy=True).requires_grad_() for name, x in inputs.items() if name != "lengths"}
+    leaves = {name: x.to(device, copy=True).requires_grad_() for name, x in inputs.items() if name != "cu_seqlens"}
     y, state = function(**inputs | leaves)
     generator = torch.Generator().manual_seed(1)
     y_grad, state_grad = (torch.randn(x.shape, generator=generator) for x in (y, state))
@@ -58,14 +75,32 @@ def results(function, inputs, device="cpu", grad_type=None):
 
 
 def errors(function, op, inputs, device="cpu"):
-    """|ours - reference| / |reference| for each result, or |ours| where the reference is zero."""
+    """|ours - naive| / |naive| for each result, or |ours| where the naive one is zero."""
     ours = results(function, inputs, device)
     assert (ours["y"].dtype, ours["state"].dtype) == (inputs["v"].dtype, torch.float32)
-    exact = {name: x if name == "lengths" else x.double() for name, x in inputs.items()}
-    wanted = results(getattr(reference, op), exact, grad_type=inputs["v"].dtype)
+    wanted = results(on("naive", op), in_float64(inputs), grad_type=inputs["v"].dtype)
     assert [x.shape for x in ours.values()] == [x.shape for x in wanted.values()]
     return {name: float((ours[name].cpu() - x).norm() / (x.norm() or 1)) for name, x in wanted.items()}
 
 
 def assert_within(errors, limit):
     assert all(error <= limit for error in errors.values()), errors
+
+
+def outputs_and_gradients(function, inputs):
+    """For a function of positional tensors. The outputs' gradients are not contiguous."""
+    leaves = [x.detach().requires_grad_() for x in inputs]
+    outputs = function(*leaves)
+    outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+    generator = torch.Generator().manual_seed(1)
+    grads = [torch.randn(y.mT.shape, generator=generator).mT.to(y.dtype) for y in outputs]
+    return [*outputs, *torch.autograd.grad(outputs, leaves, grads)]
+
+
+def assert_kernel_matches(function, naive, inputs, limit=1e-5):
+    ours = outputs_and_gradients(function, inputs)
+    wanted = outputs_and_gradients(naive, [x.double() for x in inputs])
+    assert isinstance(ours[0].grad_fn, torch.autograd.function.BackwardCFunction), "the kernel did not run"
+    for index, (x, y) in enumerate(zip(ours, wanted, strict=True)):
+        assert x.shape == y.shape
+        assert (x - y).norm() <= limit * y.norm(), index

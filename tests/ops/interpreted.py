@@ -1,20 +1,23 @@
-"""Runs fla's real kernels on the CPU, and prints what `test_fla.py` asserts on. Needs TRITON_INTERPRET=1."""
+"""Runs fla's real kernels on the CPU, and prints what `test_wkv_fla.py` asserts on. Needs TRITON_INTERPRET=1."""
 
 import builtins
+import dataclasses
+import gc
 import json
 import sys
 import warnings
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
 import triton.language as tl
 from torch.utils.checkpoint import checkpoint
-from triton.runtime import Autotuner
+from triton.runtime import Autotuner, interpreter
 
-from lm_modules.ops import dispatch, fla, fla_setup, loss, loss_kernel, opaque
+from lm_modules.ops import custom_op, fla_internals, loss, loss_triton, wkv, wkv_fla
 
 from ..models.rwkv.tiny import BATCH, POSITIONS, loss_and_gradients, noisy
-from .accuracy import OPS, errors, make_inputs, packed, results
+from .accuracy import OPS, errors, make_inputs, on, packed, results
 
 
 class Counter(int):
@@ -25,7 +28,7 @@ class Counter(int):
 
 
 def adapt_to_the_interpreter():
-    fla_setup.fla_ops()
+    fla_internals.fla_kernels()
     for name, module in list(sys.modules.items()):
         if name.startswith("fla.ops."):
             module.range = lambda *bounds: map(Counter, builtins.range(*bounds))
@@ -33,9 +36,26 @@ def adapt_to_the_interpreter():
                 module.gather = lambda *args, **kwargs: tl.gather(*args, **kwargs)
 
 
+def speed_up_the_interpreter():
+    """Spare it two chores that take half its time and change no result."""
+    # It checks each integer operation for overflow, and outside its debug mode ignores what it finds.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+    # It patches triton.language at every call of a kernel or a helper. Here the patches can stay.
+    patch, patched = interpreter._patch_lang, set()
+
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            patch(function)
+        return SimpleNamespace(restore=lambda: None)
+
+    interpreter._patch_lang = patch_once
+
+
 def report(op):
-    function = getattr(fla, op)
-    small = {"batch": 1, "heads": (1, 16), "floor": fla.WKV7_FLOOR if op == "wkv7" else -1e4}
+    function = on("fla", op)
+    small = {"batch": 1, "heads": (1, 16), "floor": wkv_fla.WKV7_MIN_LOG_DECAY if op == "wkv7" else -1e4}
     cases = {
         "odd": make_inputs(op, 37, heads=(2, 8)),
         "one token": make_inputs(op, 1, state=False, **small),
@@ -47,7 +67,7 @@ def report(op):
     found = {name: errors(function, op, inputs) for name, inputs in cases.items()}
 
     def checked(**inputs):
-        assert fla.usable(op, inputs["v"].device, inputs["v"].dtype, tuple(inputs["v"].shape[2:]))
+        assert wkv.fla_is_usable(op, inputs["v"])
         return function(**inputs)
 
     compiled = torch.compile(checked, backend="aot_eager", fullgraph=True)
@@ -57,7 +77,7 @@ def report(op):
 
 def forward_passes(op):
     """How often the recurrence runs for one backward pass, and the error of the gradients, in each way to call it."""
-    function, kernels = getattr(fla, op), fla_setup.fla_ops()
+    function, kernels = on("fla", op), fla_internals.fla_kernels()
     inputs = make_inputs(op, 3, batch=1, heads=(1, 16))
 
     def amid_others(**inputs):  # Work on both sides, whose buffers the compiler may reuse.
@@ -79,30 +99,30 @@ def forward_passes(op):
         "compiled": torch.compile(amid_others, backend="aot_eager", fullgraph=True),
         "checkpointed": lambda **inputs: checkpoint(amid_others, use_reentrant=False, **inputs),
         "inputs reused": offloaded,
-        "ticket copied": offloaded,
+        "handle copied": offloaded,
     }
     found = {}
     for name, way in ways.items():
-        copied = [torch.float32, torch.uint8] if name == "ticket copied" else [torch.float32]
+        copied = [torch.float32, torch.uint8] if name == "handle copied" else [torch.float32]
         spy = mock.Mock(side_effect=getattr(kernels, f"r{op}"))
-        with mock.patch.object(fla, "fla_ops", return_value=kernels._replace(**{f"r{op}": spy})):
-            found[name] = [errors(way, op, inputs), spy.call_count, len(opaque._records)]
+        with mock.patch.object(wkv_fla, "fla_kernels", return_value=kernels._replace(**{f"r{op}": spy})):
+            found[name] = [errors(way, op, inputs), spy.call_count, len(custom_op._pullbacks)]
     return found
 
 
 def fused_loss():
     """The Triton kernel's distance from the plain form, alone and within the chunked loss. A row spans three blocks."""
     torch.manual_seed(0)
-    size = 2 * loss_kernel.BLOCK + 77
+    size = 2 * loss_triton.BLOCK + 77
     hidden, weight = torch.randn(7, 8, requires_grad=True), torch.randn(size, 8, requires_grad=True)
-    targets = torch.tensor([0, size - 1, -100, loss_kernel.BLOCK, int((weight @ hidden[4]).argmax()), 5, 6])
+    targets = torch.tensor([0, size - 1, -100, loss_triton.BLOCK, int((weight @ hidden[4]).argmax()), 5, 6])
 
     def distance(ours, wanted):
         return max(((x - y).norm() / y.norm()).item() for x, y in zip(ours, wanted, strict=True))
 
     def chunked(fused, dtype):
         with (
-            mock.patch.multiple(loss, _has_triton=lambda x: fused, CPU_CHUNK=4 * size),
+            mock.patch.multiple(loss, _can_use_triton=lambda x: fused, CPU_CHUNK=4 * size),
             torch.autocast("cpu", enabled=dtype == torch.bfloat16),
         ):
             value = loss.linear_cross_entropy(hidden, weight, targets, 0.05)
@@ -112,11 +132,11 @@ def fused_loss():
     for dtype in (torch.float32, torch.bfloat16):
         logits = (hidden @ weight.T).detach().to(dtype)
         exact = logits.double()
-        ours, wanted = loss_kernel.to_gradient(logits, ids, 0.05), loss.to_gradient(exact, ids, 0.05)
-        with mock.patch.object(loss_kernel, "to_gradient", side_effect=loss_kernel.to_gradient) as spy:
+        ours, wanted = loss_triton.loss_and_gradient(logits, ids, 0.05), loss.naive_loss_and_gradient(exact, ids, 0.05)
+        with mock.patch.object(loss_triton, "loss_and_gradient", side_effect=loss_triton.loss_and_gradient) as spy:
             within = distance(chunked(True, dtype), chunked(False, dtype))
         found[str(dtype)] = [distance([ours, logits], [wanted, exact]), within, spy.call_count]
-    beyond = loss_kernel.to_gradient(torch.zeros(1, 5), torch.tensor([[5]]), 0.0)
+    beyond = loss_triton.loss_and_gradient(torch.zeros(1, 5), torch.tensor([[5]]), 0.0)
     return found | {"a target beyond is NaN": bool(beyond.isnan())}
 
 
@@ -129,13 +149,15 @@ def chunked_and_packed(version):
         model = noisy(version, n_layer=1, n_embd=16, chunk_len=chunk_len, **heads)
         return loss_and_gradients(model, model.network(inputs, targets, positions=positions).loss)
 
-    with mock.patch.object(dispatch, "backend", lambda *_: fla):
+    with mock.patch.object(wkv, "choose_backend", lambda *_: "fla"):
         ours = found(13)
     return {name: float((ours[name] - x).norm() / x.norm()) for name, x in found(0).items()}
 
 
 if __name__ == "__main__":
     adapt_to_the_interpreter()
+    speed_up_the_interpreter()
+    gc.freeze()
     candidates, launch = {}, Autotuner.run
 
     def counting_launch(tuner, *args, **kwargs):
@@ -151,6 +173,6 @@ if __name__ == "__main__":
         found["passes"] = {op: forward_passes(op) for op in OPS}
         found["loss"] = fused_loss()
         found["networks"] = {version: chunked_and_packed(version) for version in "4567"}
-        too_fast = results(fla.wkv7, make_inputs("wkv7", 5, "decays", batch=1, heads=(1, 16), floor=-3))
+        too_fast = results(on("fla", "wkv7"), make_inputs("wkv7", 5, "decays", batch=1, heads=(1, 16), floor=-3))
     found["too fast is NaN"] = bool(too_fast["y"].isnan().all())
     print(json.dumps(found | {"candidates": candidates, "warnings": [str(w.message) for w in caught]}))

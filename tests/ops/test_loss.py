@@ -69,6 +69,16 @@ def test_scores():
     assert torch.equal(predictions, logits.argmax(-1).where(targets != -100, -100))
 
 
+@torch.no_grad()
+@pytest.mark.parametrize("keep", [0, 20, 57], ids=["none", "some", "all"])
+def test_scored_places_that_are_given_change_nothing(keep):
+    hidden, weight, targets = example()
+    scored = torch.randperm(57)[:keep].sort().values
+    targets = torch.full((57,), -100).index_fill(0, scored, 7).view(targets.shape)
+    given = loss.linear_token_losses(hidden, weight, targets, scored=scored)
+    torch.testing.assert_close(given, loss.linear_token_losses(hidden, weight, targets), rtol=0, atol=0)
+
+
 def test_no_tensor_is_larger_than_a_chunk():
     sizes = []
 
@@ -99,25 +109,29 @@ def test_the_kernel_compiles_for_an_h100(dtype):
     triton = pytest.importorskip("triton")
     from triton.backends.compiler import GPUTarget
 
-    from lm_modules.ops import loss_kernel
+    from lm_modules.ops import loss_triton
 
     signature = {"logits": f"*{dtype}", "targets": "*i64", "losses": "*fp32", "size": "i32", "penalty": "fp32"}
     source = triton.compiler.ASTSource(
-        loss_kernel.kernel, signature | {"BLOCK": "constexpr"}, {"BLOCK": loss_kernel.BLOCK}
+        loss_triton.kernel, signature | {"BLOCK": "constexpr"}, {"BLOCK": loss_triton.BLOCK}
     )
-    compiled = triton.compile(source, GPUTarget("cuda", 90, 32), {"num_warps": loss_kernel.WARPS})
+    compiled = triton.compile(source, GPUTarget("cuda", 90, 32), {"num_warps": loss_triton.WARPS})
     assert compiled.asm["cubin"]
 
 
 @pytest.mark.slow
 def test_a_wrong_kernel_is_refused(monkeypatch):
     pytest.importorskip("triton")
-    monkeypatch.setattr("lm_modules.ops.loss_kernel.to_gradient", lambda *given: loss.to_gradient(*given[:2], 0))
+    monkeypatch.setattr(
+        "lm_modules.ops.loss_triton.loss_and_gradient", lambda *given: loss.naive_loss_and_gradient(*given[:2], 0)
+    )
     with pytest.warns(UserWarning, match="loss's kernel is not usable.*differ from the reference"):
-        assert loss.checked_kernel.__wrapped__(torch.device("cpu"), torch.float32, VOCAB) is loss.to_gradient
+        assert (
+            loss.checked_kernel.__wrapped__(torch.device("cpu"), torch.float32, VOCAB) is loss.naive_loss_and_gradient
+        )
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_the_kernel_is_used_on_cuda(dtype):
-    assert loss.checked_kernel(torch.device("cuda", 0), dtype, 50_304) is not loss.to_gradient
+    assert loss.checked_kernel(torch.device("cuda", 0), dtype, 50_304) is not loss.naive_loss_and_gradient

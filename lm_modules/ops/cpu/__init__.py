@@ -1,4 +1,7 @@
-"""Numba kernels for the CPU."""
+"""Numba kernels for the CPU.
+
+Numba takes about a second to import, so callers import the modules that need it on first use: all but `wkv`.
+"""
 
 import functools
 from collections.abc import Callable
@@ -7,47 +10,51 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-LANES = 32  # The floats in a kernel's vector. Rows must be a multiple of this long.
-_DTYPES, _CLASSES = (torch.float32, torch.bfloat16), (Tensor, nn.Parameter)
+LANES = 32  # The floats in one SIMD vector. The rows that a kernel reads must be a multiple of this long.
+_DTYPES = (torch.float32, torch.bfloat16)
+_TENSOR_TYPES = (Tensor, nn.Parameter)  # A subclass, such as DTensor, may have no memory of its own.
 
 
-def takes(*tensors: Tensor | None) -> bool:
-    """Whether these are ordinary float32 or bfloat16 tensors in the CPU's memory, outside `torch.compile`."""
+def supports(*tensors: Tensor | None) -> bool:
+    """Whether a kernel can read these: ordinary float32 or bfloat16 tensors on the CPU, outside `torch.compile`."""
     if torch.compiler.is_compiling():
         return False
-    for x in tensors:  # noqa: SIM110  Generation asks this hundreds of times a token, and a generator is slower.
-        if not (x is None or (x.is_cpu and x.dtype in _DTYPES and type(x) in _CLASSES)):
+    for x in tensors:  # Generation asks this hundreds of times a token, and `all` with a generator is slower.
+        if x is None:
+            continue
+        if not (x.is_cpu and x.dtype in _DTYPES and type(x) in _TENSOR_TYPES):
             return False
     return True
 
 
-class _Unrecorded:
-    """Stands in for autograd's context, and keeps nothing."""
+def has_feature(name: str) -> bool:
+    """Whether the processor is known to have a feature, such as `avx512_f`. Older versions of torch cannot tell."""
+    return hasattr(torch.cpu, "get_capabilities") and bool(torch.cpu.get_capabilities().get(name))
 
-    needs_input_grad = (False, False)
+
+@functools.cache
+def mkl_is_slow() -> bool:
+    """Whether this is an AMD processor with AVX-512, which MKL, torch's library for float32 matmuls, leaves unused."""
+    is_amd = has_feature("sse4a")
+    return torch.backends.mkl.is_available() and is_amd and has_feature("avx512_f")
+
+
+class _NoGradContext:
+    """Stands in for autograd's `ctx`, and saves nothing."""
 
     def save_for_backward(self, *tensors: Tensor | None) -> None:
         pass
 
 
-def applied(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """`function.apply`. With gradients off it leaves autograd out, which takes longer than a kernel for one token."""
+def fast_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply`, but without autograd when gradients are off: for one token it costs more than the kernel."""
 
     def apply(*arguments: Any) -> Any:
-        return function.apply(*arguments) if torch.is_grad_enabled() else function.forward(_Unrecorded(), *arguments)
+        if torch.is_grad_enabled():
+            return function.apply(*arguments)
+        return function.forward(_NoGradContext(), *arguments)
 
     return apply
 
 
-def has(feature: str) -> bool:
-    """Whether the processor is known to have this feature. Older versions of torch cannot tell."""
-    return hasattr(torch.cpu, "get_capabilities") and bool(torch.cpu.get_capabilities().get(feature))
-
-
-@functools.cache
-def outruns_mkl() -> bool:
-    """Whether the kernels of `product` and `attention` beat torch's own here.
-
-    torch sends float32 products to Intel's MKL, which leaves AVX-512 unused on AMD's processors. Only they have SSE4a.
-    """
-    return torch.backends.mkl.is_available() and has("avx512_f") and has("sse4a")
+takes, outruns_mkl, has = supports, mkl_is_slow, has_feature  # SHIM

@@ -1,3 +1,5 @@
+"""The backend on fla-core: under Triton's interpreter, its check on first use, and on CUDA."""
+
 import json
 import os
 import subprocess
@@ -8,12 +10,12 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from lm_modules.ops import chunked, dispatch, fla, fla_setup
+from lm_modules.ops import fla_internals, wkv, wkv_chunked, wkv_fla
 
 from ..conftest import ROOT
-from .accuracy import OPS, assert_within, errors, make_inputs, packed, results
+from .accuracy import OPS, assert_within, errors, make_inputs, on, packed, results
 
-CPU = torch.device("cpu")
+VALUES = torch.empty(1, 1, 1, 8)  # The check on first use reads only their device, dtype and heads.
 HEADS = (2, 64)  # Triton compiles anew for each shape of heads. The models of test_gpu.py have this one too.
 
 
@@ -39,11 +41,11 @@ class TestInterpreted:
         assert_within(interpreted["networks"][version], 1e-5)
 
     @pytest.mark.parametrize("op", OPS)
-    def test_the_recurrence_runs_forward_once_unless_its_record_is_dropped(self, interpreted, op):
-        wanted = {"plain": 1, "compiled": 1, "inputs reused": 1, "checkpointed": 2, "ticket copied": 2}
+    def test_the_recurrence_runs_forward_once_unless_its_pullback_is_dropped(self, interpreted, op):
+        wanted = {"plain": 1, "compiled": 1, "inputs reused": 1, "checkpointed": 2, "handle copied": 2}
         for way, passes in wanted.items():
-            found, calls, records_left = interpreted["passes"][op][way]
-            assert (calls, records_left) == (passes, 0), way
+            found, calls, pullbacks_left = interpreted["passes"][op][way]
+            assert (calls, pullbacks_left) == (passes, 0), way
             assert_within(found, 1e-5)
 
     def test_the_kernel_of_the_loss(self, interpreted):
@@ -59,7 +61,7 @@ class TestInterpreted:
 
     def test_no_kernel_is_left_to_the_autotuner(self, interpreted):
         assert set(interpreted["candidates"].values()) == {1}
-        assert set(fla_setup.LAUNCH) <= set(interpreted["candidates"])
+        assert set(fla_internals.LAUNCH) <= set(interpreted["candidates"])
 
     def test_nothing_warns(self, interpreted):
         assert interpreted["warnings"] == []
@@ -67,17 +69,22 @@ class TestInterpreted:
 
 @pytest.fixture
 def unchecked():
-    fla._usable.cache_clear()
+    wkv._check_fla.cache_clear()
     yield
-    fla._usable.cache_clear()
+    wkv._check_fla.cache_clear()
 
 
-def wrong_gradient(r, k, v, w, u, state, lengths):
-    return chunked.wkv6(r, k, v, w, 1.01 * u - 0.01 * u.detach(), state, lengths)
+def replace_fla(monkeypatch, run):
+    monkeypatch.setitem(wkv._BACKENDS, "fla", run)
 
 
-def not_a_number(*inputs):
-    y, state = chunked.wkv6(*inputs)
+def wrong_gradient(op, inputs, state, cu_seqlens):
+    r, k, w, u, v = inputs
+    return wkv_chunked.run(op, [r, k, w, 1.01 * u - 0.01 * u.detach(), v], state, cu_seqlens)
+
+
+def not_a_number(*arguments):
+    y, state = wkv_chunked.run(*arguments)
     return y, state * torch.nan
 
 
@@ -85,42 +92,41 @@ def not_a_number(*inputs):
 class TestFirstUse:
     @pytest.mark.parametrize("kernel", [wrong_gradient, not_a_number])
     def test_a_wrong_kernel_is_refused_with_one_warning(self, monkeypatch, kernel):
-        monkeypatch.setattr(fla, "wkv6", kernel)
+        replace_fla(monkeypatch, kernel)
         with pytest.warns(UserWarning, match="wkv6 kernel is not usable.*differ from the reference") as caught:
-            assert [fla.usable("wkv6", CPU), fla.usable("wkv6", CPU)] == [False, False]
+            assert [wkv.fla_is_usable("wkv6", VALUES), wkv.fla_is_usable("wkv6", VALUES)] == [False, False]
         assert len(caught) == 1
 
     def test_documents_are_checked_apart(self, monkeypatch):
-        def leaking(*inputs):
-            *inputs, state, lengths = inputs
-            y, last = chunked.wkv6(*inputs, state[:1])
+        def leaking(op, inputs, state, cu_seqlens):
+            y, last = wkv_chunked.run(op, inputs, state[:1], None)
             return y, last + state - state[:1]
 
-        monkeypatch.setattr(fla, "wkv6", leaking)
-        assert fla.usable("wkv6", CPU, heads=(1, 8))
+        replace_fla(monkeypatch, leaking)
+        assert wkv.fla_is_usable("wkv6", VALUES)
         with pytest.warns(UserWarning, match="differ from the reference"):
-            assert not fla.usable("wkv6", CPU, heads=(1, 8), packed=True)
+            assert not wkv.fla_is_usable("wkv6", VALUES, packed=True)
 
     def test_a_missing_package_is_named(self, monkeypatch):
         monkeypatch.setitem(sys.modules, "fla.ops.rwkv4", None)
-        monkeypatch.setattr(fla, "fla_ops", fla_setup.fla_ops.__wrapped__)
+        monkeypatch.setattr(wkv_fla, "fla_kernels", fla_internals.fla_kernels.__wrapped__)
         with pytest.warns(UserWarning, match="ModuleNotFoundError.*Falling back"):
-            assert not fla.usable("wkv4", CPU)
+            assert not wkv.fla_is_usable("wkv4", VALUES)
 
     @pytest.mark.parametrize(
         "mode", [torch.inference_mode, lambda: torch.autocast("cpu"), lambda: torch.device("meta")]
     )
     def test_the_callers_mode_does_not_matter(self, monkeypatch, mode):
-        monkeypatch.setattr(fla, "wkv7", chunked.wkv7)
+        replace_fla(monkeypatch, wkv_chunked.run)
         random_state = torch.get_rng_state()
         with mode():
-            assert fla.usable("wkv7", CPU, heads=(1, 8))
+            assert wkv.fla_is_usable("wkv7", VALUES)
         assert torch.equal(torch.get_rng_state(), random_state)
 
     def test_inside_activation_checkpointing(self, monkeypatch):
-        monkeypatch.setattr(fla, "wkv4", chunked.wkv4)
+        replace_fla(monkeypatch, wkv_chunked.run)
         x = torch.tensor(3.0, requires_grad=True)
-        checkpoint(lambda x: x * x * fla.usable("wkv4", CPU), x, use_reentrant=False).backward()
+        checkpoint(lambda x: x * x * wkv.fla_is_usable("wkv4", VALUES), x, use_reentrant=False).backward()
         assert x.grad == 6
 
 
@@ -142,34 +148,34 @@ class TestOnCuda:
         cases = [(length, "ordinary") for length in (1, 17, 64, 333)]
         cases += [(333, "decays"), (333, "keys"), (333, "repeats"), (4096, "slow"), (4096, "keys")]
         for length, kind in cases:
-            floor = fla.WKV7_FLOOR if op == "wkv7" else -1e4
+            floor = wkv_fla.WKV7_MIN_LOG_DECAY if op == "wkv7" else -1e4
             batch = 1 if length == 4096 else 3
             inputs = make_inputs(op, length, kind, batch, HEADS, dtype, state=length != 17, floor=floor)
-            found = errors(getattr(fla, op), op, inputs, "cuda")
+            found = errors(on("fla", op), op, inputs, "cuda")
             print(op, dtype, length, kind, f"{max(found.values()):.1e}")
             assert_within(found, limit(op, dtype, length, kind))
 
     @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
     def test_documents(self, op, dtype):
         inputs = packed(op, [3, 130, 1, 64, 17], heads=HEADS, dtype=dtype)
-        assert_within(errors(getattr(fla, op), op, inputs, "cuda"), limit(op, dtype, 130, "ordinary"))
+        assert_within(errors(on("fla", op), op, inputs, "cuda"), limit(op, dtype, 130, "ordinary"))
 
     @pytest.mark.parametrize("heads", [(3, 8), (1, 128)], ids=str)
     def test_other_head_sizes(self, op, heads):
         inputs = make_inputs(op, 100, heads=heads, dtype=torch.bfloat16)
-        assert_within(errors(getattr(fla, op), op, inputs, "cuda"), torch.finfo(torch.bfloat16).eps)
+        assert_within(errors(on("fla", op), op, inputs, "cuda"), torch.finfo(torch.bfloat16).eps)
 
     @pytest.mark.usefixtures("unchecked")
     def test_the_dispatcher_takes_it_in_one_graph_and_without_a_warning(self, op):
         inputs = make_inputs(op, 100, heads=HEADS, dtype=torch.bfloat16)
-        compiled = torch.compile(getattr(dispatch, op), backend="aot_eager", fullgraph=True)
+        compiled = torch.compile(getattr(wkv, op), backend="aot_eager", fullgraph=True)
         with warnings.catch_warnings():
             warnings.simplefilter("error", UserWarning)
             ours = results(compiled, inputs, "cuda")
-        torch.testing.assert_close(ours, results(getattr(fla, op), inputs, "cuda"), rtol=0, atol=0)
+        torch.testing.assert_close(ours, results(on("fla", op), inputs, "cuda"), rtol=0, atol=0)
 
     @pytest.mark.usefixtures("unchecked")
     def test_the_dispatcher_falls_back(self, op, monkeypatch):
-        monkeypatch.setattr(fla, "fla_ops", None)
+        monkeypatch.setattr(wkv_fla, "fla_kernels", None)
         with pytest.warns(UserWarning, match="Falling back"):
-            assert_within(errors(getattr(dispatch, op), op, make_inputs(op, 100), "cuda"), 1e-5)
+            assert_within(errors(getattr(wkv, op), op, make_inputs(op, 100), "cuda"), 1e-5)

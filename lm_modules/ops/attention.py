@@ -1,0 +1,80 @@
+"""Causal attention, with grouped queries (GQA) and packed documents, on the fastest kernel that the device has."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from . import cpu
+
+# With shorter rows or shorter documents on average, one call for each document is slower than a mask.
+_MIN_SEQ_LEN, _MIN_MEAN_DOCUMENT = 128, 16
+_MIN_KERNEL_WORK = 2**20  # Multiplications. Fewer are not worth the second that Numba takes to load.
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    dropout: float = 0.0,
+) -> Tensor:
+    """Attend from q [B, T, H, N] to k and v [B, S, key heads, N], and return [B, T, H, N].
+
+    Without a mask, attention is causal if S is T. Otherwise there must be one query, which sees the whole KV cache.
+
+    Args:
+        mask: True where a query sees a key, [B or 1, 1, T, S].
+        cu_seqlens: In place of a mask, the offsets [D + 1], on the CPU, of D packed documents in the batch read row
+            after row. Each attends to itself alone.
+        dropout: The share of the attention weights to drop.
+    """
+    if cu_seqlens is not None:
+        lengths = cu_seqlens.diff().tolist()
+        by_document = [x.flatten(0, 1)[None].split(lengths, dim=1) for x in (q, k, v)]
+        outputs = [attention(*document, dropout=dropout) for document in zip(*by_document, strict=True)]
+        return torch.cat(outputs, dim=1).view(q.shape)
+
+    is_causal = mask is None and k.shape[1] == q.shape[1]
+    if is_causal and not dropout and _suits_cpu_kernel(q, k, v):
+        from .cpu.transformer import causal_attention
+
+        return causal_attention(q, k, v)
+
+    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    group = q.shape[1] // k.shape[1]
+    if group > 1 and q.is_cuda and (mask is not None or q.dtype == torch.float32):
+        # Flash attention takes neither, and with grouped heads torch's fallback would hold every score in memory.
+        k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
+        group = 1
+    y = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=is_causal, enable_gqa=group > 1)
+    return y.transpose(1, 2)
+
+
+def naive_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Causal `attention` from its formula, with all the scores in memory."""
+    group = q.shape[2] // k.shape[2]
+    k, v = k.repeat_interleave(group, 2), v.repeat_interleave(group, 2)
+    scores = torch.einsum("bthn,bshn->bhts", q, k) / q.shape[-1] ** 0.5
+    future = torch.ones_like(scores, dtype=torch.bool).triu(1)
+    return torch.einsum("bhts,bshn->bthn", scores.masked_fill(future, -torch.inf).softmax(-1), v)
+
+
+def prefers_cu_seqlens(cu_seqlens: Tensor, seq_len: int, device: torch.device) -> bool:
+    """Whether `attention` is faster on these packed documents with `cu_seqlens` than with a mask.
+
+    A CPU computes every masked score too, and most scores of a packed row are masked.
+    """
+    if device.type != "cpu" or torch.compiler.is_compiling() or seq_len < _MIN_SEQ_LEN:
+        return False
+    documents, tokens = len(cu_seqlens) - 1, int(cu_seqlens[-1])
+    return documents * _MIN_MEAN_DOCUMENT <= tokens
+
+
+def _suits_cpu_kernel(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    """torch's own attention multiplies with MKL, so ours wins only where MKL is slow."""
+    if not (cpu.supports(q, k, v) and cpu.mkl_is_slow()):
+        return False
+    B, T, key_heads, N = k.shape
+    busies_all_threads = B * key_heads >= torch.get_num_threads()
+    return N % cpu.LANES == 0 and busies_all_threads and q.numel() * T >= _MIN_KERNEL_WORK

@@ -1,0 +1,158 @@
+"""The CUDA backend of `wkv`: fla-core's Triton kernels.
+
+bfloat16 runs on tensor cores. Every other dtype runs in float32, since in float16 the kernels would round the state.
+"""
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
+
+from .custom_op import CustomOp, Outputs, Pullback, Recurrence, register_recurrence
+from .fla_internals import fla_kernels
+from .wkv_chunked import run_packed
+
+# RWKV-6's kernels subtract running sums of log decays. A decay below this is zero in float32, and would swamp the sums.
+WKV6_MIN_LOG_DECAY = -20.0
+# RWKV-7's kernels divide by the decay of half a chunk, which overflows not far below this. The model stays above -0.61.
+WKV7_MIN_LOG_DECAY = -2.0
+_HEAD_MULTIPLE = 16  # Triton's smallest matmul.
+
+
+def run(op: str, inputs: list[Tensor], state: Tensor, cu_seqlens: Tensor | None) -> Outputs:
+    """Run `wkv4`, `wkv6` or `wkv7`. `wkv.run_on` describes the arguments."""
+    if op == "wkv4":
+        if cu_seqlens is not None:
+            return _run_wkv4_packed(*inputs, state, cu_seqlens=cu_seqlens)
+        return _run_wkv4(*inputs, state)
+
+    dtype = kernel_dtype(inputs[-1].dtype)
+    if op == "wkv6":
+        r, k, w, u, v = inputs
+        inputs = [r.to(dtype), k.to(dtype), w.float().clamp(min=WKV6_MIN_LOG_DECAY), u.float(), v.to(dtype)]
+        return _run_padded(_wkv6_op, inputs, state, cu_seqlens)
+
+    r, w, k, a, b, v = inputs
+    inputs = [r.to(dtype), w.float(), k.to(dtype), a.to(dtype), b.to(dtype), v.to(dtype)]
+    # A decay out of range makes the results NaN. Raising an error would mean waiting for the device.
+    state = state.mT.masked_fill(w.detach().amin() < WKV7_MIN_LOG_DECAY, torch.nan)  # fla's state is [key, value].
+    y, state = _run_padded(_wkv7_op, inputs, state, cu_seqlens)
+    return y, state.mT
+
+
+def kernel_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which the kernels of RWKV-5, 6 and 7 take values of this dtype."""
+    if dtype == torch.bfloat16:
+        return dtype
+    return torch.float32
+
+
+def _run_wkv4(w: Tensor, u: Tensor, k: Tensor, v: Tensor, state: Tensor) -> Outputs:
+    # fla takes the logarithm of the rate, and keeps its state in the dtype of k.
+    time_decay = w.float().clamp(1e-30, 1e30).log()
+    y, state = _wkv4_op([time_decay, u.float(), k.float(), v.float(), state.unsqueeze(2)], None)
+    return y, state.squeeze(2)
+
+
+@torch.compiler.disable
+def _run_wkv4_packed(*inputs: Tensor, cu_seqlens: Tensor) -> Outputs:
+    """RWKV-4's kernel takes no `cu_seqlens`. The number of calls depends on the lengths, so no graph can hold them."""
+    return run_packed(_run_wkv4, *inputs, cu_seqlens=cu_seqlens.tolist())
+
+
+def _run_padded(op: CustomOp, inputs: list[Tensor], state: Tensor, cu_seqlens: Tensor | None) -> Outputs:
+    """Call an op with the head size padded to one that Triton takes."""
+    size = state.shape[-1]
+    padding = -size % _HEAD_MULTIPLE
+    if padding:
+        inputs = [F.pad(x, (0, padding)) for x in inputs]
+        state = F.pad(state, (0, padding, 0, padding))
+    y, state = op([*inputs, state], cu_seqlens)
+    return y[..., :size], state[..., :size, :size]
+
+
+def _fla_wkv4(*inputs: Tensor, cu_seqlens: None) -> Outputs:
+    return fla_kernels().rwkv4(*inputs)
+
+
+def _fla_wkv6(
+    r: Tensor, k: Tensor, w: Tensor, u: Tensor, v: Tensor, state: Tensor, cu_seqlens: list[int] | None
+) -> Outputs:
+    options = _common_options(v, state, cu_seqlens)
+    with _without_tf32(v.dtype):
+        return fla_kernels().rwkv6(r, k, v, w, u, **options)
+
+
+def _fla_wkv7(
+    r: Tensor, w: Tensor, k: Tensor, a: Tensor, b: Tensor, v: Tensor, state: Tensor, cu_seqlens: list[int] | None
+) -> Outputs:
+    options = _common_options(v, state, cu_seqlens)
+    with _without_tf32(v.dtype):
+        return fla_kernels().rwkv7(r, w, k, v, a, b, lower_bound=WKV7_MIN_LOG_DECAY, disable_recompute=True, **options)
+
+
+def _common_options(v: Tensor, state: Tensor, cu_seqlens: list[int] | None) -> dict[str, Any]:
+    """The keyword arguments that fla's `chunk_rwkv6` and `chunk_rwkv7` share."""
+    # Triton's cache of compiled kernels ignores `_without_tf32`, so the two dtypes must never share a chunk size.
+    chunk_size = 64 if v.dtype == torch.bfloat16 else 16
+    options = {"scale": 1.0, "initial_state": state, "output_final_state": True, "chunk_size": chunk_size}
+    if cu_seqlens is not None:
+        on_host = torch.tensor(cu_seqlens, device="cpu")
+        options["cu_seqlens"] = on_host.to(v.device, non_blocking=True)
+        options["cu_seqlens_cpu"] = on_host
+    return options
+
+
+@contextlib.contextmanager
+def _without_tf32(dtype: torch.dtype) -> Iterator[None]:
+    """Have Triton multiply float32 inputs in float32. By default it rounds them to tf32."""
+    if dtype == torch.bfloat16:
+        yield
+        return
+    from triton import knobs
+
+    with knobs.language.scope(), warnings.catch_warnings():
+        # The check on first use finds out whether it does.
+        warnings.filterwarnings("ignore", "ChunkDeltaRuleFunction does not support float32")
+        knobs.language.fp32_default = "ieee"
+        yield
+
+
+def _vjp(recurrence: Recurrence, inputs: list[Tensor]) -> tuple[Outputs, Pullback]:
+    """Run the forward pass, and keep what fla saves for its backward pass, except the inputs.
+
+    Compiled code may reuse the inputs' memory, so each is saved as its index, and the pullback is given them again.
+    """
+    leaves = [x.detach().requires_grad_() for x in inputs]
+    index_of = {id(leaf): index for index, leaf in enumerate(leaves)}
+    inputs_in_backward: list[Tensor] = []
+
+    def pack(x: Tensor) -> int | Tensor:
+        return index_of.get(id(x), x.detach())
+
+    def unpack(saved: int | Tensor) -> Tensor:
+        if isinstance(saved, int):
+            return inputs_in_backward[saved].contiguous()
+        return saved
+
+    with torch.enable_grad(), saved_tensors_hooks(pack, unpack):
+        y, state = recurrence(*leaves)
+    edges = [get_gradient_edge(y), get_gradient_edge(state)]
+
+    def pullback(inputs: list[Tensor], grads: Outputs) -> tuple[Tensor, ...]:
+        inputs_in_backward.extend(inputs)
+        v = inputs[-2]
+        with _without_tf32(v.dtype):
+            return torch.autograd.grad(edges, leaves, grads)
+
+    return (y.detach(), state.detach()), pullback
+
+
+_wkv4_op = register_recurrence("fla_wkv4", _fla_wkv4, _vjp)
+_wkv6_op = register_recurrence("fla_wkv6", _fla_wkv6, _vjp)
+_wkv7_op = register_recurrence("fla_wkv7", _fla_wkv7, _vjp)
