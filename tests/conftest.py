@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from pathlib import Path
@@ -13,6 +14,9 @@ os.environ["WANDB_MODE"] = "offline"
 os.environ["MASTER_ADDR"] = "127.0.0.1"
 if "PYTEST_XDIST_WORKER" in os.environ:  # The workers already fill the cores.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+# A full collection visits every object of torch and transformers, which takes a third of a second.
+gc.set_threshold(50_000)
 
 
 def missing(reason):

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import os
 from typing import NamedTuple
 
 import pytest
@@ -15,6 +16,8 @@ from lm_modules.callbacks import LRSchedule
 from lm_modules.commands import fit
 
 fit.SAMPLE_TOKENS = 30  # The whole closing sample would take a third of a tiny run's time.
+# A killed process loses nothing that it has written, so only the test of the order of flushes needs to see them.
+os.fsync = lambda descriptor: None
 
 
 def quiet_trainer(**settings):
