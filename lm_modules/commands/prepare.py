@@ -9,13 +9,13 @@ from typing import Any
 from ..callbacks.storage.files import begin, discard, flush
 from ..data.batches.preparation import META_SUFFIX, META_VERSION, Contents, progress_bar, token_dtype, write_blocks
 from ..data.batches.settings import DataSettings
-from ..data.examples.encoder import Encoder
-from ..data.examples.fields import Fields
-from ..data.files.binidx import write_index
+from ..data.examples.encoder import CorpusEncoder
+from ..data.examples.settings import RecordSettings
 from ..data.files.cache import digest, locked
-from ..data.files.locate import Files, locate
+from ..data.files.locate import SplitFiles, locate
+from ..data.files.token_files import write_index
 from ..errors import UserError
-from .run.parsing import run_function
+from .parsing import run_function
 
 
 def prepare(
@@ -29,14 +29,14 @@ def prepare(
     """Tokenize text or records into binidx, which fit, RWKV-LM and Megatron read.
 
     Args:
-        files: Files, folders, globs or URLs.
+        files: SplitFiles, folders, globs or URLs.
         tokenizer: char, byte, world, bpe:SIZE, a path or a hub name.
         out: The prefix of the files to write: OUT.bin, OUT.idx, and the tokenizer in OUT.meta.json.
         format: text, jsonl, csv, tsv, parquet or arrow. By default each file is recognised by its content.
         encoding: The encoding of text that is not UTF-8 and has no byte-order mark, such as cp1252.
         text_key: The field of a record that holds its text. By default `text`, or the only field with a string.
     """
-    fields = Fields(text_key=text_key)
+    fields = RecordSettings(text_key=text_key)
     settings = DataSettings(
         files, format=format.lower(), encoding=encoding, fields=fields, tokenizer=tokenizer, val_fraction=0
     )
@@ -73,7 +73,7 @@ def _output_files(prefix: Path) -> dict[str, Path]:
     return targets
 
 
-def _documents_in(files: Files, settings: DataSettings) -> Contents:
+def _documents_in(files: SplitFiles, settings: DataSettings) -> Contents:
     """Recognise the files, and refuse what binidx cannot keep."""
     if files.val or files.test:
         raise UserError(
@@ -91,7 +91,7 @@ def _documents_in(files: Files, settings: DataSettings) -> Contents:
     return contents
 
 
-def _write_binidx(contents: Contents, fields: Fields, prefix: Path, targets: dict[str, Path]) -> dict[str, Any]:
+def _write_binidx(contents: Contents, fields: RecordSettings, prefix: Path, targets: dict[str, Path]) -> dict[str, Any]:
     """Tokenize into a temporary folder, and move the files into place. The index comes last, so no half pair opens."""
     with locked("outputs", digest(str(prefix.resolve()))):
         try:
@@ -110,12 +110,12 @@ def _write_binidx(contents: Contents, fields: Fields, prefix: Path, targets: dic
     return summary
 
 
-def _tokenize_into(folder: Path, contents: Contents, fields: Fields) -> dict[str, Any]:
+def _tokenize_into(folder: Path, contents: Contents, fields: RecordSettings) -> dict[str, Any]:
     tokenizer = contents.tokenizer
     assert tokenizer is not None
     dtype = token_dtype(max(tokenizer.vocab_size, 1 << 16))  # RWKV-LM assumes two bytes or more.
     with progress_bar(contents.sources, "Tokenizing") as bar:
-        encoder = Encoder(tokenizer, fields, bar.update)
+        encoder = CorpusEncoder(tokenizer, fields, bar.update)
         summary = write_blocks(folder, encoder.documents(contents.sources, close_last=True), dtype, encoder)
     if not summary["bytes"]:
         raise UserError(f"{contents.sources[0]} is empty: it holds no text.")

@@ -21,7 +21,7 @@ from .batches.loader import EvaluationLoader, SampleCursor, Sampler, TrainLoader
 from .batches.settings import DEFAULT_CTX_LEN, DataSettings, LengthLimit, RowFormat
 from .batches.splits import Splits
 from .earlier_data import changed_reading_note, reopen_as_saved, rules_of
-from .examples.fields import Fields, label_key
+from .examples.settings import RecordSettings, label_key
 from .tokenizers import Tokenizer
 from .tokenizers.choice import WeightsVocabulary
 
@@ -123,7 +123,7 @@ class TokenData(SafeLoading, LightningDataModule):
         arguments = {name: _plain(value) for name, value in locals().items() if name not in ("self", "__class__")}
         super().__init__()
         self.save_hyperparameters(arguments)
-        fields = Fields(
+        fields = RecordSettings(
             text_key=text_key,
             prompt_template=prompt_template,
             answer_template=answer_template,

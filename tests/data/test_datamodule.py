@@ -73,14 +73,15 @@ def test_a_stock_command_line_trains_and_resumes(counter, tmp_path, monkeypatch)
         "trainer": {"accelerator": "cpu", "limit_val_batches": 1, "enable_progress_bar": False},
         "seed_everything": 7,
     }
+    config["trainer"]["callbacks"] = [{"class_path": "ModelCheckpoint", "init_args": {"save_top_k": -1}}]
 
     def run(name, steps, *more):
         path, folder = write(tmp_path / "config.yaml", json.dumps(config)), tmp_path / name
         args = ["fit", f"--config={path}", f"--trainer.max_steps={steps}", f"--trainer.default_root_dir={folder}"]
         return LightningCLI(args=[*args, *more])
 
-    whole, first = run("whole", 4), run("first", 2)
-    second = run("second", 4, f"--ckpt_path={first.trainer.checkpoint_callback.best_model_path}")
+    whole = run("whole", 4)
+    second = run("second", 4, f"--ckpt_path={next((tmp_path / 'whole').rglob('*step=2.ckpt'))}")
     torch.testing.assert_close(second.model.state_dict(), whole.model.state_dict(), atol=0, rtol=0)
     assert second.datamodule.hparams.seed == 7 and "val/other/loss" in second.trainer.callback_metrics
 

@@ -14,9 +14,9 @@ import numpy as np
 from ...callbacks.storage.secrets import short_url
 from ...errors import UserError
 from ..files.cache import digest
-from ..files.formats import Source
-from ..files.locate import Files, locate
-from ..files.stream import Stream, TokenFile
+from ..files.locate import SplitFiles, locate
+from ..files.source import Source
+from ..files.stream import TokenFile, TokenStream
 from .holdout import Partition, held_out_counts, held_out_keys, holds_out_by_hash, split_at_end, split_by_keys
 from .preparation import CachedTokens, Contents, content_key
 from .rows import Examples, Rows, Windows
@@ -95,7 +95,7 @@ class Corpus:
         content: list[Any] = [[rows.fingerprint() for rows in split] for split in splits]
         if tokenizer and tokenizer.date:  # The tokens depend on the day, and the run must not. So hash the files.
             sizes = settings.val_fraction, settings.val_tokens, settings.test_fraction, list(map(len, splits))
-            token_files = Stream(self.contents.token_files, self.vocab_size).fingerprint()
+            token_files = TokenStream(self.contents.token_files, self.vocab_size).fingerprint()
             content = [content_key(self.contents.sources, settings.fields), token_files, sizes]
             if self._is_split_by_hash:
                 content.append(settings.holdout_seed)
@@ -123,13 +123,13 @@ class Corpus:
                 files.append(self._tokenize(list(neighbours), answers=False).tokens)
             else:
                 files += neighbours
-        unmarked = [file.path for file in files if file.borders is None]
+        unmarked = [file.path for file in files if file.document_starts is None]
         if unmarked and self.settings.pack is True:
             raise UserError(
                 f"data.pack keeps documents apart, and {unmarked[0]} does not record where they end. "
                 "Give the text or binidx, or turn data.pack off."
             )
-        stream = Stream(files, self.vocab_size)
+        stream = TokenStream(files, self.vocab_size)
         if len(stream) < Windows.fewest_units:
             raise UserError(f"{name_files(paths)} is empty or too short to use: it gives {len(stream)} tokens.")
         return Windows(stream, name)
@@ -140,7 +140,7 @@ class Corpus:
             notes = "".join(f"; {note}" for note in cached.summary["notes"])
             raise UserError(f"{name_files(paths)} gives no example with an answer{notes}.")
         return Examples(
-            stream=Stream([cached.tokens], self.vocab_size),
+            stream=TokenStream([cached.tokens], self.vocab_size),
             loss_mask=cached.array("scored"),
             ends=cached.array("ends"),
             answer_starts=cached.array("answers"),
@@ -155,7 +155,7 @@ class Corpus:
         self._cached.append(CachedTokens(sources, self.settings.fields, self.tokenizer, answers))
         return self._cached[-1]
 
-    def _add_corpus(self, number: int, files: Files, name: str | None) -> None:
+    def _add_corpus(self, number: int, files: SplitFiles, name: str | None) -> None:
         """Add one corpus of the mix to the three splits."""
         kinds, weights = self._read(files.train, name), self.settings.mix_weights
         val_tokens = int(self.settings.val_tokens * (weights[number] / sum(weights))) // len(kinds)
@@ -174,7 +174,7 @@ class Corpus:
         self.val += self._read(files.val, name)
         self.test += self._read(files.test, name)
 
-    def _split_by_hash(self, rows: Rows, files: Files, val_tokens: int) -> Partition | None:
+    def _split_by_hash(self, rows: Rows, files: SplitFiles, val_tokens: int) -> Partition | None:
         """None if these files are not split in this way, or have too few different records."""
         settings, answers = self.settings, isinstance(rows, Examples)
         if not holds_out_by_hash(settings, self.contents.of_kind(files.train, answers)):
@@ -197,7 +197,7 @@ class Corpus:
             return parts._replace(val=parts.val.part(0, max(Windows.fewest_units, val_tokens)))
         return parts
 
-    def _split_at_end(self, rows: Rows, number: int, files: Files, val_tokens: int) -> Partition:
+    def _split_at_end(self, rows: Rows, number: int, files: SplitFiles, val_tokens: int) -> Partition:
         val, test = held_out_counts(self.settings, files, rows.units)
         if val:
             val = max(rows.fewest_units, min(val, rows.units_before(rows.units - test, val_tokens)))
@@ -211,7 +211,7 @@ class Corpus:
         return split_at_end(rows, val, test)
 
 
-def _find_files(settings: DataSettings) -> tuple[list[Files], dict[str | None, list[Path]]]:
+def _find_files(settings: DataSettings) -> tuple[list[SplitFiles], dict[str | None, list[Path]]]:
     """The local files of each corpus of the mix, and of each set in `val_path`. This downloads what is remote."""
     reading = settings.fields.reading
     if settings.score_all:
@@ -225,13 +225,13 @@ def _all_paths(sets: dict[str | None, list[Path]]) -> list[Path]:
     return list(chain.from_iterable(sets.values()))
 
 
-def _without(files: Files, val_files: Sequence[Path]) -> Files:
+def _without(files: SplitFiles, val_files: Sequence[Path]) -> SplitFiles:
     """`val_path` replaces a folder's validation files. It may also lie in the folder, or match the glob."""
     taken = {path.resolve() for path in val_files}
     train = [path for path in files.train if path.resolve() not in taken]
     if not train:
         raise UserError(f"data.path and data.val_path are both {name_files(files.train)}. Leave data.val_path out.")
-    return Files(train, [], files.test)
+    return SplitFiles(train, [], files.test)
 
 
 def _mix_names(paths: Sequence[str]) -> list[str | None]:

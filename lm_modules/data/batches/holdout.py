@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ..files.cache import digest
-from ..files.formats import Source
-from ..files.locate import Files
-from ..files.stream import Stream, TokenFile
+from ..files.locate import SplitFiles
+from ..files.source import Source
+from ..files.stream import TokenFile, TokenStream
 from .rows import Examples, Rows
 from .settings import DataSettings
 
@@ -26,7 +26,7 @@ class Partition(NamedTuple):
     test: Rows | None
 
 
-def held_out_counts(settings: DataSettings, files: Files, size: int) -> tuple[int, int]:
+def held_out_counts(settings: DataSettings, files: SplitFiles, size: int) -> tuple[int, int]:
     """How much of `size` is for validation and for the test. A split that has files of its own takes nothing."""
     val = test = 0
     if not (files.val or settings.val_paths):
@@ -124,10 +124,10 @@ def _keys_that_fit(wanted: np.ndarray, keys: np.ndarray, lengths: np.ndarray, mo
     return wanted[[sizes.argmin()]]
 
 
-class _Excerpts(Stream):
+class _Excerpts(TokenStream):
     """Some spans of a stream, read as one. `spans` is [spans, 2]: a start and an end. Each span starts a document."""
 
-    def __init__(self, whole: Stream, spans: np.ndarray) -> None:
+    def __init__(self, whole: TokenStream, spans: np.ndarray) -> None:
         self._whole, self._spans = whole, spans
         self._offsets = np.append(0, np.diff(spans).cumsum())
         super().__init__(whole.files, whole.vocab_size, 0, int(self._offsets[-1]))
@@ -150,10 +150,10 @@ class _Excerpts(Stream):
         for _, first, last in self._overlaps(start, stop):
             yield from self._whole.runs(first, last)
 
-    def borders(self, start: int, stop: int) -> np.ndarray:
+    def document_starts(self, start: int, stop: int) -> np.ndarray:
         found = [np.empty(0, np.int64)]
         for offset, first, last in self._overlaps(start, stop):
-            found += [np.array([offset]), self._whole.borders(first, last) - first + offset]
+            found += [np.array([offset]), self._whole.document_starts(first, last) - first + offset]
         return np.concatenate(found)[1:]
 
     def fingerprint(self) -> str:

@@ -13,18 +13,18 @@ import numpy as np
 from tqdm import tqdm
 
 from ...errors import UserError
-from ..examples.encoder import Block, Encoder, texts
-from ..examples.fields import Fields
-from ..files.cache import Entry, content_hash, digest
-from ..files.formats import Source, recognise
-from ..files.locate import Files, beside
-from ..files.stream import Borders, Guard, TokenFile
-from ..files.text import is_legacy
+from ..examples.encoder import CorpusEncoder, TokenBlock, training_texts
+from ..examples.settings import RecordSettings
+from ..files.cache import CacheEntry, content_hash, digest
+from ..files.formats import recognise
+from ..files.locate import SplitFiles
+from ..files.source import Source, is_legacy_encoding
+from ..files.stream import DocumentStarts, TokenFile
+from ..files.token_files import read_meta, sibling
 from ..tokenizers import Tokenizer, from_record, read_json
 from ..tokenizers.builtin import ByteTokenizer, CharTokenizer, code_points
 from ..tokenizers.choice import Candidate, CorpusVocabulary, choose_tokenizer, reads_any_bytes
 from ..tokenizers.huggingface import train_bpe
-from ..tokenizers.tables import read_meta
 from .holdout import held_out_counts, held_out_keys, holds_out_by_hash
 from .settings import DataSettings
 
@@ -61,7 +61,7 @@ class Contents:
             (the corpus's number, whether it is of answers). Answers count in records, and documents in bytes.
     """
 
-    def __init__(self, corpora: Sequence[Files], val_files: Sequence[Path], settings: DataSettings) -> None:
+    def __init__(self, corpora: Sequence[SplitFiles], val_files: Sequence[Path], settings: DataSettings) -> None:
         self._corpora, self._settings = corpora, settings
         self._stored_tokenizers: dict[str, Candidate] = {}  # By the digest of the record, since shards share one.
         self._listed_size = 0
@@ -87,7 +87,7 @@ class Contents:
         self.vocab_size, self.tokenizer_note = choice.vocab_size, choice.note
         self.tokenizer: Tokenizer | None = None
         if choice.tokenizer:
-            self.tokenizer = fields.settle(choice.tokenizer, answered, settings.date)
+            self.tokenizer = fields.configure_tokenizer(choice.tokenizer, answered, settings.date)
 
     def of_kind(self, paths: Sequence[Path], answers: bool) -> list[Any]:
         """What these files hold of examples with answers, or else of documents and tokens."""
@@ -118,7 +118,7 @@ class Contents:
             self._note_tokenizer(meta["tokenizer"], f"the tokenizer of {file.path}")
             return replace(file, scale=tuple(meta.get("scale", file.scale)))
 
-        pickled, is_binidx = beside(file.path, "meta.pkl"), beside(file.path, file.path.stem + ".idx")
+        pickled, is_binidx = sibling(file.path, "meta.pkl"), sibling(file.path, file.path.stem + ".idx")
         if pickled and not is_binidx:
             meta = read_meta(pickled)
             self._listed_size = max(self._listed_size, meta.get("vocab_size", 0))
@@ -177,13 +177,13 @@ class Contents:
         key: list[Any] = [settings.tokenizer, list(parts), contents, shares]
         if any(holds_out_by_hash(settings, sources) for sources in parts.values()):
             key.append(settings.holdout_seed)
-        trained = Entry("tokenizers", digest(*key), build).summary
+        trained = CacheEntry("tokenizers", digest(*key), build).summary
         self.unseen_by_bpe = dict(zip(parts, trained["unseen"], strict=True))
         return from_record(trained["record"])
 
 
 def _plan_bpe_training(
-    sources: Sequence[Source], answers: bool, files: Files, settings: DataSettings
+    sources: Sequence[Source], answers: bool, files: SplitFiles, settings: DataSettings
 ) -> tuple[set[int], int, int]:
     """The keys of the records that will be held out, how much to train on, and the size of the whole.
 
@@ -203,7 +203,7 @@ def _plan_bpe_training(
 
 
 def _bpe_training_texts(
-    sources: Sequence[Source], answers: bool, fields: Fields, held_out: set[int], size_left: int
+    sources: Sequence[Source], answers: bool, fields: RecordSettings, held_out: set[int], size_left: int
 ) -> Iterator[str]:
     for key, record in _record_texts(sources, fields, "Training the tokenizer"):
         size = _record_size(record, answers)
@@ -216,10 +216,10 @@ def _bpe_training_texts(
         size_left -= size
 
 
-def _record_texts(sources: Sequence[Source], fields: Fields, title: str) -> Iterator[tuple[int, list[str]]]:
+def _record_texts(sources: Sequence[Source], fields: RecordSettings, title: str) -> Iterator[tuple[int, list[str]]]:
     """The key and the texts of each record, or of each block of a text file, under a progress bar."""
     with progress_bar(sources, title) as bar:
-        yield from texts(sources, fields, bar.update)
+        yield from training_texts(sources, fields, bar.update)
 
 
 def _record_size(record: list[str], answers: bool) -> int:
@@ -236,7 +236,7 @@ def _utf8(text: str) -> bytes:
     return text.encode(errors="ignore")  # Tokenizing refuses lone surrogates later, and knows their line.
 
 
-def _character_table(sources: Sequence[Source], fields: Fields) -> CharTokenizer:
+def _character_table(sources: Sequence[Source], fields: RecordSettings) -> CharTokenizer:
     """Every character of the sources, in code-point order, as RWKV-LM and nanoGPT number them."""
 
     def build(_: Path) -> dict[str, Any]:
@@ -246,7 +246,7 @@ def _character_table(sources: Sequence[Source], fields: Fields) -> CharTokenizer
         seen[0xD800:0xE000] = False  # Surrogates.
         return {"chars": "".join(map(chr, np.flatnonzero(seen)))}
 
-    chars = Entry("characters", content_key(sources, fields), build).summary["chars"]
+    chars = CacheEntry("characters", content_key(sources, fields), build).summary["chars"]
     if not chars:
         raise UserError(f"{sources[0]} is empty: it holds no text.")
     return CharTokenizer(chars)
@@ -265,7 +265,7 @@ def _scan_vocab_size(files: Sequence[TokenFile]) -> int:
         for start in range(0, file.count, step):
             count, offset = min(step, file.count - start), file.offset + start * file.dtype.itemsize
             tokens = np.fromfile(file.path, file.dtype, count, offset=offset)
-            file.check(tokens, start, _LARGEST_ID)
+            file.check_ids(tokens, start, _LARGEST_ID)
             largest = max(largest, int(tokens.max()))
     return largest + 1
 
@@ -273,31 +273,29 @@ def _scan_vocab_size(files: Sequence[TokenFile]) -> int:
 class CachedTokens:
     """The cache entry with the tokens of some sources, which are all documents, or with `answers` all examples."""
 
-    def __init__(self, sources: Sequence[Source], fields: Fields, tokenizer: Tokenizer, answers: bool) -> None:
+    def __init__(self, sources: Sequence[Source], fields: RecordSettings, tokenizer: Tokenizer, answers: bool) -> None:
         key: list[Any] = [content_key(sources, fields), tokenizer.record()]
         if tokenizer.start_ids:
             key.append(1)  # Unlike the entries of version 0.1, which could give a text two BOS tokens.
-        self._entry = Entry("tokens", digest(*key), partial(_tokenize, sources, fields, tokenizer, answers))
+        self._entry = CacheEntry("tokens", digest(*key), partial(_tokenize, sources, fields, tokenizer, answers))
         self.summary = self._entry.summary
         self.tokens = replace(
             self.array("tokens"),
             scale=tuple(self.summary["scale"]),
             digest=self.summary["digest"],
-            borders=Borders(self.array("ends")),
+            document_starts=DocumentStarts(self.array("ends")),
         )
 
     def array(self, name: str) -> TokenFile:
         """`tokens`, or one of `_ARRAYS`."""
-        path, dtype = self._entry.folder / name, np.dtype(_ARRAYS.get(name) or self.summary["dtype"])
-        guard = Guard(self._entry, name) if self._entry.checksums(name).exists() else None
-        return TokenFile(path, dtype, path.stat().st_size // dtype.itemsize, guard=guard)
+        return TokenFile.from_cache(self._entry, name, np.dtype(_ARRAYS.get(name) or self.summary["dtype"]))
 
 
-def content_key(sources: Sequence[Source], fields: Fields) -> str:
+def content_key(sources: Sequence[Source], fields: RecordSettings) -> str:
     """A hash of the sources and of how they are read. Users' caches and fingerprints depend on its exact value."""
     hashes = {path: content_hash(path) for path in {source.path for source in sources}}
     files = [(hashes[source.path], source.member, source.format, source.encoding) for source in sources]
-    if all(source.format == "text" and not is_legacy(source.encoding) for source in sources):
+    if all(source.format == "text" and not is_legacy_encoding(source.encoding) for source in sources):
         # The key of version 0.1, whose entries for plain text still hold.
         return digest(files, dict.fromkeys(("text_key", "prompt_template", "answer_template", "label_words")))
     settings = asdict(fields)
@@ -306,10 +304,10 @@ def content_key(sources: Sequence[Source], fields: Fields) -> str:
 
 
 def _tokenize(
-    sources: Sequence[Source], fields: Fields, tokenizer: Tokenizer, answers: bool, folder: Path
+    sources: Sequence[Source], fields: RecordSettings, tokenizer: Tokenizer, answers: bool, folder: Path
 ) -> dict[str, Any]:
     with progress_bar(sources, "Tokenizing") as bar:
-        encoder = Encoder(tokenizer, fields, bar.update)
+        encoder = CorpusEncoder(tokenizer, fields, bar.update)
         blocks = encoder.examples(sources) if answers else encoder.documents(sources, close_last=False)
         return write_blocks(folder, blocks, token_dtype(tokenizer.vocab_size), encoder)
 
@@ -323,7 +321,7 @@ def token_dtype(vocab_size: int) -> np.dtype:
     return np.dtype("<i4")
 
 
-def write_blocks(folder: Path, blocks: Iterable[Block], dtype: np.dtype, encoder: Encoder) -> dict[str, Any]:
+def write_blocks(folder: Path, blocks: Iterable[TokenBlock], dtype: np.dtype, encoder: CorpusEncoder) -> dict[str, Any]:
     """Write the files of a cache entry from the blocks that `encoder` yields, and return the entry's summary."""
     types = {"tokens": dtype} | {name: np.dtype(code) for name, code in _ARRAYS.items()}
     hashers = {name: hashlib.sha256() for name in ("tokens", "scored")}
@@ -334,9 +332,9 @@ def write_blocks(folder: Path, blocks: Iterable[Block], dtype: np.dtype, encoder
         for block in blocks:
             arrays = {"tokens": block.tokens, "ends": token_count + np.array(block.ends, "<i8"), "keys": block.keys}
             scored_tokens = block.tokens
-            if block.scored is not None:
-                arrays |= {"scored": block.scored, "answers": block.answers, "joined": block.joined}
-                scored_tokens = block.tokens[block.scored]
+            if block.loss_mask is not None:
+                arrays |= {"scored": block.loss_mask, "answers": block.answer_starts, "joined": block.same_record}
+                scored_tokens = block.tokens[block.loss_mask]
             for name, values in arrays.items():
                 content = np.asarray(values, types[name]).data
                 files[name].write(content)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...batch import IGNORE
-from ..files.stream import Stream, TokenFile
+from ..files.stream import TokenFile, TokenStream
 from ..tokenizers import Tokenizer
 
 _BLOCK = 1 << 20  # Tokens that are read at once, where a whole split is read.
@@ -46,7 +46,7 @@ class Windows:
         keeps_last: Whether a last, shorter window counts.
     """
 
-    stream: Stream
+    stream: TokenStream
     name: str | None = None
     ctx_len: int = 0
     packed: bool = False
@@ -57,10 +57,10 @@ class Windows:
 
     def __getitem__(self, index: int) -> Row:
         start = index * self.ctx_len
-        tokens = self.stream.read(start, start + self.ctx_len + 1)
+        tokens = self.stream.read_range(start, start + self.ctx_len + 1)
         if not self.packed:
             return Row(tokens[:-1], tokens[1:])
-        starts = self.stream.borders(start, start + len(tokens)) - start
+        starts = self.stream.document_starts(start, start + len(tokens)) - start
         targets = tokens[1:].astype(np.int64)
         targets[starts - 1] = IGNORE
         return Row(tokens[:-1], targets, starts[starts < len(targets)])
@@ -80,7 +80,7 @@ class Windows:
     @property
     def edges(self) -> np.ndarray:
         """Where each document starts, and where the last one ends."""
-        return np.concatenate([[0], self.stream.borders(0, len(self.stream)), [len(self.stream)]])
+        return np.concatenate([[0], self.stream.document_starts(0, len(self.stream)), [len(self.stream)]])
 
     def units_before(self, stop: int, tokens: int) -> int:
         """How many units before `stop` fit in so many tokens."""
@@ -89,7 +89,7 @@ class Windows:
     def units_at_end(self, size: int, tokenizer: Tokenizer) -> int:
         """How many tokens at the end spell no more than `size` bytes. A special token counts as one byte."""
         for stop in range(self.units, 0, -_BLOCK):
-            backwards = self.stream.read(max(0, stop - _BLOCK), stop)[::-1]
+            backwards = self.stream.read_range(max(0, stop - _BLOCK), stop)[::-1]
             spelled = tokenizer.text_sizes[0][backwards].clip(min=1).cumsum()
             if spelled[-1] > size:
                 return self.units - stop + int(np.searchsorted(spelled, size, "right"))
@@ -125,7 +125,7 @@ class Windows:
     def masked_tokens(self) -> Iterator[MaskedTokens]:
         """All of a short stream, or 16 evenly spread blocks of a long one."""
         for start in range(0, len(self.stream), max(_BLOCK, len(self.stream) // 16)):
-            tokens = self.stream.read(start, start + _BLOCK).astype(np.int64)
+            tokens = self.stream.read_range(start, start + _BLOCK).astype(np.int64)
             everywhere = np.ones(len(tokens), bool)
             yield MaskedTokens(tokens, everywhere, everywhere)
 
@@ -140,7 +140,7 @@ class Windows:
                 stop = start + len(tokens)
                 seen += len(tokens)
                 if self.packed:
-                    tokens = np.delete(tokens, self.stream.borders(start - 1, stop) - start)
+                    tokens = np.delete(tokens, self.stream.document_starts(start - 1, stop) - start)
                 total += np.append(tokenizer.measure(tokens) * file.scale, len(tokens))
                 start = stop
         return total * (self.input_tokens / max(1, seen))
@@ -162,7 +162,7 @@ class Documents(Windows):
 
     def __getitem__(self, index: int) -> Row:
         start, stop = self._spans[index].tolist()
-        tokens = self.stream.read(start, stop)
+        tokens = self.stream.read_range(start, stop)
         return Row(tokens[:-1], tokens[1:])
 
 
@@ -185,7 +185,7 @@ class Examples:
         ctx_len: The sequence length. It is 0, and there are no rows yet, until `Splits` sets it.
     """
 
-    stream: Stream
+    stream: TokenStream
     loss_mask: TokenFile
     ends: TokenFile
     answer_starts: TokenFile
@@ -200,8 +200,8 @@ class Examples:
 
     def __getitem__(self, index: int) -> Row:
         start, stop = self.spans[index].tolist()
-        tokens = self.stream.read(start, stop).astype(np.int64)
-        return Row(tokens[:-1], np.where(self.loss_mask.read(start + 1, stop), tokens[1:], IGNORE))
+        tokens = self.stream.read_range(start, stop).astype(np.int64)
+        return Row(tokens[:-1], np.where(self.loss_mask.read_range(start + 1, stop), tokens[1:], IGNORE))
 
     def whole(self) -> "Examples":
         """The same examples, with none truncated."""
@@ -321,8 +321,8 @@ class Examples:
             changes[spans[:, 0] - start] += 1
             changes[spans[:, 1] - 1 - start] -= 1
             is_input = changes.cumsum(dtype=np.int8).view(bool)
-            is_target = np.roll(is_input, 1) & self.loss_mask.read(start, stop)
-            yield MaskedTokens(self.stream.read(start, stop), is_input, is_target)
+            is_target = np.roll(is_input, 1) & self.loss_mask.read_range(start, stop)
+            yield MaskedTokens(self.stream.read_range(start, stop), is_input, is_target)
 
     def measure_targets(self, tokenizer: Tokenizer, estimate: bool) -> np.ndarray:
         """[3]: the bytes, the characters and the number of the scored tokens. It is always exact."""

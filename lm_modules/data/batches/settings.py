@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from ...errors import UserError, require_positive
-from ..examples.fields import Fields
-from ..files.formats import check_names
+from ..examples.settings import RecordSettings
+from ..files.formats import check_format
 from ..tokenizers.choice import WeightsVocabulary
 
 DEFAULT_CTX_LEN = 1024
@@ -58,7 +58,7 @@ class DataSettings:
     mix: list[float] | None = None
     format: str = "auto"
     encoding: str | None = None
-    fields: Fields = field(default_factory=Fields)
+    fields: RecordSettings = field(default_factory=RecordSettings)
     # The tokens.
     tokenizer: str | None = None
     vocab_size: int = 0
@@ -111,7 +111,7 @@ class DataSettings:
         """Refuse values that are out of range or contradict each other."""
         if not self.paths:
             raise UserError("There is no data. Set --data.path to a file, a folder, a glob or a URL.")
-        check_names(self.format, self.encoding)
+        check_format(self.format, self.encoding)
         self.fields.check()
         if self.ctx_len != "auto":
             require_positive(**{"data.ctx_len": self.ctx_len})

@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import UserError
-from ..files.hub import NotOnHub, download_files
-from ..files.text import decode_text, detect_encoding
+from ..files.remote import NotOnHub, download_from_hub
+from ..files.source import decode_text
+from ..files.token_files import read_meta
 from .builtin import ByteTokenizer, CharTokenizer, WorldTokenizer
 from .huggingface import END_OF_TEXT, HuggingFaceTokenizer
 from .sentencepiece import SentencePieceTokenizer
-from .tables import read_meta
 from .tokenizer import Tokenizer, named_template
 
 __all__ = ["Tokenizer", "from_record", "identity_of", "open_tokenizer", "read_json"]
@@ -94,7 +94,7 @@ def _from_file(path: Path) -> Tokenizer:
     if content.startswith(b"\x80") or path.suffix.lower() == ".pkl":  # nanoGPT's meta.pkl.
         table = CharTokenizer.from_table(read_meta(path).get("itos"))
     else:
-        head = content[:256].decode(detect_encoding(content[:256]), "ignore")
+        head = content[:256].decode(json.detect_encoding(content[:256]), "ignore")
         is_json = re.match(r'\ufeff?\s*\{\s*"', head)
         if not is_json:
             return SentencePieceTokenizer(content, str(path)).with_config(_read_config(path.parent))
@@ -151,6 +151,6 @@ def _download(name: str) -> Path:
     if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) or name.lower().endswith((".json", ".model", ".pkl", ".txt")):
         raise UserError(f"There is no file {name}. {_CHOICES}")
     try:
-        return download_files(name, None, lambda files: [file for file in files if file in _HUB_FILES])
+        return download_from_hub(name, None, lambda files: [file for file in files if file in _HUB_FILES])
     except NotOnHub as error:
         raise UserError(f"The tokenizer {name} is no local file, and the hub {error}. {_CHOICES}") from None

@@ -48,7 +48,6 @@ class Tokenizer:
     chat_template: str | None = None
     tool_template: str | None = None
     context_free = False
-    holds_gil = False  # SHIM: goes with workers.py
 
     # The vocabulary.
 

@@ -37,7 +37,7 @@ def texts_in(data, split):
             targets = [rows[index].targets for index in range(len(rows))]
             found += [data.tokenizer.decode(ids[ids != IGNORE].tolist()) for ids in targets]
         else:
-            text = data.tokenizer.decode(rows.stream.read(0, len(rows.stream)).tolist())
+            text = data.tokenizer.decode(rows.stream.read_range(0, len(rows.stream)).tolist())
             found += [part + "." for part in text.split(".")[:-1]]
     return [text.strip() for text in found]
 

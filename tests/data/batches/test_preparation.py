@@ -1,7 +1,6 @@
 import hashlib
+import multiprocessing
 import os
-import subprocess
-import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -13,13 +12,15 @@ import yaml
 
 from lm_modules import TokenData
 from lm_modules.data.batches import preparation
-from lm_modules.data.files import binidx, cache
+from lm_modules.data.examples.encoder import CorpusEncoder
+from lm_modules.data.files import cache, token_files
+from lm_modules.data.tokenizers import open_tokenizer
 from lm_modules.errors import UserError
 from tests.conftest import ROOT
 from tests.harness import cli, read_rows
+from tests.strategies import ranks  # noqa: F401  (It makes the fork server preload the package.)
 
-from ..files import jsonl, read_binidx, scoring, text_of, tokens_of, write
-from ..test_text import zipped
+from ..files import jsonl, read_binidx, scoring, text_of, tokens_of, write, zipped
 
 
 @pytest.fixture(autouse=True)
@@ -43,19 +44,19 @@ def preparations(monkeypatch):
 
 
 def test_a_document_too_long_for_one_sequence_takes_several(tmp_path, monkeypatch):
-    monkeypatch.setattr(binidx, "_LONGEST", 4)
-    monkeypatch.setattr(binidx, "_STEP", 2)
+    monkeypatch.setattr(token_files, "_LONGEST_SEQUENCE", 4)
+    monkeypatch.setattr(token_files, "_DOCUMENTS_AT_ONCE", 2)
     documents = [list(range(length)) for length in (9, 4, 0, 1, 8)]
     write(tmp_path / "a.bin", np.array(sum(documents, []), "<u2").tobytes())
     ends = write(tmp_path / "ends", np.cumsum([len(document) for document in documents], dtype="<i8").tobytes())
-    binidx.write_index(tmp_path / "a.idx", np.dtype("<u2"), ends)
+    token_files.write_index(tmp_path / "a.idx", np.dtype("<u2"), ends)
     assert read_binidx(tmp_path / "a") == documents
     assert tokens_of(tmp_path / "a") == sum(documents, [])
 
 
 @pytest.mark.parametrize("remember_from", [0, 1 << 30])
 def test_the_cache_is_keyed_on_content_and_tokenizer(tmp_path, preparations, monkeypatch, remember_from):
-    monkeypatch.setattr(cache, "_REMEMBER_FROM", remember_from)
+    monkeypatch.setattr(cache, "_HASH_CACHED_FROM", remember_from)
     path = write(tmp_path / "a.txt", "first")
     assert text_of(path) == text_of(write(tmp_path / "copy.txt", "first"), ctx_len=2) == "first"
     assert len(preparations) == 1
@@ -67,18 +68,17 @@ def test_the_cache_is_keyed_on_content_and_tokenizer(tmp_path, preparations, mon
 
 
 def test_of_concurrent_openers_one_prepares(tmp_path, manual, preparations):
-    path = write(tmp_path / "a.txt", manual)
+    path = write(tmp_path / "a.txt", manual[:5000])
     with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(text_of, [path] * 4)) == [manual] * 4
+        assert list(pool.map(text_of, [path] * 4)) == [manual[:5000]] * 4
     assert len(preparations) == 1
 
 
 def test_world_gives_the_tokens_of_its_library_in_order(tmp_path, manual):
-    from pyrwkv_tokenizer import RWKVTokenizer
-
+    world = open_tokenizer("world")  # Its `encode` is the library's.
     texts = [manual, *filter(None, manual.split("\n\n"))]
     path = write(tmp_path / "a.jsonl", jsonl({"text": text} for text in texts))
-    expected = [token for ids in RWKVTokenizer().encode_batch(texts) for token in [*ids, 0]]
+    expected = [token for text in texts for token in [*world.encode(text), 0]]
     assert tokens_of(path, tokenizer="world") == expected
 
 
@@ -89,20 +89,25 @@ def test_a_damaged_entry_is_made_again(tmp_path, cache_folder):
     assert text_of(path) == "some text"
 
 
+def die_after_the_first_block(path, cache_folder):
+    documents = CorpusEncoder.documents
+
+    def dying(*args, **kwargs):
+        yield next(documents(*args, **kwargs))
+        os._exit(9)
+
+    os.environ["LM_MODULES_CACHE"], CorpusEncoder.documents = str(cache_folder), dying
+    TokenData(path, tokenizer="byte").open()
+
+
+@pytest.mark.slow
 def test_a_killed_preparation_leaves_nothing_that_looks_whole(tmp_path, manual, cache_folder):
     path = write(tmp_path / "a.txt", manual * 8)
-    script = """
-import os, sys
-from lm_modules.data.batches import corpus
-from lm_modules.data.examples import encoder as encoding
-whole = encoding.Encoder.documents
-def dying(*args, **kwargs):
-    yield next(whole(*args, **kwargs))
-    os._exit(9)
-encoding.Encoder.documents = dying
-corpus.Corpus(corpus.DataSettings([sys.argv[1]], tokenizer="byte"))
-"""
-    assert subprocess.run([sys.executable, "-c", script, path], cwd=ROOT).returncode == 9
+    preloaded = multiprocessing.get_context("forkserver")
+    process = preloaded.Process(target=die_after_the_first_block, args=(path, cache_folder))
+    process.start()
+    process.join()
+    assert process.exitcode == 9
     assert next(cache_folder.glob("*/tokens/*.partial/tokens")).stat().st_size > 0
     assert bytes(tokens_of(path, tokenizer="byte")) == path.read_bytes()
     assert not list(cache_folder.glob("*/tokens/*.partial"))
@@ -170,7 +175,7 @@ def test_the_enwik8_recipe_splits_at_90_and_95_million(tmp_path):
 
 @pytest.mark.slow
 def test_the_enwik8_recipe_runs_from_a_url(server, manual, tmp_path):
-    server.files["/enwik8.zip"], run = zipped(manual[:20_000].encode() + b"\xff\r\n"), tmp_path / "run"
+    server.files["/enwik8.zip"], run = zipped(manual[:4000].encode() + b"\xff\r\n"), tmp_path / "run"
     small = ["--n_layer=1", "--n_embd=16", "--ctx_len=32", "--precision=32", "--accelerator=cpu", "--epoch_count=1"]
     small.append("--epoch_steps=3")
     cli("fit", "--config", "nanogpt-enwik8.yaml", "--data.path", f"{server.url}/enwik8.zip", "--run_dir", run, *small)

@@ -78,7 +78,7 @@ def test_the_fingerprint_follows_content_tokenizer_and_split(tmp_path, manual):
     [({}, 900, 1000), ({"val_tokens": 30}, 970, 1000), ({"val_fraction": 0.05, "test_fraction": 0.05}, 900, 950)],
 )
 def test_the_splits_do_not_overlap(counter, settings, val, test):
-    data = TokenData(counter, ctx_len=1, micro_bsz=100, **settings)
+    data = TokenData(counter, ctx_len=1, micro_bsz=100, epoch_steps=10, **settings)
     assert {row[0] for _, targets in batches_of(data, 10) for row in targets} == set(range(1, val))
     assert served(data.val_dataloader()) == list(range(val, test))
     assert served(data.test_dataloader()) == list(range(test, 1000) or range(val, 1000))

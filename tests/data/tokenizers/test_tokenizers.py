@@ -55,6 +55,7 @@ def test_a_text_split_into_chunks_gives_the_tokens_of_the_whole(tokenizer, manua
 
 
 def test_a_corpus_has_the_libraries_own_tokens(specs, manual, tmp_path):
+    manual = manual[:30_000]  # Several chunks.
     text, documents = write(tmp_path / "a.txt", manual), [manual, "short", TEXT]
     records = write(tmp_path / "a.jsonl", jsonl({"text": document} for document in documents))
     bpe = tokenizers.Tokenizer.from_file(specs["bpe"])
@@ -101,12 +102,13 @@ def test_auto_tokenizer_loads_what_is_saved(kind, tokenizer, manual, tmp_path):
 def test_hub_tokenizers(name, hub, manual, tmp_path, capsys):
     from transformers import AutoTokenizer
 
-    reference = AutoTokenizer.from_pretrained(hub(name))
+    folder, manual = hub(name), manual[:30_000]  # Several chunks.
+    reference = AutoTokenizer.from_pretrained(folder)
     capsys.readouterr()
     data = scoring(write(tmp_path / "a.txt", manual + TEXT), tokenizer=name)
     assert "Fetching" not in capsys.readouterr().err
     # transformers rebuilds a tokenizer by its class, and so loses SmolLM2's splitting of digits. The file has it.
-    backend = tokenizers.Tokenizer.from_file(str(hub(name) / "tokenizer.json"))
+    backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     assert served(data.val_dataloader()) == backend.encode(manual + TEXT, add_special_tokens=False).ids
     assert (data.vocab_size, data.tokenizer.eos_id) == (len(reference), reference.eos_token_id)
 
