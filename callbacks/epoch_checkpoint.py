@@ -1,28 +1,27 @@
-"""Weights to keep."""
+"""Weights to keep, after each epoch."""
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ._shared.base import keeps_files
-from ._shared.gather import full_state_dict
-from ._shared.health import check_before_saving
-from ._shared.internals import epoch_is_whole
-from ._shared.keeper import Keeper
-from ._shared.offers import plain_weights_of, record_of
-from ._shared.ranks import on_rank_zero
+from .core.base import Callback, keeps_files
+from .core.hooks import ModuleHooks
+from .core.internals import epoch_is_complete
+from .core.ranks import full_state_dict, on_rank_zero
+from .core.run_state import RunState
 from .errors import SettingError, require_at_least
 from .storage import files
-from .storage.checkpoint_files import save_file
-from .storage.lineage import Record, editing
+from .storage.checkpoints import save_file
+from .storage.history import History
 
 if TYPE_CHECKING:
     from pytorch_lightning import LightningModule, Trainer
 
 
-class EpochCheckpoint(Keeper):
+class EpochCheckpoint(Callback):
     """Write the weights alone as `<prefix>-N.pth`, one ordinary file under every strategy.
 
     Args:
@@ -33,6 +32,9 @@ class EpochCheckpoint(Keeper):
         keep_last: How many of the files that this run wrote to keep. None keeps all.
         final: When the run ends, also write its weights as `<prefix>-final.pth`.
     """
+
+    writes_files = True
+    keeps_history = True
 
     def __init__(
         self,
@@ -48,8 +50,8 @@ class EpochCheckpoint(Keeper):
         if prefix and Path(prefix).name != prefix:
             raise SettingError(f"prefix starts a file's name, so it cannot be the path {prefix!r}. Set dirpath.")
         self.every_n_epochs, self.prefix, self.keep_last, self.final = every_n_epochs, prefix, keep_last, final
-        self._epoch: int | None = None  # The last that has ended,
-        self._written = False  # and whether its file is written.
+        self._last_epoch: int | None = None  # The last that has ended.
+        self._last_is_written = False
 
     @property
     def state_key(self) -> str:
@@ -57,65 +59,80 @@ class EpochCheckpoint(Keeper):
 
     def setup(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
         super().setup(trainer, pl_module, stage)
-        # Sharding may give the module a class of another name.
-        self._stem = self.prefix or type(pl_module).__name__.lower()
-        self._epoch = None
+        self.run_state = RunState.of(trainer)
+        self._stem = self.prefix or type(pl_module).__name__.lower()  # Now, since sharding may rename the class.
+        self._last_epoch = None
 
-    def in_the_way(self, trainer: "Trainer", record: Record) -> Iterator[Path]:
-        epochs = self._epochs(path.name for path in self.folder.iterdir())
-        yield from (self._path(epoch) for epoch in epochs if epoch >= trainer.current_epoch)
-        if self._path("final").exists():
-            yield self._path("final")
+    def files_in_the_way(self, trainer: "Trainer", history: History) -> list[str]:
+        """The weights of the epochs that are still to come, and the final ones."""
+        present = self.run_dir.listing()
+        names = [self._name(epoch) for epoch in self._epochs_in(present) if epoch >= trainer.current_epoch]
+        if self._name("final") in present:
+            names.append(self._name("final"))
+        return names
+
+    def on_train_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        self.run_state.begin(trainer)
 
     def on_train_epoch_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
-        self._epoch = trainer.current_epoch
-        self._written = bool(self.every_n_epochs) and self._epoch % self.every_n_epochs == 0 and epoch_is_whole(trainer)
-        if self._written:
-            self._save(trainer, pl_module, [self._epoch], last=False)
+        self._last_epoch = trainer.current_epoch
+        is_due = self.every_n_epochs > 0 and self._last_epoch % self.every_n_epochs == 0
+        self._last_is_written = is_due and epoch_is_complete(trainer)
+        if self._last_is_written and keeps_files(trainer):
+            self._save(trainer, [self._name(self._last_epoch)])
+            on_rank_zero(trainer, self._prune)
 
     def on_train_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
-        if self._epoch is not None:
-            self._save(trainer, pl_module, [self._epoch] * (not self._written) + ["final"] * self.final, last=True)
+        if self._last_epoch is None or not keeps_files(trainer):
+            return
+        names = []
+        if not self._last_is_written:
+            names.append(self._name(self._last_epoch))
+        if self.final:
+            names.append(self._name("final"))
+        if names:
+            self._save(trainer, names)
+        on_rank_zero(trainer, partial(self._record_end, trainer))
 
-    def _path(self, label: int | str) -> Path:
-        return self.folder / f"{self._stem}-{label}.pth"
+    def _name(self, label: int | str) -> str:
+        return f"{self._stem}-{label}.pth"
 
-    def _epochs(self, names: Iterable[str]) -> list[int]:
+    def _epochs_in(self, names: Iterable[str]) -> list[int]:
         matches = (re.fullmatch(rf"{re.escape(self._stem)}-(0|[1-9]\d*)\.pth", name) for name in names)
         return sorted(int(match[1]) for match in matches if match)
 
-    def _save(self, trainer: "Trainer", pl_module: "LightningModule", labels: list[Any], last: bool) -> None:
-        if not keeps_files(trainer):
-            return
-        if labels:
-            check_before_saving(trainer)
-            weights = full_state_dict(trainer, pl_module)
-            for label in labels:
-                on_rank_zero(trainer, lambda: self._write(trainer, self._path(label), weights))  # noqa: B023
-        on_rank_zero(trainer, lambda: self._tidy(trainer, last))
+    def _save(self, trainer: "Trainer", names: list[str]) -> None:
+        self.run_state.before_save(trainer)
+        weights = full_state_dict(trainer, trainer.lightning_module)
+        for name in names:
+            on_rank_zero(trainer, partial(self._write, trainer, name, weights))
 
-    def _write(self, trainer: "Trainer", path: Path, weights: dict[str, Any]) -> None:
-        module = trainer.lightning_module
+    def _write(self, trainer: "Trainer", name: str, weights: dict[str, Any]) -> None:
+        path, hooks = self.folder / name, ModuleHooks.of(trainer)
         with files.explain_failure(path):
             try:
-                save_file(plain_weights_of(module, weights), files.begin(path))
+                save_file(hooks.plain_weights(weights), files.begin(path))
                 files.flush(path)
-                with self.replacing(path, self.descent.entry(trainer)):
-                    if (description := record_of(module)) is not None:
-                        with files.atomic(self.folder / f"{self._stem}.json") as partial:
-                            partial.write_text(json.dumps(description, indent=1), encoding="utf-8")
+                with self.run_state.recording(self.run_dir, name, self.run_state.describe(trainer)):
+                    record = hooks.record()
+                    if record is not None:
+                        files.write_text(self.folder / f"{self._stem}.json", json.dumps(record, indent=1))
                     files.commit(path)
             finally:
                 files.discard(path)
 
-    def _tidy(self, trainer: "Trainer", last: bool) -> None:
-        with editing(self.folder) as record:
-            if last:  # From now on, to go on from any earlier checkpoint is to branch off.
-                record.tip = (self.descent.starts[-1][0], trainer.global_step)
-            if not self.keep_last:
-                return
-            own = self._epochs(name for name, entry in record.files.items() if entry.start is not None)
-            for path in map(self._path, own[: -self.keep_last]):
-                if record.owns(path.name):
-                    files.remove(path)
-                    del record.files[path.name]
+    def _record_end(self, trainer: "Trainer") -> None:
+        """From now on, to resume from an earlier checkpoint is to branch off, which archives the later weights."""
+        with self.run_dir.edit_history() as history:
+            history.latest = (self.run_state.starts[-1][0], trainer.global_step)
+        self._prune()
+
+    def _prune(self) -> None:
+        if not self.keep_last:
+            return
+        with self.run_dir.edit_history() as history:
+            own = self._epochs_in(name for name in history.files if history.writer_of(name) is not None)
+            for name in map(self._name, own[: -self.keep_last]):
+                if self.run_dir.owns(history, name):
+                    files.remove(self.folder / name)
+                    del history.files[name]

@@ -10,10 +10,17 @@ class RunError(RuntimeError):
 
 
 class StoreError(RunError):
-    """A store did not answer, or refused a request. This never means that a file is absent."""
+    """A store did not answer, or refused a request. This never means that a file is absent.
 
-    reason = ""  # The cause alone, in a few words that hold no secret.
-    denied = False  # Whether the store answered that access is denied.
+    Args:
+        message: What could not be done, and why.
+        reason: The cause alone, in a few words that hold no secret.
+        denied: Whether the store answered that access is denied.
+    """
+
+    def __init__(self, message: str, reason: str = "", denied: bool = False) -> None:
+        super().__init__(message)
+        self.reason, self.denied = reason, denied
 
 
 def require_at_least(least: float, **settings: float | None) -> None:

@@ -1,11 +1,14 @@
 """The learning rate as a function of the update's number."""
 
 import math
+from itertools import chain
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from torch import Tensor
+from torch.optim import Optimizer
 
-from ._shared.base import Callback, Companion, report, stock_names, warn
+from .core.base import Callback, find, stock_names
+from .core.console import report, warn
 from .errors import SettingError, require_at_least
 
 if TYPE_CHECKING:
@@ -14,21 +17,14 @@ if TYPE_CHECKING:
 Decay = Literal["exp", "linear", "cosine", "constant", "wsd"]
 
 
-class BuiltRates(Companion):
-    """The learning rates that the module gave its groups. A LearningRateFinder will set them all to one value."""
-
-    runs = "first"
-
-    def on_fit_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
-        self.rates = _rates(trainer)
-
-
 class LRSchedule(Callback):
     """Warm the learning rate up, then decay it. The first parameter group gets it, and the others keep their ratios.
 
+    If the Trainer has a LearningRateFinder, this runs it once, when the run begins. Its suggestion becomes the peak,
+    and `final` keeps its ratio to `init`.
+
     Args:
-        init: The peak learning rate, reached when the warm-up ends. None takes the optimiser's, or what a
-            LearningRateFinder suggests.
+        init: The peak learning rate, reached when the warm-up ends. None takes the optimiser's.
         final: The learning rate of the last update. None takes a tenth of the peak.
         warmup_steps: The updates of linear warm-up, or below 1, their fraction of the total.
         decay: The way from the peak to `final`. `exp` is a straight line if either end is 0. `wsd` holds the peak,
@@ -58,15 +54,16 @@ class LRSchedule(Callback):
         self.decay, self.total_steps, self.decay_fraction = decay, total_steps, decay_fraction
         self._peak = init
         self._total: float = math.inf
-        self._saved: dict[str, Any] | None = None
-        self._built: BuiltRates | None = None
+        self._loaded: dict[str, Any] | None = None
+        self._finder: Any = None
+        self._found: float | None = None  # The finder's suggestion.
 
     def rate(self, step: int, total_steps: float) -> float:
         """The rate of update `step`, counted from 0, in a run of `total_steps`."""
         assert self._peak is not None, "The peak comes from the optimiser, which does not exist yet."
         total = self.total_steps or total_steps
         peak, warmup = self._peak, self._warmup(total)
-        final = peak / 10 if self.final is None else self.final
+        final = self._final_rate(peak)
         if step < warmup:
             return peak * (step + 1) / (warmup + 1)
         if self.decay == "constant":
@@ -83,96 +80,128 @@ class LRSchedule(Callback):
     def describe(self, total_steps: float | None) -> str:
         """The schedule in one line, for a run of `total_steps`. It refuses a run whose length it needs and lacks."""
         total = self._length(total_steps)
-        peak = "the optimiser's learning rate" if self._peak is None else f"{self._peak:g}"
+        if self._peak is not None:
+            peak, final = f"{self._peak:g}", f"{self._final_rate(self._peak):g}"
+        else:
+            peak = "the optimiser's learning rate"
+            final = "a tenth of it" if self.final is None else f"{self.final:g}"
+        line = f"{self.decay} from {peak} to {final} over {total:,.0f} steps"
         if self.decay == "constant":
             line = f"constant at {peak}"
-        else:
-            final = self._peak / 10 if self.final is None and self._peak is not None else self.final
-            end = "a tenth of it" if final is None else f"{final:g}"
-            line = f"{self.decay} from {peak} to {end} over {total:,.0f} steps"
-        warmup = self._warmup(total)
-        return f"{line}, with {warmup:,} of warm-up" if warmup else line
+        if self._warmup(total):
+            line += f", with {self._warmup(total):,} of warm-up"
+        return line
 
     def setup(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
         super().setup(trainer, pl_module, stage)
-        self._saved = None
-        finders = any("LearningRateFinder" in stock_names(callback) for callback in trainer.callbacks)  # type: ignore[attr-defined]
-        self._built = BuiltRates.of(trainer) if finders else None
+        self._loaded = self._finder = None
+        if stage != "fit":
+            return
+        # On its own, a finder would search again at every resume, and give all groups one learning rate.
+        for callback in find(trainer, object):
+            if "LearningRateFinder" in stock_names(callback):
+                self._finder = callback
+                trainer.callbacks.remove(callback)  # type: ignore[attr-defined]
 
     def on_fit_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         # These are the rates that the module asks for. A checkpoint's are restored only later.
-        rates = self._built.rates if self._built else _rates(trainer)
-        first = next((rate for group_rates in rates for rate in group_rates if rate), 0.0)
-        self._peak = first if self.init is None else self.init
-        self._scales = [[rate / first if first else 1.0 for rate in group_rates] for group_rates in rates]
+        rates = [_initial_rates(optimizer) for optimizer in trainer.optimizers]
+        first = next(filter(None, chain.from_iterable(rates)), 0.0)
+        self._scales = [[1.0] * len(groups) for groups in rates]
+        if first:
+            self._scales = [[rate / first for rate in groups] for groups in rates]
+        if self._loaded and self._finder:  # Earlier releases stored a suggestion only as the peak.
+            self._found = self._loaded.get("found", self._loaded.get("peak"))
+        elif trainer.global_step == 0:
+            self._found = self._run_finder(trainer, pl_module)
+        self._peak = self._found or self.init
+        if self._peak is None:
+            self._peak = first
         if trainer.lr_scheduler_configs:
             name = type(trainer.lr_scheduler_configs[0].scheduler).__name__
             warn(trainer, f"LRSchedule overrides the module's scheduler, {name}, at every step. Remove one of them.")
 
     def on_train_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
-        if self._built:
-            self._take_found_rate(trainer, self._built.rates)
         run_length = _run_length(trainer)
-        self._total = self._length(self.total_steps or run_length)
-        if (warmup := self._warmup(self._total)) >= run_length > 0 and not trainer.fast_dev_run:  # type: ignore[attr-defined]
+        self._total = self._length(run_length)
+        warmup = self._warmup(self._total)
+        if 0 < run_length <= warmup and not trainer.fast_dev_run:  # type: ignore[attr-defined]
             warn(
                 trainer,
                 f"The warm-up of {warmup:,} steps is longer than the run of {run_length:,.0f}, "
                 "so the learning rate never reaches its peak. Lower warmup_steps.",
             )
-        if self._saved and self.clock.step and self._saved["schedule"] != self.describe(self._total):
+        if self._loaded and self.clock.step and self._loaded["schedule"] != self.describe(self._total):
             step, rate = self.clock.step, self.rate(self.clock.step, self._total)
             report(
                 trainer,
-                f"The learning rate goes from {self._saved['rate']:.4g} to {rate:.4g} after step {step}. "
-                f"The schedule was {self._saved['schedule']}, and is now {self.describe(self._total)}.",
+                f"The learning rate goes from {self._loaded['rate']:.4g} to {rate:.4g} after step {step}. "
+                f"The schedule was {self._loaded['schedule']}, and is now {self.describe(self._total)}.",
             )
 
     def on_train_batch_start(self, trainer: "Trainer", *_: Any, **__: Any) -> None:
         rate = self.rate(self.clock.step, self._total)
-        previous = float(trainer.optimizers[0].param_groups[0]["lr"]) if self._has_new_groups(trainer) else 0.0
+        self._adopt_new_groups(trainer)
         for optimizer, scales in zip(trainer.optimizers, self._scales, strict=True):
-            for index, group in enumerate(optimizer.param_groups):
-                if index == len(scales):  # Added during the run, as fine-tuning callbacks do.
-                    scales.append(float(group["lr"]) / previous if previous else 1.0)
+            for group, scale in zip(optimizer.param_groups, scales, strict=False):
                 if isinstance(group["lr"], Tensor):
-                    group["lr"].fill_(rate * scales[index])
+                    group["lr"].fill_(rate * scale)
                 else:
-                    group["lr"] = rate * scales[index]
+                    group["lr"] = rate * scale
 
     def state_dict(self) -> dict[str, Any]:
-        """The schedule follows from the step. This is kept to tell the user of a change, and for a found peak."""
+        """The schedule follows from the step. This is kept to tell the user of a change, and for a finder's peak."""
         if self._peak is None or (self._needs_length and math.isinf(self._total)):
             return {}
         rate = self.rate(max(0, self.clock.step - 1), self._total)
-        return {"schedule": self.describe(self._total), "rate": rate, "peak": self._peak}
+        return {"schedule": self.describe(self._total), "rate": rate, "peak": self._peak, "found": self._found}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._saved = state_dict
+        self._loaded = state_dict
 
     @property
     def _needs_length(self) -> bool:
         return self.decay != "constant" or 0 < self.warmup_steps < 1
 
-    def _take_found_rate(self, trainer: "Trainer", built: list[list[float]]) -> None:
-        """A resumed run keeps the peak that it started with, since a finder then tries other weights."""
-        found = _rates(trainer)[0][0]
-        if self.clock.step:
-            self._peak = (self._saved or {}).get("peak", self._peak) if self.init is None else self.init
-        elif found not in (built[0][0], self.init):
-            if self.init is None:
-                self._peak = found
-            else:
-                warn(trainer, f"LRSchedule keeps its init of {self.init:g}, not the {found:g} that was found for it.")
+    def _run_finder(self, trainer: "Trainer", pl_module: "LightningModule") -> float | None:
+        """The learning rate that a LearningRateFinder sets, if there is one and the run is new."""
+        if self._finder is None or trainer.ckpt_path is not None:
+            return None
+        self._finder.on_fit_start(trainer, pl_module)
+        trainer.ckpt_path = None  # It names the finder's temporary checkpoint, so the run would pass for a resumed one.
+        suggestion = self._finder.optimal_lr.suggestion() if self._finder.optimal_lr else None
+        if not suggestion:
+            return None
+        report(trainer, f"LearningRateFinder suggests a learning rate of {suggestion:.3g}.")
+        if trainer.optimizers[0].param_groups[0]["lr"] != suggestion:  # It was told to set nothing.
+            return None
+        return suggestion
 
-    def _has_new_groups(self, trainer: "Trainer") -> bool:
-        return sum(len(optimizer.param_groups) for optimizer in trainer.optimizers) > sum(map(len, self._scales))
+    def _adopt_new_groups(self, trainer: "Trainer") -> None:
+        """Note the ratio of each parameter group that was added during the run, as fine-tuning callbacks do."""
+        for optimizer, scales in zip(trainer.optimizers, self._scales, strict=True):
+            for group in optimizer.param_groups[len(scales) :]:
+                first = float(trainer.optimizers[0].param_groups[0]["lr"])
+                scales.append(float(group["lr"]) / first if first else 1.0)
+
+    def _final_rate(self, peak: float) -> float:
+        if self.final is None:
+            return peak / 10
+        if self._found and self.init:
+            return self.final * self._found / self.init
+        return self.final
 
     def _warmup(self, total: float) -> int:
-        return round(self.warmup_steps * total if 0 < self.warmup_steps < 1 else self.warmup_steps)
+        """The updates of warm-up in a schedule of `total`."""
+        if 0 < self.warmup_steps < 1:
+            return round(self.warmup_steps * total)
+        return round(self.warmup_steps)
 
     def _length(self, run_length: float | None) -> float:
-        total = self.total_steps or (math.inf if run_length is None or run_length < 0 else run_length)
+        """The updates that the schedule spans, in a run of `run_length`."""
+        if run_length is None or run_length < 0:
+            run_length = math.inf
+        total = self.total_steps or run_length
         if math.isinf(total) and self._needs_length:
             raise SettingError(
                 "The learning rate's schedule needs the length of the run, which is unknown. "
@@ -181,13 +210,16 @@ class LRSchedule(Callback):
         return total
 
 
-def _rates(trainer: "Trainer") -> list[list[float]]:
-    return [[float(group.get("initial_lr", group["lr"])) for group in o.param_groups] for o in trainer.optimizers]
+def _initial_rates(optimizer: Optimizer) -> list[float]:
+    """Each group's learning rate before any torch scheduler has changed it."""
+    return [float(group.get("initial_lr", group["lr"])) for group in optimizer.param_groups]
 
 
 def _run_length(trainer: "Trainer") -> float:
     """Updates in the whole run. Lightning's `max_steps` counts each optimiser's steps, and ours does not."""
-    by_steps = math.ceil(trainer.max_steps / max(1, len(trainer.optimizers))) if trainer.max_steps >= 0 else math.inf
+    by_steps = math.inf
+    if trainer.max_steps >= 0:
+        by_steps = math.ceil(trainer.max_steps / max(1, len(trainer.optimizers)))
     if trainer.max_epochs is None or trainer.max_epochs < 0 or math.isinf(trainer.num_training_batches):
         return by_steps
     return min(by_steps, math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches) * trainer.max_epochs)

@@ -3,34 +3,29 @@
 import math
 import time
 import warnings
-from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from ._shared.base import keeps_files, warn
-from ._shared.health import check_before_saving, weights_are_finite
-from ._shared.internals import Place, current_metrics
-from ._shared.keeper import origin_in
-from ._shared.output import say
-from ._shared.ranks import from_all, largest, on_rank_zero
-from ._shared.resume_point import Saver
-from ._shared.rows import validation_losses
-from ._shared.writer import WithFrozen, Writer, has_plugin
+from .core.base import Callback, keeps_files
+from .core.console import warn
+from .core.internals import Position, current_metrics
+from .core.metrics import validation_losses
+from .core.ranks import broadcast, on_any_rank, on_rank_zero, weights_are_finite
+from .core.run_state import RunState, loaded_checkpoint
+from .core.writer import CheckpointWriter, FrozenWeightsIO, has_plugin, require_shared_folder
 from .errors import RunError, SettingError, require_at_least
 from .storage import files
-from .storage.checkpoint_files import BEST, FROZEN, is_whole, newest_whole, step_of, step_path
-from .storage.checksums import is_archive
-from .storage.lineage import MANIFEST, Entry, Record, editing, stamp_of
-from .storage.lock import FolderLock
+from .storage.checkpoints import BEST, has_checksums, is_valid, step_name, step_of
+from .storage.history import History
 from .storage.mirror import Mirror
-from .storage.restore import restore
-from .storage.run_dir import RunDir, check_run_url
+from .storage.run_dir import check_run_url
 
 if TYPE_CHECKING:
     from pytorch_lightning import LightningModule, Trainer
 
 
-class RunCheckpoint(Saver):
+class RunCheckpoint(Callback):
     """Save all that a run needs to go on exactly: at intervals, at its best validation loss, and at its end.
 
     With no interval given, it saves after every epoch and every 30 minutes.
@@ -48,6 +43,9 @@ class RunCheckpoint(Saver):
             The run fails if its last checkpoint does not get there.
         frozen_once: Write the weights that do not train once, beside the checkpoints, and not into each of them.
     """
+
+    writes_files = True
+    keeps_history = True
 
     def __init__(
         self,
@@ -75,105 +73,118 @@ class RunCheckpoint(Saver):
         self.keep_last, self.monitor, self.mode = keep_last, monitor, mode
         self.background, self.mirror, self.frozen_once = background, mirror, frozen_once
         self.best_loss = self._worst
-        self._steps: list[int] = []  # Those of the checkpoints that this run wrote. No other file is ever deleted.
-        self._best_waits = self._has_monitored = False
-        self._needs: str | None = None  # The file of frozen weights of the checkpoint that was loaded.
-        self._writer: Writer | None = None
-        self._mirror: Mirror | None = None
+        self._steps: list[int] = []  # Of the checkpoints that this run wrote. No other file is ever deleted.
+        self._best_is_pending = False
+        self._has_validated = False
+        self._writer: CheckpointWriter | None = None  # Only during a `fit` that keeps files.
+        self._mirror: Mirror | None = None  # Only on rank 0.
 
     def latest(self) -> Path | None:
-        """The newest whole checkpoint, to pass to `fit` as `ckpt_path`. It warns of newer ones that are broken.
+        """The newest valid checkpoint, to pass to `fit` as `ckpt_path`. It warns of newer ones that are damaged.
 
         If the mirror has a newer one than the folder, it is fetched. If the mirror does not answer, this raises.
         """
         if self._writer:
-            self._writer.settle()
+            self._writer.wait_for_stage()
         elif self.mirror:
-            with FolderLock(self.folder, wait_for_sibling=True):
-                restore(RunDir(self.mirror), self.folder, say)
-        return newest_whole(self._checkpoints)
+            with self.run_dir.lock(wait_for_ranks=True):
+                Mirror(self.mirror, self.folder).restore()
+        return self.run_dir.latest_checkpoint()
+
+    def save(self, trainer: "Trainer") -> Path | None:
+        """At a resume point, write its checkpoint unless that is done. Returns None if the weights are not finite."""
+        if not self._writer:
+            return None
+        self._write(trainer, with_step=True)
+        self._writer.advance(trainer)
+        if self._saved_position != self.run_state.position:
+            return None
+        return self.folder / step_name(self.clock.step)
+
+    def flush_mirror(self) -> None:
+        """Wait until the mirror has all that is saved, or raise a RunError. Nothing is mirrored afterwards."""
+        mirror, self._mirror = self._mirror, None
+        if mirror:
+            mirror.flush()
 
     def setup(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
         super().setup(trainer, pl_module, stage)
-        if self.frozen_once and not has_plugin(trainer) and not isinstance(trainer.strategy.checkpoint_io, WithFrozen):
-            trainer.strategy.checkpoint_io = WithFrozen(trainer.strategy.checkpoint_io)  # type: ignore[assignment]
+        self.run_state = RunState.of(trainer)
+        strategy: Any = trainer.strategy
+        if self.frozen_once and not has_plugin(trainer) and not isinstance(strategy.checkpoint_io, FrozenWeightsIO):
+            strategy.checkpoint_io = FrozenWeightsIO(strategy.checkpoint_io)
         if stage != "fit" or not keeps_files(trainer):
             return
+        require_shared_folder(trainer, self.folder)
         if has_plugin(trainer) and (self.background or self.frozen_once):
             warn(trainer, "The Trainer's CheckpointIO does the writing, so background and frozen_once have no effect.")
-        on_rank_zero(trainer, lambda: files.recover(self._checkpoints))
-        self._writer = Writer(self, self.background, self.frozen_once)
+        on_rank_zero(trainer, partial(files.recover, self.folder / "checkpoints"))
+        self._writer = CheckpointWriter(self.run_dir, self.run_state, self.background, self.frozen_once)
         on_rank_zero(trainer, self._open_mirror)
-        self._has_monitored = False
+        self._has_validated = False
         if trainer.global_step == 0:
-            self.best_loss, self._steps, self._best_waits = self._worst, [], False
+            self.best_loss, self._steps, self._best_is_pending = self._worst, [], False
 
     def on_load_checkpoint(self, trainer: "Trainer", pl_module: "LightningModule", checkpoint: dict[str, Any]) -> None:
-        self._needs = checkpoint.get(FROZEN, {}).get("file")
-        on_rank_zero(trainer, lambda: _verify(Path(trainer.ckpt_path or "")))
+        on_rank_zero(trainer, partial(_refuse_damaged, Path(trainer.ckpt_path or "")))
 
-    def in_the_way(self, trainer: "Trainer", record: Record) -> Iterator[Path]:
-        last = self.clock.step if self.descent.is_at_home(trainer, record) else -1
-        steps = ((step_of(path), path) for path in self._checkpoints.glob("step-*.ckpt"))
-        yield from (later := [path for step, path in steps if step is not None and step > last])
-        if (later or last < 0) and (self.folder / BEST).exists():
-            yield self.folder / BEST
+    def files_in_the_way(self, trainer: "Trainer", history: History) -> list[str]:
+        """The checkpoints after the one that was loaded. If that is another run's, all of them."""
+        origin, present = self.run_state.origin, self.run_dir.checkpoints()
+        is_own_run = origin is not None and (
+            origin.last_start in history.start_ids or loaded_checkpoint(trainer, self.run_dir) is not None
+        )
+        if is_own_run:
+            present = [name for name in present if (step_of(name) or 0) > self.clock.step]
+            if not present:
+                return []
+        if (self.folder / BEST).exists():
+            present.append(BEST)
+        return present
 
     def on_train_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
-        super().on_train_start(trainer, pl_module)
+        self.run_state.begin(trainer)
         self._saved_at = time.monotonic()
-        self._saved_place: Place | None = None
+        self._saved_position: Position | None = None
         if self._writer:
-            on_rank_zero(trainer, lambda: self._take_stock(trainer))
-            self.best_loss, self._steps = from_all(trainer, (self.best_loss, self._steps))[0]
+            on_rank_zero(trainer, partial(self._reconcile_with_folder, trainer))
+            self.best_loss, self._steps = broadcast(trainer, (self.best_loss, self._steps))
 
     def on_validation_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         if trainer.state.fn != "fit" or trainer.sanity_checking or not self._writer:
             return
-        value = from_all(trainer, self._monitored(trainer))[0]  # Unsynced ranks must agree.
-        if value < self.best_loss if self.mode == "min" else value > self.best_loss:
-            self.best_loss, self._best_waits = value, True
-            if not self.point.between_updates:  # By the next resume point, these weights are gone.
-                self._write(trainer, step=False)
+        value = broadcast(trainer, self._monitored_value(trainer))  # The module may not have synced it.
+        is_best = value < self.best_loss if self.mode == "min" else value > self.best_loss
+        if is_best:
+            self.best_loss, self._best_is_pending = value, True
+            if not self.run_state.between_updates:  # By the next resume point, these weights are gone.
+                self._write(trainer, with_step=False)
 
     def on_resume_point(self, trainer: "Trainer", final: bool) -> None:
         if not self._writer:
             return
-        self._writer.advance(trainer, to_the_end=False)
-        if final:
-            self.save(trainer)
-            if self.monitor and not self._has_monitored and not math.isfinite(self.best_loss):
-                warn(trainer, f"RunCheckpoint monitors {self.monitor!r}, but no validation ran, so it kept no best.")
-        else:
-            self._write(trainer, step=self._is_due(trainer))
-
-    def save(self, trainer: "Trainer") -> Path | None:
-        """At a resume point, write its checkpoint unless that is done. Returns None if the weights are unfit."""
-        if not self._writer:
-            return None
-        self._write(trainer, step=True)
-        self._writer.advance(trainer)
-        return step_path(self._checkpoints, self.clock.step) if self._saved_place == self.point.place else None
+        self._writer.advance(trainer, block=False)
+        if not final:
+            self._write(trainer, with_step=self._is_due(trainer))
+            return
+        self.save(trainer)
+        if self.monitor and not self._has_validated and not math.isfinite(self.best_loss):
+            warn(trainer, f"RunCheckpoint monitors {self.monitor!r}, but no validation ran, so it kept no best.")
 
     def on_exception(self, trainer: "Trainer", pl_module: "LightningModule", exception: BaseException) -> None:
-        if isinstance(exception, KeyboardInterrupt | SystemExit):  # A stop on a signal has waited, unless told not to.
+        # GracefulStop has already waited for the save and the mirror. After a second Ctrl-C, nothing should.
+        if isinstance(exception, KeyboardInterrupt | SystemExit):
             self._writer = self._mirror = None
         try:
-            super().on_exception(trainer, pl_module, exception)
+            self.close()
         except RunError as error:  # It must not hide what ended the run.
             warnings.warn(str(error), stacklevel=2)
-
-    def finish(self) -> None:
-        """Wait until the mirror has all that is saved, or raise a RunError."""
-        mirror, self._mirror = self._mirror, None
-        if mirror:
-            mirror.finish(self.folder)
 
     def close(self) -> None:
         try:
             if self._writer:
-                self._writer.settle()
-            self.finish()
+                self._writer.wait_for_stage()
+            self.flush_mirror()
         finally:
             self._writer = None
             super().close()
@@ -182,12 +193,9 @@ class RunCheckpoint(Saver):
         return {"best_loss": self.best_loss, "steps": list(self._steps), "monitor": [self.monitor, self.mode]}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        comparable = state_dict.get("monitor", [self.monitor, "min"]) == [self.monitor, self.mode]
-        self.best_loss, self._steps = state_dict["best_loss"] if comparable else self._worst, state_dict["steps"]
-
-    @property
-    def _checkpoints(self) -> Path:
-        return self.folder / "checkpoints"
+        is_same_metric = state_dict.get("monitor", [self.monitor, "min"]) == [self.monitor, self.mode]
+        self.best_loss = state_dict["best_loss"] if is_same_metric else self._worst
+        self._steps = state_dict["steps"]
 
     @property
     def _worst(self) -> float:
@@ -195,87 +203,87 @@ class RunCheckpoint(Saver):
 
     def _open_mirror(self) -> None:
         if self.mirror:
-            mirror = Mirror(self.mirror)
-            mirror.check(self.folder)
+            mirror = Mirror(self.mirror, self.folder)
+            mirror.check()
             self._mirror = mirror
 
-    def _take_stock(self, trainer: "Trainer") -> None:
-        """Forget the files that the checkpoint knew and this folder lacks, and enter the checkpoint in the record."""
-        with editing(self.folder) as record:
-            origin, parent = origin_in(trainer, record), self.descent.parent
-            if origin and parent and step_of(origin) is not None:
-                entry = Entry(parent.start, parent.step, stamp_of(self.folder / origin), self._needs)
-                record.files.setdefault(origin, entry)
-                record.tip = (parent.start, parent.step)
-
-        def has(name: str) -> bool:
-            return name in record.files or (self.folder / name).exists()
-
-        self._steps = [step for step in self._steps if has(f"checkpoints/step-{step}.ckpt")]
-        if not has(BEST):
+    def _reconcile_with_folder(self, trainer: "Trainer") -> None:
+        """Make the loaded checkpoint the folder's latest, and forget the files that it knew and the folder lacks."""
+        origin, loaded = self.run_state.origin, loaded_checkpoint(trainer, self.run_dir)
+        with self.run_dir.edit_history() as history:
+            if origin and loaded and step_of(loaded) is not None:
+                self.run_dir.set_latest(history, loaded, origin.last_start, origin.step)
+        known = {*history.files, *self.run_dir.listing()}  # Some may be only in the mirror.
+        self._steps = [step for step in self._steps if step_name(step) in known]
+        if BEST not in known:
             self.best_loss = self._worst
 
-    def _monitored(self, trainer: "Trainer") -> float:
+    def _monitored_value(self, trainer: "Trainer") -> float:
         metrics = current_metrics(trainer)
+        is_first, self._has_validated = not self._has_validated, True
         names = [self.monitor, f"{self.monitor}/dataloader_idx_0"] if self.monitor else validation_losses(metrics)
-        name = next((name for name in names if name in metrics), None)
-        if name is None and self.monitor:
+        for name in names:
+            if name in metrics:
+                return float(metrics[name])
+        if self.monitor:
             raise SettingError(f"RunCheckpoint monitors {self.monitor!r}, but validation logs only {sorted(metrics)}.")
-        if name is None and not self._has_monitored:
+        if is_first:
             warn(
                 trainer,
                 f"RunCheckpoint has nothing to monitor, so it keeps no best.ckpt: validation logs {sorted(metrics)}, "
                 "and neither val/loss nor val_loss. Set monitor, with mode='max' if higher is better.",
             )
-        self._has_monitored = True
-        return float(metrics[name]) if name else math.nan
+        return math.nan
 
     def _is_due(self, trainer: "Trainer") -> bool:
-        place = self.point.place
-        assert place is not None
+        position = self.run_state.position
+        assert position is not None
         if self.every_n_steps and self.clock.step % self.every_n_steps == 0:
             return True
-        if self.every_n_epochs and place.batch == 0 and place.epoch % self.every_n_epochs == 0:
+        if self.every_n_epochs and position.batch == 0 and position.epoch % self.every_n_epochs == 0:
             return True
         minutes = (time.monotonic() - self._saved_at) / 60
-        return self.every_n_minutes is not None and bool(largest(trainer, int(minutes >= self.every_n_minutes)))
+        return self.every_n_minutes is not None and on_any_rank(trainer, minutes >= self.every_n_minutes)
 
-    def _write(self, trainer: "Trainer", step: bool) -> None:
-        """Write the best checkpoint if it waits, and this step's if asked."""
+    def _write(self, trainer: "Trainer", with_step: bool) -> None:
+        """Write `best.ckpt` if that is pending, and with `with_step` this step's checkpoint, unless that is done."""
         assert self._writer is not None
-        best, self._best_waits = self._best_waits, False
-        step = step and self._saved_place != self.point.place
-        if not (best or step):
+        with_best, self._best_is_pending = self._best_is_pending, False
+        with_step = with_step and self._saved_position != self.run_state.position
+        if not (with_best or with_step):
             return
-        check_before_saving(trainer)
+        self.run_state.before_save(trainer)
         if not weights_are_finite(trainer):
             warn(trainer, "The weights are not finite, so RunCheckpoint keeps its earlier checkpoints instead.")
             return
-        # The best goes first: a run resumed from the other would believe that it was written.
-        paths = [self.folder / BEST] * best + [step_path(self._checkpoints, self.clock.step)] * step
-        if step:
-            self._steps = [*(earlier for earlier in self._steps if earlier != self.clock.step), self.clock.step]
-        old = self._steps[: -self.keep_last] if self.keep_last and step else []
-        self._writer.write(trainer, paths, lambda: self._after_saving(trainer, old))
-        self._steps = self._steps[len(old) :]
-        if step:
-            self._saved_place, self._saved_at = self.point.place, time.monotonic()
+        names, expired = [], []
+        if with_best:  # It goes first: a run resumed from the step's checkpoint would believe that it was written.
+            names.append(BEST)
+        if with_step:
+            names.append(step_name(self.clock.step))
+            self._steps = [step for step in self._steps if step != self.clock.step] + [self.clock.step]
+            if self.keep_last:
+                expired = self._steps[: -self.keep_last]
+        # The checkpoint lists the expired steps too, so a run that is killed before pruning them prunes them later.
+        self._writer.write(trainer, names, on_done=partial(self._prune_and_mirror, trainer, expired))
+        self._steps = self._steps[len(expired) :]
+        if with_step:
+            self._saved_position, self._saved_at = self.run_state.position, time.monotonic()
 
-    def _after_saving(self, trainer: "Trainer", old: list[int]) -> None:
-        with editing(self.folder) as record:
-            for path in (step_path(self._checkpoints, step) for step in old):
-                name = record.name_of(path)
-                if name not in record.files or record.owns(name):
-                    entry = record.files.pop(name, None)
-                    if entry and entry.by_plugin:
-                        trainer.strategy.checkpoint_io.remove_checkpoint(path)
-                    else:
-                        files.remove(path)
+    def _prune_and_mirror(self, trainer: "Trainer", expired: list[int]) -> None:
+        with self.run_dir.edit_history() as history:
+            for name in map(step_name, expired):
+                if history.writer_of(name) is not None and not self.run_dir.owns(history, name):
+                    continue  # Someone has replaced it.
+                saved = history.files.pop(name, None)
+                if saved and saved.by_plugin:
+                    trainer.strategy.checkpoint_io.remove_checkpoint(self.folder / name)
+                else:
+                    files.remove(self.folder / name)
         if self._mirror:
-            self._mirror.update(self.folder)
+            self._mirror.update()
 
 
-def _verify(path: Path) -> None:
-    """Refuse a damaged checkpoint. One of a kind that has no checksums passes."""
-    if ((path / MANIFEST).exists() or (path.is_file() and is_archive(path))) and not is_whole(path):
+def _refuse_damaged(path: Path) -> None:
+    if has_checksums(path) and not is_valid(path):
         raise SettingError(f"{path} is damaged: it fails its checksums. Resume from an earlier checkpoint.")

@@ -6,12 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ._shared.base import Callback, find
-from ._shared.internals import logger_step
-from ._shared.meter import Metered
-from ._shared.offers import flops_per_token_of, shares_rows
-from ._shared.ranks import largest
-from ._shared.rows import RowRecorder
+from .core.base import Callback, find
+from .core.hooks import ModuleHooks
+from .core.internals import logger_step
+from .core.metrics import MetricsRecorder, set_callback_metrics
+from .core.ranks import all_reduce_max
 from .errors import require_at_least
 
 if TYPE_CHECKING:
@@ -31,10 +30,10 @@ _PEAKS = {
 }
 
 
-class Throughput(Callback, Metered):
-    """At each logged step, log `samples_per_s`, `tokens_per_s`, `peak_memory_gb` and `utilization`.
+class Throughput(Callback):
+    """At each logged step, log `samples_per_s`, `tokens_per_s`, `peak_memory_gb` and `utilization` (MFU).
 
-    Rates cover all ranks and every update since the last logged step, without validation. Utilisation needs a module
+    Speeds cover all ranks and every update since the last logged step, without validation. Utilisation needs a module
     with `flops_per_token(ctx_len)` and a device whose peak speed is known.
 
     Args:
@@ -47,43 +46,45 @@ class Throughput(Callback, Metered):
 
     def setup(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
         super().setup(trainer, pl_module, stage)
-        if shares_rows(pl_module):
-            RowRecorder.of(trainer)
+        if ModuleHooks(pl_module).rows_to_loggers:
+            MetricsRecorder.of(trainer)
 
     def on_train_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         device = trainer.strategy.root_device
         self._peak = self.peak_tflops
         if self._peak is None and device.type == "cuda":
             self._peak = known_peak(torch.cuda.get_device_name(device), str(trainer.precision))
-        super().on_train_start(trainer, pl_module)
 
-    def on_train_batch_end(
-        self, trainer: "Trainer", pl_module: "LightningModule", outputs: Any, batch: Any, batch_idx: int
-    ) -> None:
-        assert self.meter is not None
-        self.meter.add(batch)
+    def on_train_batch_end(self, trainer: "Trainer", pl_module: "LightningModule", *_: Any, **__: Any) -> None:
         if not self.clock.logs_now(trainer):
             return
-        metrics = self.meter.read()
-        if memory := largest(trainer, _peak_bytes(self.meter.device)):
+        metrics, hooks = self.clock.speeds(), ModuleHooks(pl_module)
+        memory = all_reduce_max(trainer, _peak_bytes(trainer.strategy.root_device))
+        if memory:
             metrics["peak_memory_gb"] = memory / 1e9
-        if self._peak and "tokens_per_s" in metrics and (flops := flops_per_token_of(pl_module, self.meter.ctx_len)):
-            metrics["utilization"] = metrics["tokens_per_s"] * flops / (self._peak * 1e12 * trainer.world_size)
-        # Not through `self.log`, which takes a millisecond a value and copies each to the device.
-        trainer.callback_metrics.update({name: torch.tensor(value, device="cpu") for name, value in metrics.items()})
-        for logger in [] if shares_rows(pl_module) else trainer.loggers:
-            logger.log_metrics(metrics, step=logger_step(trainer))
-        for recorder in find(trainer, RowRecorder):
-            recorder.additions = metrics
+        if self._peak and "tokens_per_s" in metrics:
+            flops = hooks.flops_per_token(self.clock.meter.ctx_len)
+            if flops:
+                metrics["utilization"] = metrics["tokens_per_s"] * flops / (self._peak * 1e12 * trainer.world_size)
+        set_callback_metrics(trainer, metrics)
+        for recorder in find(trainer, MetricsRecorder):
+            recorder.add_columns(metrics)
+        if not hooks.rows_to_loggers:
+            for logger in trainer.loggers:
+                logger.log_metrics(metrics, step=logger_step(trainer))
 
 
 def known_peak(device_name: str, precision: str) -> float | None:
     """A GPU's peak TFLOP/s at one of Lightning's precisions, or None."""
-    peaks = next((peaks for pattern, peaks in _PEAKS.items() if re.fullmatch(pattern, device_name)), None)
-    if peaks and precision.startswith("32"):
-        return peaks[torch.get_float32_matmul_precision() != "highest"]
-    emulated = precision.startswith("bf16") and device_name.startswith("Tesla")
-    return peaks[2] if peaks and precision.startswith(("16", "bf16")) and not emulated else None
+    for pattern, (float32, tf32, half) in _PEAKS.items():
+        if not re.fullmatch(pattern, device_name):
+            continue
+        if precision.startswith("32"):
+            return float32 if torch.get_float32_matmul_precision() == "highest" else tf32
+        has_bf16 = not device_name.startswith("Tesla")
+        if precision.startswith("16") or (precision.startswith("bf16") and has_bf16):
+            return half
+    return None
 
 
 def _peak_bytes(device: torch.device) -> int:
@@ -94,4 +95,5 @@ def _peak_bytes(device: torch.device) -> int:
         return 0
     import resource
 
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit

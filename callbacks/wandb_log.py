@@ -13,9 +13,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from ._shared.offers import settings_of
-from ._shared.rows import Row, RowLog
-from ._shared.run_settings import run_settings
+from .core.base import Callback, Row
+from .core.hooks import ModuleHooks
+from .core.metrics import MetricsRecorder, run_settings
 from .errors import SettingError, require_at_least
 from .storage.secrets import without_secrets
 
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from pytorch_lightning import LightningModule, Trainer
 
 
-class WandbLog(RowLog):
+class WandbLog(Callback):
     """Send FileLog's rows to wandb. Without a login or a working service, it warns once and keeps them on disk.
 
     A resumed run goes on in the same wandb run. The key comes from `wandb login` or `WANDB_API_KEY`, and is never a
@@ -37,6 +37,8 @@ class WandbLog(RowLog):
         mode: `offline` only writes to disk. None leaves it to `WANDB_MODE`.
         timeout: The seconds to wait for the service at the start, and again at the end.
     """
+
+    writes_files = True
 
     def __init__(
         self,
@@ -55,18 +57,23 @@ class WandbLog(RowLog):
         self.settings: dict[str, Any] | None = None
         self._identity: dict[str, str] = {}  # The run's id and name.
         self._run: Any = None
-        self._opened = self._warned = self._borrowed = False
+        self._has_started = False
+        self._has_warned = False
+        self._project_owns_run = False  # It opened the run itself, and will finish it.
 
     def setup(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
         super().setup(trainer, pl_module, stage)
+        MetricsRecorder.of(trainer)
         if stage == "fit" and trainer.global_step == 0:
-            self._identity, self._warned = {}, False
+            self._identity, self._has_warned = {}, False
 
-    def begin(self, trainer: "Trainer") -> None:
-        self._opened = True
-        self._identity = self._identity or {"id": secrets.token_hex(6), "name": _run_name(trainer.lightning_module)}
-        asked = {"id": os.environ.get("WANDB_RUN_ID"), "name": os.environ.get("WANDB_NAME")}  # As by a sweep's agent.
-        self._identity = self._identity | {key: value for key, value in asked.items() if value}
+    def on_log_start(self, trainer: "Trainer") -> None:
+        self._has_started = True
+        identity = self._identity or {"id": secrets.token_hex(6), "name": _run_name(trainer.lightning_module)}
+        self._identity = {  # A sweep's agent chooses both through the environment.
+            "id": os.environ.get("WANDB_RUN_ID") or identity["id"],
+            "name": os.environ.get("WANDB_NAME") or identity["name"],
+        }
         config = run_settings(trainer, self.settings)
         try:
             with _arguments_without_secrets():
@@ -74,10 +81,10 @@ class WandbLog(RowLog):
         except Exception as error:
             self._warn(f"wandb failed ({_reason(error)}), so training goes on without it.")
 
-    def write(self, trainer: "Trainer", row: Row) -> None:
+    def on_log_row(self, trainer: "Trainer", row: Row) -> None:
         self._log(trainer, row)
 
-    def write_text(self, trainer: "Trainer", name: str, text: str) -> None:
+    def on_log_text(self, trainer: "Trainer", name: str, text: str) -> None:
         import wandb
 
         # The text itself is for tables and the API. Only media get a panel with a slider for the step.
@@ -85,8 +92,8 @@ class WandbLog(RowLog):
         self._log(trainer, {"step": self.clock.step, name: text, f"{name}_view": page})
 
     def _log(self, trainer: "Trainer", row: dict[str, Any]) -> None:
-        if not self._opened:  # Validation or a test, outside `fit`.
-            self.begin(trainer)
+        if not self._has_started:  # Validation or a test, outside `fit`.
+            self.on_log_start(trainer)
         try:
             if self._run:
                 self._run.log(row)
@@ -100,7 +107,7 @@ class WandbLog(RowLog):
 
     def close(self) -> None:
         self._finish(0)
-        self._opened = False
+        self._has_started = False
         super().close()
 
     def state_dict(self) -> dict[str, Any]:
@@ -110,10 +117,11 @@ class WandbLog(RowLog):
         self._identity = state_dict
 
     def _connect(self, config: dict[str, Any]) -> Any:
+        """The wandb run to log to: online if that works, and offline otherwise."""
         import wandb
 
-        self._borrowed = wandb.run is not None and wandb.run.id == self._identity["id"]
-        if self._borrowed:  # The project has opened this very run, and will finish it.
+        self._project_owns_run = wandb.run is not None and wandb.run.id == self._identity["id"]
+        if self._project_owns_run:
             return wandb.run
         mode = self.mode or wandb.setup().settings.mode
         if mode in ("offline", "dryrun", "disabled"):
@@ -161,7 +169,7 @@ class WandbLog(RowLog):
 
     def _finish(self, exit_code: int) -> None:
         run, self._run = self._run, None
-        if run and not self._borrowed:
+        if run and not self._project_owns_run:
             folder = self.folder / "wandb"
             with suppress(Exception):
                 folder = Path(run.dir).parent
@@ -171,8 +179,8 @@ class WandbLog(RowLog):
                 self._warn(f"wandb did not take every row ({_reason(error)}). Upload with `{_sync_command(folder)}`.")
 
     def _warn(self, message: str) -> None:
-        if not self._warned:
-            self._warned = True
+        if not self._has_warned:
+            self._has_warned = True
             warnings.warn(message, stacklevel=2)
 
 
@@ -197,8 +205,10 @@ def _reason(error: Exception) -> str:
 
 def _run_name(module: Any) -> str:
     """RWKV-LM's form, such as `65 ctx64 L4 D128 2026-01-31-12-00-00`, or the class and the time."""
-    known = {**module.hparams, **settings_of(module)}
-    labels = {"vocab_size": "", "ctx_len": "ctx", "n_layer": "L", "n_embd": "D"}
-    sizes = {label: known.get(name, getattr(module, name, None)) for name, label in labels.items()}
-    parts = [f"{label}{size}" for label, size in sizes.items() if size] or [type(module).__name__]
-    return f"{' '.join(parts)} {datetime.now():%Y-%m-%d-%H-%M-%S}"
+    settings = {**module.hparams, **ModuleHooks(module).settings}
+    sizes = []
+    for name, label in {"vocab_size": "", "ctx_len": "ctx", "n_layer": "L", "n_embd": "D"}.items():
+        size = settings.get(name, getattr(module, name, None))
+        if size:
+            sizes.append(f"{label}{size}")
+    return f"{' '.join(sizes) or type(module).__name__} {datetime.now():%Y-%m-%d-%H-%M-%S}"

@@ -1,1 +1,1 @@
-"""What the callbacks are built from. Nothing here imports a callback."""
+"""Forwarders to `core`."""  # SHIM

@@ -1,18 +1,28 @@
-"""Writes that leave either the old content or the new, whenever the process dies."""
+"""Files on a local disk: atomic writes, which leave the old content or the new after any crash, and a folder's lock."""
 
 import errno
+import hashlib
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
-from ..errors import RunError
+from filelock import BaseFileLock, FileLock, Timeout
+
+from ..errors import RunError, SettingError
+from .secrets import without_secrets
+
+LOCK = ".lock"
+
+# By process id and folder. A forked child is another run, and must not re-enter its parent's lock.
+_locks: dict[tuple[int, Path], BaseFileLock] = {}
 
 
 @contextmanager
 def atomic(path: str | Path) -> Iterator[Path]:
-    """Yield a sibling of `path` to write a file or a folder at, then sync it and rename it to `path`."""
+    """Yield a temporary path at which to write a file or a folder. Then sync it, and rename it to `path`."""
     path = Path(path)
     partial = begin(path)
     try:
@@ -23,12 +33,27 @@ def atomic(path: str | Path) -> Iterator[Path]:
         raise
 
 
+def write_text(path: Path, text: str) -> None:
+    """Write a UTF-8 file atomically. A failure is a RunError that names the file."""
+    write_bytes(path, text.encode())
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    """Write a file atomically. A failure is a RunError that names the file."""
+    with explain_failure(path), atomic(path) as partial:
+        partial.write_bytes(content)
+
+
+# The steps of `atomic`, for a write that spans threads or ranks: `begin`, then `commit` or `discard`.
+
+
 def partial_path(path: Path) -> Path:
+    """Where the new version of `path` lies until it is committed."""
     return path.with_name(f".{path.name}.partial")
 
 
 def begin(path: Path) -> Path:
-    """Clear the way for a new version of `path`, and return where to write it."""
+    """Delete any unfinished version of `path`, and return where to write the new one."""
     path.parent.mkdir(parents=True, exist_ok=True)
     _erase(partial_path(path))
     return partial_path(path)
@@ -37,16 +62,19 @@ def begin(path: Path) -> Path:
 def flush(path: Path) -> None:
     """Wait until the new version of `path` is on the disk."""
     partial = partial_path(path)
-    for entry in (*partial.rglob("*"), partial) if partial.is_dir() else (partial,):
-        sync(entry)
+    if partial.is_dir():
+        for part in partial.rglob("*"):
+            sync(part)
+    sync(partial)
 
 
 def commit(path: Path) -> None:
     """Put the new version of `path` in place."""
-    partial, replaced = partial_path(path), path.with_name(f".{path.name}.replaced")
+    partial = partial_path(path)
+    replaced = path.with_name(f".{path.name}.replaced")
     flush(path)
     if path.is_dir() or (path.exists() and partial.is_dir()):
-        # No portable rename swaps two folders. If the process dies between these two, `recover` undoes the first.
+        # No portable rename swaps two folders. If the process dies between the two renames, `recover` undoes this one.
         _erase(replaced)
         path.rename(replaced)
     partial.replace(path)
@@ -55,26 +83,9 @@ def commit(path: Path) -> None:
 
 
 def discard(path: Path) -> None:
-    """Drop the unfinished version of `path`."""
+    """Delete the unfinished version of `path`."""
     with suppress(OSError):
         _erase(partial_path(path))
-
-
-def remove(path: Path) -> None:
-    """Delete a file or a folder, so that no part of it stays behind under its name."""
-    if path.exists():
-        _erase(path.rename(begin(path)))
-
-
-def link(source: Path, target: Path) -> None:
-    """Give a file or a folder a second name, or a copy where the file system has no hard links."""
-    if source.is_dir():
-        shutil.copytree(source, target, copy_function=lambda old, new: link(Path(old), Path(new)))
-    elif not target.exists():
-        try:
-            os.link(source, target)
-        except OSError:
-            shutil.copyfile(source, target)
 
 
 def recover(folder: Path) -> None:
@@ -89,10 +100,21 @@ def recover(folder: Path) -> None:
         _erase(partial)
 
 
-def stays_inside(name: str) -> bool:
-    """Whether a name from a store, or from a stored record, leads to a place within its folder."""
-    path = PurePosixPath(name)
-    return bool(path.parts) and not path.is_absolute() and ".." not in path.parts and "\\" not in name
+def remove(path: Path) -> None:
+    """Delete a file or a folder. It is renamed first, so that a crash leaves no part of it under its name."""
+    if path.exists():
+        _erase(path.rename(begin(path)))
+
+
+def link(source: Path, target: Path) -> None:
+    """Hard-link a file, or each file of a folder. A file system without hard links gets a copy."""
+    if source.is_dir():
+        shutil.copytree(source, target, copy_function=lambda old, new: link(Path(old), Path(new)))
+    elif not target.exists():
+        try:
+            os.link(source, target)
+        except OSError:
+            shutil.copyfile(source, target)
 
 
 def sync(path: Path) -> None:
@@ -107,6 +129,70 @@ def sync(path: Path) -> None:
             raise
     finally:
         os.close(descriptor)
+
+
+def hash_file(path: Path, algorithm: str = "sha256") -> str:
+    """The hex digest of a file, by one of hashlib's algorithms."""
+    hasher = hashlib.new(algorithm)
+    with path.open("rb") as stream:
+        for block in iter(lambda: stream.read(1 << 20), b""):
+            hasher.update(block)
+    return hasher.hexdigest()
+
+
+def stays_inside(name: str) -> bool:
+    """Whether a relative name, such as one that a server gave, leads to a place within its folder."""
+    path = PurePosixPath(name)
+    return bool(path.parts) and not path.is_absolute() and ".." not in path.parts and "\\" not in name
+
+
+def local_folder(name: str | Path) -> Path:
+    """The path of a run's folder. A URL is refused."""
+    if re.match(r"[A-Za-z][\w+.-]+:/", str(name)):
+        raise SettingError(
+            f"A run's folder must be on a disk, and {without_secrets(str(name))} is a URL. "
+            "Give a local folder, and the URL as checkpoint.mirror."
+        )
+    return Path(name).expanduser()
+
+
+class FolderLock:
+    """Keeps other processes out of a folder. It is re-entrant, and the system frees it when the process dies.
+
+    Args:
+        dirpath: The folder. It is made if it does not exist.
+        wait_for_ranks: In a job of several ranks, wait for the lock. Ranks that a scheduler starts together ask at
+            the same time, and cannot talk to each other yet.
+    """
+
+    def __init__(self, dirpath: str | Path, wait_for_ranks: bool = False) -> None:
+        self.folder = Path(dirpath).resolve()
+        world_size = int(os.environ.get("WORLD_SIZE") or os.environ.get("SLURM_NTASKS") or 1)
+        self._blocking = wait_for_ranks and world_size > 1
+
+    def acquire(self) -> None:
+        key = (os.getpid(), self.folder)
+        if key not in _locks:
+            _locks[key] = FileLock(self.folder / LOCK, thread_local=False)
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            _locks[key].acquire(blocking=self._blocking)
+        except Timeout:
+            raise SettingError(f"Another run is using {self.folder}. Stop it, or choose another folder.") from None
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise RunError(f"Could not write {self.folder}: {error.strerror}. Free some space.") from error
+            raise SettingError(f"Cannot write in {self.folder}: {error.strerror}. Choose another folder.") from error
+
+    def release(self) -> None:
+        _locks[os.getpid(), self.folder].release()
+
+    def __enter__(self) -> "FolderLock":
+        self.acquire()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.release()
 
 
 @contextmanager
@@ -127,6 +213,7 @@ def explain_failure(path: Path) -> Iterator[None]:
 
 
 def _write_failure(error: BaseException | None) -> str | None:
+    """Why a write failed, from anywhere in an error's chain of causes. None if it is another kind of error."""
     while error is not None:
         if isinstance(error, OSError):
             return error.strerror or str(error)

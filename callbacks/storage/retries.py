@@ -1,8 +1,9 @@
-"""Make a request of a store: try again if it fails, give up if the store falls silent, and say why in a StoreError."""
+"""One request to a store: retried if it fails, given up if the store falls silent, and explained in a StoreError."""
 
 import errno
 import os
 import ssl
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
@@ -12,38 +13,47 @@ from typing import Any, TypeVar
 import fsspec
 
 from ..errors import StoreError
-from .threads import run
 
 PATIENCE = 60.0  # The seconds for which a store may be silent.
 PROBE_AFTER = 10.0  # The seconds of silence in a transfer after which the store is asked whether it is there.
 RETRY_WAITS = (0.5, 1.0, 2.0, 4.0)  # The seconds before each further try.
 SLOWEST = 50_000  # Bytes a second. A slower transfer may be given up even though the store answers other requests.
 _UNREPORTED = 500 << 20  # The bytes that s3fs sends between two reports of progress.
-_LASTING = (errno.ENOENT, errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_PERMANENT = (errno.ENOENT, errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 T = TypeVar("T")
 
 
-class _Silence(Exception):
+class _NoAnswer(Exception):
     """A request that was given up."""
 
 
 class Progress(fsspec.Callback):
-    """Notes when a transfer last moved."""
+    """Notes when a transfer last moved, and passes the bytes so far to `report`."""
 
     def __init__(self) -> None:
         super().__init__()
         self.report: Callable[[int], object] | None = None
-        self._moved_at = time.monotonic()
-
-    @property
-    def silence(self) -> float:
-        return time.monotonic() - self._moved_at
+        self.moved_at = time.monotonic()
 
     def call(self, *_: Any, **__: Any) -> None:
-        self._moved_at = time.monotonic()
+        self.moved_at = time.monotonic()
         if self.report:
             self.report(self.value)
+
+
+def start_thread(work: Callable[[], T]) -> Future[T]:
+    """Run `work` on a daemon thread. An executor's thread would keep the process from exiting on a second Ctrl-C."""
+    future: Future[T] = Future()
+
+    def main() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=main, daemon=True).start()
+    return future
 
 
 def request(
@@ -63,37 +73,17 @@ def request(
         probe: Makes a short request. A client may report nothing for long on a slow link, so a silent transfer goes
             on while the store answers this, for as long as the slowest link would need.
     """
-    pauses = list(RETRY_WAITS) if retries else []
+    waits = list(RETRY_WAITS) if retries else []
     while True:
         progress = Progress()
-        future = run(partial(attempt, progress))
-        error = _outcome(future, progress, size, probe)
+        future = start_thread(partial(attempt, progress))
+        error = _wait_for(future, progress, size, probe)
         if error is None:
             return future.result()
-        if not pauses or isinstance(error, _Silence) or _is_lasting(error):
-            failure = StoreError(f"Cannot {action}: {_reason(error)}.")
-            failure.reason = _reason(error)
-            failure.denied = isinstance(error, PermissionError) or http_status(error) in (401, 403)
-            raise failure
-        time.sleep(pauses.pop(0))
-
-
-def _outcome(
-    future: Future[Any], progress: Progress, size: int, probe: Callable[[], object] | None
-) -> BaseException | None:
-    """Wait for a request, and return its error if it has one."""
-    answered_at, question = time.monotonic(), None
-    while not wait([future], timeout=0.2).done:
-        if question and question.done():
-            error, question = question.exception(), None
-            if error is None or _is_lasting(error):
-                answered_at = time.monotonic()
-        quiet = min(progress.silence, time.monotonic() - answered_at)
-        if quiet > PATIENCE or progress.silence > PATIENCE + min(size, _UNREPORTED) / SLOWEST:
-            return _Silence(f"no answer for {PATIENCE:g} seconds")
-        if probe and quiet > PROBE_AFTER and question is None:
-            question = run(probe)
-    return future.exception()
+        if not waits or isinstance(error, _NoAnswer) or _is_permanent(error):
+            denied = isinstance(error, PermissionError) or http_status(error) in (401, 403)
+            raise StoreError(f"Cannot {action}: {_reason(error)}.", _reason(error), denied)
+        time.sleep(waits.pop(0))
 
 
 def http_status(error: BaseException) -> int | None:
@@ -101,11 +91,33 @@ def http_status(error: BaseException) -> int | None:
     return getattr(error, "status", None)
 
 
-def _is_lasting(error: BaseException) -> bool:
+def _wait_for(
+    future: Future[Any], progress: Progress, size: int, probe: Callable[[], object] | None
+) -> BaseException | None:
+    """Wait until a request ends or must be given up, and return its error if it has one."""
+    answered_at = time.monotonic()
+    probing: Future[object] | None = None
+    while not wait([future], timeout=0.2).done:
+        now = time.monotonic()
+        if probing and probing.done():
+            error, probing = probing.exception(), None
+            if error is None or _is_permanent(error):
+                answered_at = now
+        stalled_for = now - progress.moved_at
+        silent_for = min(stalled_for, now - answered_at)
+        if silent_for > PATIENCE or stalled_for > PATIENCE + min(size, _UNREPORTED) / SLOWEST:
+            return _NoAnswer(f"no answer for {PATIENCE:g} seconds")
+        if probe and probing is None and silent_for > PROBE_AFTER:
+            probing = start_thread(probe)
+    return future.exception()
+
+
+def _is_permanent(error: BaseException) -> bool:
     """Whether the error is the store's answer, which another try would not change."""
-    if status := http_status(error):
+    status = http_status(error)
+    if status:
         return status < 500 and status not in (408, 429)
-    return isinstance(error, FileNotFoundError | PermissionError) or getattr(error, "errno", None) in _LASTING
+    return isinstance(error, FileNotFoundError | PermissionError) or getattr(error, "errno", None) in _PERMANENT
 
 
 def _reason(error: BaseException) -> str:
@@ -115,7 +127,7 @@ def _reason(error: BaseException) -> str:
         return f"the store answered {response['Error']['Code']}"
     if http_status(error):
         return f"the server answered {http_status(error)}"
-    if isinstance(error, _Silence):
+    if isinstance(error, _NoAnswer):
         return str(error)
     if type(error).__name__ == "ClientPayloadError":
         return "the transfer was not completed"

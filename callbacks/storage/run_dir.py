@@ -1,21 +1,37 @@
-"""A run's folder, on a disk or at a URL."""
+"""A run's folder, on a disk or at a URL. Only this class reads a run's history and finds its latest checkpoint."""
 
 import json
+import os
+import shutil
+import threading
 import time
-from collections.abc import Iterable
-from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+import warnings
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
 
-from ..errors import SettingError
-from . import checksums, retries
-from .checkpoint_files import BEST, by_step, saved_steps, step_of
-from .lineage import MANIFEST, NAME, Entry, Record, stamp_of
+import yaml
+
+from ..errors import SettingError, StoreError
+from . import checkpoints, files, retries
+from .checkpoints import BEST, FROZEN, MANIFEST, WEIGHTS, is_frozen_file, stamp_of, step_checkpoints, step_of
+from .history import HISTORY, History, Lineage, SavedFile, log_names
 from .secrets import without_secrets
 from .store import Store, check_url
 
+# Gives the local path of one of a run's files, or None if it is damaged. It raises FileNotFoundError for a missing one.
+Loader = Callable[[str], Path | None]
+
+_editing = threading.RLock()  # Saves and the mirror edit a history from threads of their own.
+# The history that this process last wrote in each folder, and its text. A long run would spend its saves on parsing.
+_last_written: dict[Path, tuple[bytes, History]] = {}
+
 
 def check_run_url(url: str) -> None:
-    """Refuse a URL that cannot work, or that a run's config could not keep. This makes no request."""
+    """Refuse a URL that cannot work, or that holds a key, which a run's config must not keep. This makes no request."""
     check_url(url)
     if without_secrets(url) != url:
         raise SettingError(
@@ -24,114 +40,334 @@ def check_run_url(url: str) -> None:
         )
 
 
-@dataclass
-class Contents:
-    """What a run's folder held when it was listed."""
+@dataclass(frozen=True)
+class RunSnapshot:
+    """What a local run folder held at one moment, as plain data."""
 
-    record: Record | None  # None if `.lineage.json` is absent or damaged.
-    sizes: dict[str, int]  # Of every file, by its name.
+    folder: Path
+    names: frozenset[str] = frozenset()  # All that lies in the folder and in its `checkpoints/`.
+    checkpoints: tuple[Path, ...] = ()  # The step checkpoints, the newest first. They are not verified.
+    latest: Path | None = None  # The newest of them that passes its checksums.
+    weights: tuple[Path, ...] = ()  # The `.pth` files.
+    run_json: bytes | None = None
+    history: History = field(default_factory=History)
 
-    def parts(self, name: str) -> list[str]:
-        """The files that make up `name`: itself, or those inside it if it is a folder."""
-        if name in self.sizes:
-            return [name]
-        return [part for part in self.sizes if part.startswith(f"{name}/")]
 
+class RunDir:
+    """The files of one run, by their names relative to its folder, such as `checkpoints/step-8.ckpt`.
 
-class RunDir(Store):
-    """Reads a run wherever it lies. `RunDir(place).read("run.json")` is None only if the store says it is absent."""
+    Args:
+        location: A Path is read directly, and can be written. A string may be any URL or path, and is read through a
+            Store, so a request that fails is a StoreError and never passes for an absent file.
+    """
 
     def __init__(self, location: str | Path) -> None:
         if isinstance(location, str):
             check_run_url(location)
-        super().__init__(location)
-        self._manifests: dict[str | None, dict[str, int]] = {}  # The sizes of a checkpoint's shards, by its stamp.
+        self._location = location
+        self._is_direct = isinstance(location, Path)
 
-    def record(self) -> Record | None:
-        """The run's `.lineage.json`. None if there is none, or if it is still damaged after several tries."""
-        for pause in (0, *retries.RETRY_WAITS):
-            time.sleep(pause)
-            text = self.read(NAME)
-            if text is None:
-                break
+    @classmethod
+    def of(cls, path: Path) -> "RunDir | None":
+        """The run in whose folder a checkpoint or a weights file lies, if that folder has a `config.yaml`."""
+        if path.name == WEIGHTS:
+            path = path.parent
+        folder = path.parent
+        if folder.absolute().name == "checkpoints":
+            folder = folder.absolute().parent
+        if not (folder / "config.yaml").is_file():
+            return None
+        return cls(folder)
+
+    @cached_property
+    def path(self) -> Path:
+        """The folder of a run that is on this machine."""
+        return Path(self._location)
+
+    @cached_property
+    def store(self) -> Store:
+        return Store(self._location)
+
+    def __getattr__(self, name: str) -> Any:  # SHIM: use .store and .stored_history()
+        if name in ("info", "get", "shown", "url"):
+            return getattr(self.store, name)
+        if name == "record":
+            return self.stored_history
+        raise AttributeError(name)
+
+    # Reading.
+
+    def read(self, name: str) -> bytes | None:
+        """The content of a small file. None if there is none."""
+        if not self._is_direct:
+            return self.store.read(name)
+        try:
+            return (self.path / name).read_bytes()
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def config(self) -> dict[str, Any]:
+        """The settings in `config.yaml`. Empty if they cannot be read."""
+        try:
+            return dict(yaml.safe_load(self.read("config.yaml") or b"{}"))
+        except (OSError, ValueError, TypeError, yaml.YAMLError):
+            return {}
+
+    def identity(self) -> dict[str, Any] | None:
+        """What `run.json` says of the run's model and data. None if it cannot be read."""
+        try:
+            return dict(json.loads(self.read("run.json") or b"{}")["identity"])
+        except (OSError, ValueError, KeyError, TypeError):
+            return None
+
+    def listing(self, depth: int = 0) -> list[str]:  # SHIM: `depth` goes
+        """The names of the run's files. A run at a URL that has a history gives that history's, which are whole."""
+        if not self._is_direct:
             try:
-                return Record.parse(text, self.url)
-            except SettingError:
-                raise
-            except ValueError:  # Some stores show a file while it is written.
-                continue
+                history = self.stored_history()
+            except StoreError as error:
+                if not error.denied:  # A bucket that may not be listed denies access to what it lacks.
+                    raise
+                history = None
+            if history is not None:
+                return list(self.migrate(history).current_files)
+        return self._list_folder()
+
+    def checkpoints(self) -> list[str]:
+        """The names of the step checkpoints, the newest first. They are not verified."""
+        return step_checkpoints(self.listing())
+
+    def latest_checkpoint(self, load: Loader | None = None) -> Path | None:
+        """The newest step checkpoint that passes its checksums, with a warning for each newer one that does not.
+
+        A run at a URL needs `load`, which downloads and verifies one.
+        """
+        return self.first_valid(self.checkpoints(), load or self._verified_checkpoint)
+
+    def first_valid(self, names: Iterable[str], load: Loader) -> Path | None:
+        """The local path of the first of these files that `load` accepts, with a warning for each one before it."""
+        for name in names:
+            try:
+                path, fault = load(name), "damaged or incomplete"
+            except FileNotFoundError:
+                path, fault = None, "missing"
+            if path is not None:
+                return path
+            shown = self.path / name if self._is_direct else self.store.shown(name)
+            warnings.warn(f"{shown} is {fault}, so it is passed over.", stacklevel=2)
         return None
 
-    def contents(self) -> Contents:
-        """The record and the listing. If the record names no file yet, it gets the checkpoints that have arrived."""
-        record, sizes = self.record(), self.listing(depth=6)
-        if record and record.starts and not record.files and "run.json" in sizes:
-            record.files = self._arrived(record.ids[-1], sizes)
-        return Contents(record, sizes)
+    def is_valid(self, checkpoint: Path) -> bool:
+        """Whether a checkpoint in this run's `checkpoints/` is complete and passes its checksums."""
+        saved = self.history().files.get(f"checkpoints/{checkpoint.name}")
+        return checkpoints.is_valid(checkpoint, by_plugin=saved is not None and saved.by_plugin)
 
-    def stamp(self, name: str, sizes: dict[str, int]) -> str | None:
-        """What `stamp_of` gives for a local copy of a file, or of a checkpoint's folder."""
-        if name not in sizes:
-            name = f"{name}/{MANIFEST}"
-        if name not in sizes:
+    def contains(self, checkpoint: Path) -> bool:
+        """Whether a checkpoint lies in this run's folder, or in one of its archives."""
+        home = checkpoint.resolve().parent
+        if home.name == "checkpoints":
+            home = home.parent
+        if home.name.startswith("earlier-"):
+            home = home.parent
+        return home == self.path.resolve()
+
+    def snapshot(self, verify: bool = True) -> RunSnapshot:
+        """All that decides where a local run goes on. Without `verify`, no checkpoint is read, and `latest` is None."""
+        names = self.listing()
+        return RunSnapshot(
+            folder=self.path,
+            names=frozenset(names),
+            checkpoints=tuple(self.path / name for name in step_checkpoints(names)),
+            latest=self.latest_checkpoint() if verify else None,
+            weights=tuple(self.path / name for name in names if name.endswith(".pth") and "/" not in name),
+            run_json=self.read("run.json"),
+            history=self.history(),
+        )
+
+    def stamp(self, name: str) -> str | None:
+        """The quick fingerprint of a file or a checkpoint. At a URL, only the file's end is downloaded for it."""
+        if self._is_direct:
+            return stamp_of(self.path / name)
+        info = self.store.info(name)
+        if info is None:
             return None
-        tail = self.read(name, start=max(0, sizes[name] - checksums.TAIL) or None)
-        return None if tail is None else checksums.stamp_from(sizes[name], tail)
+        if info["type"] == "directory":
+            return self.stamp(f"{name}/{MANIFEST}")
+        start = max(0, (info["size"] or 0) - checkpoints.STAMP_BYTES)
+        tail = self.store.read(name, start=start or None)
+        if tail is None:
+            return None
+        return checkpoints.stamp(info["size"], tail)
 
-    def intact(self, entries: dict[str, Entry], contents: Contents) -> dict[str, Entry]:
-        """The entries whose files are listed at their right sizes. What a resumed run needs is checked by stamp too."""
-        found = {name: entry for name, entry in entries.items() if self._is_listed(name, entry, contents)}
-        for name in [*resume_files(found), BEST]:
-            if name in found and found[name].stamp and self.stamp(name, contents.sizes) != found[name].stamp:
-                del found[name]
-        return found
+    # The history.
 
-    def is_copy_of(self, folder: Path, contents: Contents) -> bool:
-        """For want of a record: whether the files here came from `folder`, and none is newer than its own."""
-        theirs = step_checkpoints(contents.sizes)
-        if not theirs:
-            own = folder / "run.json"
-            return own.is_file() and self.read("run.json") == own.read_bytes()
-        ours = [f"checkpoints/{path.name}" for path in saved_steps(folder)]
-        if by_step([*ours, *theirs])[0] not in ours:
-            return False
-        return any(self.stamp(name, contents.sizes) == stamp_of(folder / name) for name in ours if name in theirs)
+    def history(self) -> History:
+        """The run's history. A folder that has none gets one by which no file in it may be replaced."""
+        return self.migrate(self.stored_history() or History())
 
-    def _arrived(self, start: str, sizes: dict[str, int]) -> dict[str, Entry]:
-        """Entries for what a first copy had sent when it was cut off, if a checkpoint is among that."""
-        stamps = {name: stamp for name in step_checkpoints(sizes) if (stamp := self.stamp(name, sizes))}
-        if not stamps:
-            return {}
-        frozen = [name for name in sizes if PurePosixPath(name).match("checkpoints/frozen-*.pt")]
-        needs = PurePosixPath(frozen[0]).name if frozen else None
-        entries = {name: Entry(None, 0, self.stamp(name, sizes)) for name in frozen}
-        if stamp := self.stamp(BEST, sizes):
-            stamps[BEST] = stamp
-        return entries | {name: Entry(start, step_of(name) or 0, stamp, needs) for name, stamp in stamps.items()}
-
-    def _is_listed(self, name: str, entry: Entry, contents: Contents) -> bool:
-        if entry.stamp is None:  # A plugin's format is unknown.
-            return bool(contents.parts(name))
-        if name in contents.sizes:
-            return entry.stamp.startswith(f"{contents.sizes[name]}-")
-        if f"{name}/{MANIFEST}" not in contents.sizes:
-            return False
-        if entry.stamp not in self._manifests:
+    def stored_history(self) -> History | None:
+        """The content of `.lineage.json`, as it is. None if there is none, or if it is damaged."""
+        # Some stores show a file while it is written, so one that looks damaged there is read again.
+        waits = [0] if self._is_direct else [0, *retries.RETRY_WAITS]
+        for wait in waits:
+            time.sleep(wait)
+            text = self.read(HISTORY)
+            if text is None:
+                return None
+            if self.path in _last_written and _last_written[self.path][0] == text:
+                return _last_written[self.path][1].copy()
             try:
-                self._manifests[entry.stamp] = dict(json.loads(self.read(f"{name}/{MANIFEST}") or b"")["sizes"])
-            except (ValueError, KeyError, TypeError):
-                return False
-        return all(contents.sizes.get(f"{name}/{part}") == size for part, size in self._manifests[entry.stamp].items())
+                return History.from_json(text, self._location)
+            except SettingError:
+                raise
+            except ValueError:
+                continue
+        if self._is_direct:
+            message = f"{self.path / HISTORY} is damaged, so no file in that folder will be replaced."
+            warnings.warn(message, stacklevel=2)
+        return None
 
+    def migrate(self, history: History) -> History:
+        """Give a history that lists no file the checkpoints that are in the folder. Nothing is written.
 
-def step_checkpoints(names: Iterable[str]) -> list[str]:
-    """The step checkpoints among a run's file names, the newest first. One that is a folder is named once."""
-    return by_step({"/".join(name.split("/")[:2]) for name in names if name.startswith("checkpoints/")})
+        Such are a folder of the first release, one that lost its history, and a mirror whose first copy was cut off.
+        """
+        if history.files:
+            return history
+        names = self._list_folder()
+        stamps = {name: self.stamp(name) for name in step_checkpoints(names)}
+        if not any(stamps.values()):
+            return history
+        stamps[BEST] = self.stamp(BEST)
+        history, needs = history.copy(), None
+        for name in filter(is_frozen_file, names):
+            history.files[name] = SavedFile(None, 0, self.stamp(name))
+            needs = Path(name).name
+        start = history.start_ids[-1] if history.starts else None
+        for name, stamp in stamps.items():
+            if stamp is not None:
+                history.files[name] = SavedFile(start, step_of(name) or 0, stamp, needs)
+        return history
 
+    # Writing, which needs a local folder and its lock.
 
-def resume_files(entries: dict[str, Entry]) -> list[str]:
-    """The newest step checkpoint among a record's entries, and then its file of frozen weights if it has one."""
-    names = step_checkpoints(entries)[:1]
-    if names and entries[names[0]].needs:
-        names.append(f"checkpoints/{entries[names[0]].needs}")
-    return names
+    def lock(self, wait_for_ranks: bool = False) -> files.FolderLock:
+        """A context manager that keeps other runs out of the folder."""
+        return files.FolderLock(self.path, wait_for_ranks)
+
+    def recover(self) -> None:
+        """Clean up after a process that died in the middle of a write."""
+        files.recover(self.path)
+        files.recover(self.path / "checkpoints")
+
+    @contextmanager
+    def edit_history(self) -> Iterator[History]:
+        """Yield the history, and store it afterwards if it has changed."""
+        with _editing, files.explain_failure(self.path / HISTORY):
+            history = self.history()
+            before = history.copy()
+            yield history
+            if history != before:
+                text = history.to_json()
+                files.write_bytes(self.path / HISTORY, text)
+                _last_written[self.path] = (text, history.copy())
+
+    def owns(self, history: History, name: str) -> bool:
+        """Whether a start in `history` wrote this file, and nobody has changed it since."""
+        if history.writer_of(name) is None:
+            return False
+        stamp = history.files[name].stamp
+        return stamp is None or not (self.path / name).exists() or stamp == self.stamp(name)
+
+    def set_latest(self, history: History, name: str, start: str, step: int) -> None:
+        """Make a checkpoint the run's latest point. If its writer is not known, it is entered as that start's."""
+        history.latest = (start, step)
+        if history.writer_of(name) is not None:
+            return
+        needs = checkpoints.peek(self.path / name).get(FROZEN, {}).get("file")
+        history.files[name] = SavedFile(start, step, self.stamp(name), needs)
+        if needs:
+            history.files[f"checkpoints/{needs}"] = SavedFile(None, 0, self.stamp(f"checkpoints/{needs}"))
+
+    def rewind(self, history: History, to: Lineage | None, in_the_way: Iterable[str], keep: str | None) -> Path | None:
+        """Archive the files that do not lead to the point where training starts. Returns the archive, if one is made.
+
+        Args:
+            history: The history, which is being edited.
+            to: Where training starts. None is a fresh start.
+            in_the_way: Files that the run would replace, or could be taken to have written.
+            keep: The checkpoint that the run starts from, which stays in any case.
+        """
+        # After a kill, the files that came after the latest checkpoint are this very run's, which writes them again.
+        continues = to is not None and history.latest is not None and to.includes(*history.latest)
+        if not continues:
+            history.latest = None
+        leaving = set(in_the_way)
+        for name, saved in history.current_files.items():
+            is_ancestor = to is not None and to.includes(saved.start, saved.step)
+            if (continues or is_ancestor) and self.owns(history, name):
+                leaving.discard(name)
+            elif to is None and name.endswith(".pth"):  # The run may start from an earlier epoch's weights.
+                history.files[name] = replace(saved, start=None)
+            elif saved.start is not None:
+                leaving.add(name)
+        leaving -= {keep}
+        if not leaving:
+            return None
+        return self.archive(history, leaving)
+
+    def archive_previous_run(self) -> None:
+        """Before a new run begins, archive the checkpoints and the logs that another run, or the user, has left."""
+        with self.edit_history() as history:
+            present = self.listing()
+            names = {name for name in history.current_files if name.endswith(".ckpt")}
+            names.update(step_checkpoints(present), {BEST}.intersection(present))
+            if names or {"config.yaml", "metrics.jsonl", "run.json"}.intersection(present):
+                self.archive(history, names)
+                history.latest = None
+
+    def archive(self, history: History, names: Collection[str], archive: Path | None = None) -> Path:
+        """Move files to `archive`, or to a new `earlier-N/`. It gets copies of the logs, so it is a run folder too."""
+        archive = archive or self.next_archive(history.files)
+        archive.mkdir(exist_ok=True)
+        for name in log_names(names):
+            if (self.path / name).is_file():
+                shutil.copy2(self.path / name, archive / name)
+        if any(name.startswith("checkpoints/") for name in names):
+            (archive / "checkpoints").mkdir(exist_ok=True)
+            for frozen in self.path.glob("checkpoints/frozen-*.pt"):
+                files.link(frozen, archive / "checkpoints" / frozen.name)
+                history.files[f"{archive.name}/checkpoints/{frozen.name}"] = SavedFile(None, 0, stamp_of(frozen))
+        # The newest checkpoint goes last, so that a kill on the way leaves the old run's latest point in place.
+        for name in sorted(names, key=lambda name: step_of(name) or 0):
+            if (self.path / name).exists():
+                (self.path / name).rename(archive / name)
+            if name in history.files:
+                history.files[f"{archive.name}/{name}"] = history.files.pop(name)
+        return archive
+
+    def next_archive(self, known_files: Iterable[str]) -> Path:
+        """The first `earlier-N/` that neither exists nor holds one of `known_files`, which may be only in a mirror."""
+        taken = {name.partition("/")[0] for name in known_files}
+        number = 1
+        while f"earlier-{number}" in taken or (self.path / f"earlier-{number}").exists():
+            number += 1
+        return self.path / f"earlier-{number}"
+
+    def _list_folder(self) -> list[str]:
+        if not self._is_direct:
+            return list(self.store.listing(depth=3))
+        names = []
+        for prefix in ("", "checkpoints/"):
+            with suppress(FileNotFoundError, NotADirectoryError):
+                names += [prefix + name for name in sorted(os.listdir(self.path / prefix))]
+        return names
+
+    def _verified_checkpoint(self, name: str) -> Path | None:
+        path = self.path / name
+        if not self.is_valid(path):
+            return None
+        saved = self.history().files.get(name)
+        if saved and saved.needs:  # The earlier checkpoints need the same file, so none of them is a way out.
+            checkpoints.require_frozen(path, saved.needs)
+        return path

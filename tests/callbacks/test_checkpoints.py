@@ -2,7 +2,6 @@
 
 import json
 import os
-import resource
 import signal
 import sys
 from contextlib import contextmanager
@@ -16,8 +15,9 @@ import torch
 from lm_modules.callbacks import EpochCheckpoint, FileLog, RunCheckpoint, run_checkpoint
 from lm_modules.callbacks.errors import RunError, SettingError
 from lm_modules.callbacks.storage import files
-from lm_modules.callbacks.storage.lock import FolderLock
+from lm_modules.callbacks.storage.files import FolderLock
 
+from .damage import room_for
 from .strangers import At, Regressor, fit, points, saved
 
 
@@ -35,16 +35,6 @@ def steps(*numbers):
 
 def step_of(path):
     return torch.load(path, weights_only=True)["global_step"]
-
-
-@contextmanager
-def room_for(size):
-    """Make the kernel refuse to grow a file beyond `size`, which is how a full disk looks to a writer."""
-    usual = resource.getrlimit(resource.RLIMIT_FSIZE)
-    try:
-        yield lambda *_: resource.setrlimit(resource.RLIMIT_FSIZE, (size, usual[1]))
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, usual)
 
 
 @pytest.mark.parametrize(

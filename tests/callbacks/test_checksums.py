@@ -8,22 +8,10 @@ import torch
 
 from lm_modules.callbacks import RunCheckpoint
 from lm_modules.callbacks.errors import SettingError
-from lm_modules.callbacks.storage import checksums
-from lm_modules.callbacks.storage.checkpoint_files import is_whole, save_file, write_manifest
+from lm_modules.callbacks.storage.checkpoints import file_crc32, is_valid, save_file, write_manifest
 
+from .damage import flip
 from .strangers import fit, same_weights, saved
-
-
-def flip(path, place=None):
-    """Flip one bit: by default in the largest tensor, which leaves the file loadable."""
-    content = bytearray(path.read_bytes())
-    if place is None:
-        with zipfile.ZipFile(path) as archive:
-            tensors = (record for record in archive.infolist() if "/data/" in record.filename)
-            largest = archive.read(max(tensors, key=lambda record: record.file_size))
-        place = content.index(largest) + len(largest) // 2
-    content[place] ^= 1
-    path.write_bytes(content)
 
 
 @pytest.mark.slow
@@ -34,19 +22,18 @@ def test_a_flipped_bit_anywhere_in_a_file_is_found_or_changes_nothing(tmp_path):
     for place in range(len(clean)):
         path = tmp_path / f"{place}.pth"
         path.write_bytes(clean[:place] + bytes([clean[place] ^ 1 << place % 8]) + clean[place + 1 :])
-        if is_whole(path):
+        if is_valid(path):
             torch.testing.assert_close(torch.load(path, weights_only=True), content, rtol=0, atol=0)
         else:
             found += 1
     assert found > len(clean) / 3  # The rest is padding, and fields that nothing reads.
 
 
-def test_a_large_file_is_checked_in_windows(tmp_path, monkeypatch):
-    monkeypatch.setattr(checksums, "_WINDOW", 5000)
-    save_file({"a": torch.rand(9000), "b": torch.rand(10)}, path := tmp_path / "a.pth")
-    assert is_whole(path) and checksums.checksum(path) == zipfile.crc32(path.read_bytes())
+def test_a_file_of_several_blocks_is_checked_to_its_end(tmp_path):
+    save_file({"a": torch.rand(700_000), "b": torch.rand(10)}, path := tmp_path / "a.pth")
+    assert is_valid(path) and file_crc32(path) == zipfile.crc32(path.read_bytes())
     flip(path)
-    assert not is_whole(path)
+    assert not is_valid(path)
 
 
 def test_files_without_checksums_and_repacked_ones_pass(tmp_path):
@@ -59,21 +46,21 @@ def test_files_without_checksums_and_repacked_ones_pass(tmp_path):
     with zipfile.ZipFile(tmp_path / "a.pth") as old, zipfile.ZipFile(tmp_path / "b.pth", "w", 8) as new:
         for name in old.namelist():
             new.writestr(name, old.read(name))
-    assert is_whole(tmp_path / "bare.pth") and is_whole(tmp_path / "b.pth")
+    assert is_valid(tmp_path / "bare.pth") and is_valid(tmp_path / "b.pth")
 
 
-def test_a_folder_is_whole_only_with_all_its_files_unchanged(tmp_path):
+def test_a_folder_is_valid_only_with_all_its_files_unchanged(tmp_path):
     shard = tmp_path / "shard"
     shard.write_bytes(b"12345")
-    assert not is_whole(tmp_path)
-    write_manifest(tmp_path, {"shard": checksums.checksum(shard)})
-    assert is_whole(tmp_path)
+    assert not is_valid(tmp_path)
+    write_manifest(tmp_path, {"shard": file_crc32(shard)})
+    assert is_valid(tmp_path)
     flip(shard, 2)
-    assert not is_whole(tmp_path)
+    assert not is_valid(tmp_path)
     (tmp_path / "manifest.json").write_text(json.dumps({"version": 1, "sizes": {"shard": 5}}))  # The first release's.
-    assert is_whole(tmp_path)
+    assert is_valid(tmp_path)
     shard.write_bytes(b"1234")
-    assert not is_whole(tmp_path)
+    assert not is_valid(tmp_path)
 
 
 def zero_the_pickle(path):

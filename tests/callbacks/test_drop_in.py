@@ -151,6 +151,7 @@ def test_the_folder_installs_alone_and_needs_only_what_lightning_brings(tmp_path
     text = "\n".join(path.read_text() for path in site.rglob("*.py"))
     imported = set(re.findall(r"^ *(?:import|from) ([a-z]\w+)[\w.]*(?: import .*| as \w+)?$", text, re.MULTILINE))
     lightnings = {"pytorch_lightning", "torch", "fsspec", "lightning_utilities", "deepspeed"}
+    declared = {"yaml" if name == "pyyaml" else name for name in declared}
     assert imported - set(sys.stdlib_module_names) - lightnings == declared
 
     monkeypatch.syspath_prepend(site)

@@ -19,7 +19,7 @@ import pytorch_lightning as pl
 
 from ..conftest import ROOT
 
-INTERNALS = [ROOT / "callbacks/_shared/internals.py", ROOT / "lm_modules/strategies/internals.py"]
+INTERNALS = [ROOT / "callbacks/core/internals.py", ROOT / "lm_modules/strategies/internals.py"]
 
 
 def private(name):

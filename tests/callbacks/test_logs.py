@@ -16,9 +16,10 @@ from torch.utils.data import DataLoader
 
 from lm_modules import callbacks
 from lm_modules.callbacks import FileLog, LossPlot, LRSchedule, RunCheckpoint, Throughput, loss_plot
-from lm_modules.callbacks._shared import meter, offers
-from lm_modules.callbacks._shared.rows import add_row, add_text
-from lm_modules.callbacks._shared.run_settings import run_settings
+from lm_modules.callbacks.core import meter
+from lm_modules.callbacks.core.base import Callback
+from lm_modules.callbacks.core.hooks import ModuleHooks
+from lm_modules.callbacks.core.metrics import add_row, add_text, run_settings
 from lm_modules.callbacks.storage.secrets import without_secrets
 from lm_modules.callbacks.throughput import known_peak
 
@@ -235,16 +236,16 @@ def test_a_dataclass_is_counted_and_a_sample_may_be_two_rows(tmp_path):
     assert column(tmp_path, "tokens") == [22, 44]
 
 
-class Scorer(pl.Callback):
+class Scorer(Callback):
     """Spends an hour on a benchmark and a sample after the second update."""
 
-    def __init__(self, clock):
-        self.clock = clock
+    def __init__(self, seconds):
+        self.seconds = seconds
 
     def on_train_batch_end(self, trainer, *_):
         if trainer.global_step == 2:
-            with meter.off_the_clock(trainer):
-                self.clock.now += 3600
+            with self.clock.paused():
+                self.seconds.now += 3600
             add_row(trainer, {"benchmark/quiz/acc": 0.25, "benchmark/$_$/perplexity": 90.0})
             add_text(trainer, "sample", "two\n3 lines")
 
@@ -297,7 +298,7 @@ def test_a_fast_dev_run_leaves_no_file(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
-def test_a_common_name_is_an_offer_only_in_the_documented_form():
+def test_a_common_name_is_a_hook_only_in_the_documented_form():
     class Stranger(Regressor):
         settings, flops_per_token = "fast", 7
 
@@ -312,9 +313,11 @@ def test_a_common_name_is_an_offer_only_in_the_documented_form():
 
     stranger, layered = Stranger(), Regressor()
     layered.record = torch.nn.Linear(1, 1)
-    assert offers.record_of(stranger) is offers.record_of(layered) is offers.flops_per_token_of(stranger, 8) is None
-    assert offers.settings_of(stranger) is stranger.hparams
-    assert (offers.record_of(Offering()), offers.settings_of(Offering())) == ({"kind": "regressor"}, {"width": 8})
+    assert ModuleHooks(stranger).record() is ModuleHooks(layered).record() is None
+    assert ModuleHooks(stranger).flops_per_token(8) is None
+    assert ModuleHooks(stranger).settings is stranger.hparams
+    hooks = ModuleHooks(Offering())
+    assert (hooks.record(), hooks.settings) == ({"kind": "regressor"}, {"width": 8})
 
 
 def test_the_plot_is_drawn_during_the_run_and_spans_a_resume(tmp_path, monkeypatch):

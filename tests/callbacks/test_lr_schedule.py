@@ -165,7 +165,33 @@ def test_a_finders_suggestion_becomes_the_peak_and_the_groups_keep_their_ratios(
     assert applied(trainer, 1)[-3:] == pytest.approx([3 * found, 1.5 * found, 0])
 
 
-def test_a_given_peak_stands_against_a_finder_with_a_warning(tmp_path):
-    finder = pl.callbacks.LearningRateFinder(min_lr=1e-4, num_training_steps=15, early_stop_threshold=None)
-    with pytest.warns(UserWarning, match="keeps its init of 0.5"):
-        assert applied(fit(tmp_path, [finder, LRSchedule(0.5)], Tunable, max_steps=1, max_epochs=9))[-1] == 0.5
+def finder(**settings):
+    return pl.callbacks.LearningRateFinder(min_lr=1e-4, num_training_steps=15, early_stop_threshold=None, **settings)
+
+
+def test_a_finders_suggestion_replaces_a_given_peak_and_the_end_keeps_its_ratio(tmp_path, capsys):
+    used = [finder(), LRSchedule(0.5, 0.1), FileLog()]
+    fit(tmp_path, used, Tunable, max_steps=2, max_epochs=9)
+    found = used[0].optimal_lr.suggestion()
+    assert column(tmp_path, "lr") == pytest.approx([found, found / 5])
+    assert f"suggests a learning rate of {found:.3g}" in capsys.readouterr().err
+    assert (tmp_path / "train_log.txt").read_text().startswith("NEW RUN")
+
+
+def test_a_finder_that_is_told_to_set_nothing_leaves_the_peak(tmp_path):
+    trainer = fit(tmp_path, [finder(update_attr=False), LRSchedule(0.5)], Tunable, max_steps=1, max_epochs=9)
+    assert applied(trainer)[-1] == 0.5
+
+
+@pytest.mark.parametrize("release", ["this", "earlier"])
+def test_a_resumed_run_keeps_the_suggestion_and_does_not_search_again(tmp_path, release):
+    def run(max_steps, ckpt_path=None):
+        used = [finder(), LRSchedule(0.5, decay="constant"), RunCheckpoint()]
+        return applied(fit(tmp_path, used, Tunable, max_steps=max_steps, max_epochs=9, ckpt_path=ckpt_path))
+
+    found, path = run(2)[-1], tmp_path / "checkpoints/step-2.ckpt"
+    if release == "earlier":
+        checkpoint = torch.load(path)
+        del checkpoint["callbacks"]["LRSchedule"]["found"]
+        torch.save(checkpoint, path)
+    assert found != 0.5 and run(4, path) == [found, found]

@@ -10,9 +10,9 @@ from lm_modules.callbacks import EpochCheckpoint, FileLog, RunCheckpoint
 from lm_modules.callbacks.errors import RunError, SettingError
 from lm_modules.callbacks.storage import retries
 
+from .damage import flip
 from .strangers import At, column, fit, points, same_weights, saved
 from .test_checkpoints import steps
-from .test_checksums import flip
 
 
 @pytest.fixture
@@ -51,7 +51,7 @@ def test_a_half_copied_or_damaged_checkpoint_is_not_taken(tmp_path, run):
     checkpoints = tmp_path / "store/checkpoints"
     (checkpoints / "step-6.ckpt").write_bytes((checkpoints / "step-4.ckpt").read_bytes()[:999])
     flip(checkpoints / "step-4.ckpt")
-    with pytest.warns(UserWarning, match="step-4.ckpt in .* is damaged"):
+    with pytest.warns(UserWarning, match="store/checkpoints/step-4.ckpt is damaged"):
         resumed = run("b", 5)
     assert trained(resumed) == 3 and same_weights(resumed, fit(tmp_path, [], max_steps=5))
     assert saved(tmp_path / "store") == steps(4, 5)

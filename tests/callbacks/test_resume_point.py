@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from lm_modules.callbacks import FileLog, LRSchedule, RunCheckpoint
-from lm_modules.callbacks._shared.base import UpdateClock, find
+from lm_modules.callbacks.core.base import UpdateClock, find
 from lm_modules.callbacks.errors import SettingError
 from lm_modules.commands.fit import FinalValidation
 

@@ -10,12 +10,12 @@ import torch
 from pytorch_lightning.plugins import AsyncCheckpointIO, TorchCheckpointIO
 
 from lm_modules.callbacks import EpochCheckpoint, FileLog, GracefulStop, RunCheckpoint
-from lm_modules.callbacks._shared import writer
+from lm_modules.callbacks.core import writer
 from lm_modules.callbacks.errors import RunError, SettingError
 
+from .damage import flip, room_for
 from .strangers import At, Regressor, fit, points, same_weights, saved
-from .test_checkpoints import room_for, step_of, steps
-from .test_checksums import flip
+from .test_checkpoints import step_of, steps
 
 
 class Classifier(Regressor):

@@ -14,7 +14,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from lm_modules.callbacks import FileLog, RunCheckpoint, WandbLog
-from lm_modules.callbacks._shared.rows import add_text
+from lm_modules.callbacks.core.metrics import add_text
 
 from .strangers import At, Regressor, fit, points, rows
 

@@ -1,0 +1,1 @@
+"""What the callbacks are built from. Other callbacks, and strategies, may build on it too."""

@@ -1,0 +1,120 @@
+"""A run's history, as `.lineage.json` stores it: each start of training, and which start wrote each file of weights.
+
+A folder holds one lineage. When training starts from anything but its latest point, the files that do not lead to the
+new starting point are archived in `earlier-N/`. So the checkpoint of the highest step is always the newest.
+"""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..errors import SettingError
+from .files import stays_inside
+
+HISTORY = ".lineage.json"
+VERSION = 1
+LOGS = ("run.json", "config.yaml", "metrics.jsonl", "train_log.txt", "loss.png")
+
+
+@dataclass(frozen=True)
+class Lineage:
+    """A step of training, with the starts that led to it. Every checkpoint carries its own."""
+
+    starts: tuple[tuple[str, int], ...]  # The id and the first step of each start, the oldest first.
+    step: int
+
+    @property
+    def last_start(self) -> str:
+        return self.starts[-1][0]
+
+    def includes(self, start: str | None, step: int) -> bool:
+        """Whether the weights that `start` had at `step` are these, or led to them."""
+        end = self.step
+        for own_start, first_step in reversed(self.starts):
+            if start == own_start and step <= end:
+                return True
+            end = first_step
+        return False
+
+
+@dataclass(frozen=True)
+class SavedFile:
+    """What a history knows of one checkpoint or weights file. The fields' names are stored."""
+
+    start: str | None  # The id of the start that wrote it. With None, no run may replace it.
+    step: int
+    stamp: str | None  # None if a plugin wrote it, which may do so at any later time.
+    needs: str | None = None  # The file beside it that holds its frozen weights.
+    by_plugin: bool = False  # A CheckpointIO plugin wrote it, in any format.
+
+    def same_as(self, other: "SavedFile | None") -> bool:
+        """Whether both stand for the same content."""
+        if other is None or (self.step, self.stamp) != (other.step, other.stamp):
+            return False
+        return self.stamp is not None or self.start == other.start
+
+
+@dataclass
+class History:
+    """The content of `.lineage.json`."""
+
+    # Each has "id", "step" and "time", the checkpoint that it began "from", and under "set_aside" the archive it made.
+    starts: list[dict[str, Any]] = field(default_factory=list)
+    latest: tuple[str, int] | None = None  # The start and the step of the newest checkpoint, or of the run's end.
+    files: dict[str, SavedFile] = field(default_factory=dict)  # By their names relative to the run's folder.
+
+    @classmethod
+    def from_json(cls, text: bytes, place: object) -> "History":
+        """Parse the history of the run at `place`. A damaged one is a ValueError."""
+        try:
+            content = json.loads(text)
+            if content["format_version"] > VERSION:
+                raise SettingError(f"{place} was written by a newer release. Upgrade to continue it.")
+            history = cls(starts=[start | {"id": str(start["id"])} for start in content["starts"]])
+            if content["tip"]:
+                history.latest = (str(content["tip"][0]), int(content["tip"][1]))
+            for name, fields in content["files"].items():
+                saved = SavedFile(**fields)
+                if not isinstance(saved.step, int) or not isinstance(saved.stamp, str | None):
+                    raise ValueError("a field of the wrong type")
+                if not stays_inside(name) or (saved.needs and not stays_inside(saved.needs)):
+                    raise ValueError("a name outside the run's folder")
+                history.files[name] = saved
+        except (KeyError, TypeError, AttributeError, IndexError, RecursionError) as error:
+            raise ValueError("no history of a run") from error
+        return history
+
+    def to_json(self) -> bytes:
+        content = {"format_version": VERSION, "starts": self.starts, "tip": self.latest, "files": self.files}
+        return json.dumps(content, default=vars).encode() + b"\n"  # With an indent, json would loop in Python.
+
+    def copy(self) -> "History":
+        return History(list(self.starts), self.latest, dict(self.files))
+
+    @property
+    def start_ids(self) -> list[str]:
+        return [start["id"] for start in self.starts]
+
+    @property
+    def latest_step(self) -> int:
+        return self.latest[1] if self.latest else 0
+
+    @property
+    def current_files(self) -> dict[str, SavedFile]:
+        """The files that are not archived."""
+        return {name: saved for name, saved in self.files.items() if not name.startswith("earlier-")}
+
+    present = current_files  # SHIM: use current_files
+
+    def writer_of(self, name: str) -> str | None:
+        """The id of the start that wrote a file, if that is known."""
+        if name not in self.files:
+            return None
+        return self.files[name].start
+
+
+def log_names(weights: Iterable[str]) -> list[str]:
+    """The files that describe a run with these weights files: its logs, and `prefix.json` for `prefix-N.pth`."""
+    prefixes = {name.rpartition("-")[0] for name in weights if name.endswith(".pth") and "-" in name}
+    return [*LOGS, *(f"{prefix}.json" for prefix in sorted(prefixes))]
