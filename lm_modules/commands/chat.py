@@ -10,7 +10,7 @@ from ..errors import UserError
 from ..inference.text import Conversation
 from .generate import collect_stop_options, exit_quietly_on_broken_pipe
 from .loading import Dtype, load_onto_device, open_with_tokenizer
-from .run.parsing import run_function
+from .parsing import run_function
 
 
 def chat(

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..inference.tasks import Tasks
 from .loading import Dtype, load_onto_device, open_with_tokenizer
-from .run.parsing import run_function
+from .parsing import run_function
 
 
 def evaluate(

@@ -12,15 +12,16 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ..data.examples.fields import Fields
 from ..data.examples.forms import prompt_of
-from ..data.examples.values import TOO_DEEP, refuse_long, shown, size_of
-from ..data.files.formats import Source, recognise
-from ..data.files.records import lines_of, place
+from ..data.examples.settings import RecordSettings
+from ..data.examples.values import refuse_long, shown, size_of
+from ..data.files.formats import recognise
+from ..data.files.records import at_record, text_lines
+from ..data.files.source import Source
 from ..errors import UserError
 from ..inference.text import TextGenerator, TextRequest
 from .loading import Dtype, load_onto_device, open_with_tokenizer
-from .run.parsing import run_function
+from .parsing import run_function
 
 # Limits for a file of prompts. It is held in memory, so that every prompt is checked before the first is answered.
 MAX_PROMPTS = 1_000_000
@@ -128,14 +129,14 @@ def _read_prompt_file(
     if not path.is_file():
         raise UserError(f"{name} must be an ordinary file.")
 
-    fields = Fields(ignore_keys=tuple(ignore_keys))
+    settings = RecordSettings(ignore_keys=tuple(ignore_keys))
     records, requests = [], []
     try:
-        for source, numbered_records in _load_records(path, fields).items():
-            has_chats = source.format != "text" and fields.has_chats(source)
+        for source, numbered_records in _load_records(path, settings).items():
+            has_chats = source.format != "text" and settings.has_chats(source)
             for number, raw in numbered_records:
-                with _at(source, number):
-                    requests.append(_request_for(raw, source, fields, has_chats, generator))
+                with at_record(source, number):
+                    requests.append(_request_for(raw, source, settings, has_chats, generator))
                     records.append(_output_record(raw))
     except UserError as error:
         raise UserError(_TRAINING_ADVICE.sub("", str(error))) from None
@@ -144,17 +145,7 @@ def _read_prompt_file(
     return records, requests
 
 
-@contextmanager
-def _at(source: Source, number: int) -> Iterator[None]:
-    try:
-        yield
-    except UserError as error:
-        raise UserError(f"{place(source, number)}: {error}") from None
-    except RecursionError:
-        raise UserError(f"{place(source, number)}: {TOO_DEEP}") from None
-
-
-def _load_records(path: Path, fields: Fields) -> dict[Source, list[tuple[int, Any]]]:
+def _load_records(path: Path, settings: RecordSettings) -> dict[Source, list[tuple[int, Any]]]:
     """The records of the file, or of each file in an archive, with their line numbers. It enforces the limits."""
 
     def check_limit(count: int, limit: int, unit: str) -> None:
@@ -175,7 +166,7 @@ def _load_records(path: Path, fields: Fields) -> dict[Source, list[tuple[int, An
     records: dict[Source, list[tuple[int, Any]]] = {source: [] for source in sources}
     prompt_count = 0
     for source in sources:
-        for number, record in _numbered_records(source, fields):
+        for number, record in _numbered_records(source, settings):
             prompt_count += 1
             check_limit(prompt_count, MAX_PROMPTS, "prompts")
             if source.is_table:  # Parquet compresses its columns, so only the rows show their size.
@@ -187,16 +178,18 @@ def _load_records(path: Path, fields: Fields) -> dict[Source, list[tuple[int, An
     return records
 
 
-def _numbered_records(source: Source, fields: Fields) -> Iterator[tuple[int, Any]]:
+def _numbered_records(source: Source, settings: RecordSettings) -> Iterator[tuple[int, Any]]:
     """In plain text, each line that is not blank is a record."""
     if source.format != "text":
-        return fields.records(source)
-    return ((number, line) for number, line in enumerate(lines_of(source, source.text()), 1) if line.strip())
+        return settings.raw_records(source)
+    return ((number, line) for number, line in enumerate(text_lines(source), 1) if line.strip())
 
 
-def _request_for(raw: Any, source: Source, fields: Fields, has_chats: bool, generator: TextGenerator) -> TextRequest:
+def _request_for(
+    raw: Any, source: Source, settings: RecordSettings, has_chats: bool, generator: TextGenerator
+) -> TextRequest:
     """A record's prompt is what would precede its last answer in training."""
-    record = fields.record_of(raw, source)
+    record = settings.to_record(raw, source)
     if record is None:
         raise UserError(f"the record is {shown(raw)}, which holds no prompt.")
     refuse_long(record.known_values())

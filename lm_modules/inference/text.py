@@ -10,7 +10,6 @@ from weakref import WeakKeyDictionary
 
 from ..data.examples.chat import Chat
 from ..data.examples.messages import Message
-from ..data.examples.values import listed
 from ..data.tokenizers import Tokenizer, from_record
 from ..errors import UserError, require_positive
 from ..models.module import LanguageModel
@@ -125,8 +124,8 @@ class TextGenerator:
     ) -> None:
         self.model = model
         self.tokenizer = tokenizer_of(model)
-        self._chat = Chat(self.tokenizer)
-        self._template_kwargs = dict(chat_template_kwargs or {})
+        self.chat = Chat(self.tokenizer)
+        self.template_kwargs = dict(chat_template_kwargs or {})
         self._stop_strings = _as_list(stop) + _as_list(model.generation.get("stop_strings"))
         if "" in self._stop_strings:
             raise UserError("A stop string must not be empty.")
@@ -139,7 +138,7 @@ class TextGenerator:
         self._request_count = 0
 
     def _stop_ids(self) -> frozenset[int]:
-        ids = self._chat.stop_ids + _as_list(self.model.generation.get("eos_token_id"))
+        ids = self.chat.stop_ids + _as_list(self.model.generation.get("eos_token_id"))
         # A special token detokenizes to nothing, so a stop string that names one is matched by its id.
         named_ids = self.tokenizer.named_ids
         ids += [named_ids[stop] for stop in self._stop_strings if stop in named_ids]
@@ -149,14 +148,7 @@ class TextGenerator:
         """Tokenize a text, or a chat through its template. `template_kwargs` are variables for this chat alone."""
         if isinstance(prompt, str):
             return self.tokenizer.encode_prompt(prompt) or document_separator(self.tokenizer)
-        self._chat.ignored.clear()
-        ids = self._chat.prompt(prompt, **self._template_kwargs | dict(template_kwargs or {}))
-        if self._chat.ignored:
-            raise UserError(
-                f"the chat template has no place for {listed(sorted(self._chat.ignored))}, so the model would not see "
-                "that. Leave it out. For a file of prompts, name it in --ignore_keys."
-            )
-        return ids
+        return self.chat.prompt(prompt, **self.template_kwargs | dict(template_kwargs or {}))
 
     def request(self, prompt: Prompt, template_kwargs: Mapping[str, Any] | None = None) -> TextRequest:
         """A request to continue a text, or to reply to a chat. The arguments are those of `encode`."""
@@ -173,14 +165,14 @@ class TextGenerator:
         self._request_count += 1
         stop_strings = self._stop_strings
         if is_reply:
-            stop_strings = stop_strings + self._chat.stop_strings
+            stop_strings = stop_strings + self.chat.stop_strings
         return TextRequest(self.model, ids, params, stop_strings, is_reply)
 
     def refuse_unused_template_kwargs(self, requests: Sequence[TextRequest]) -> None:
         """Text is continued without the chat template, so the template's variables need a chat among the prompts."""
-        if self._template_kwargs and not any(request.is_reply for request in requests):
+        if self.template_kwargs and not any(request.is_reply for request in requests):
             raise UserError(
-                f"chat_template_kwargs ({', '.join(self._template_kwargs)}) would have no effect: no prompt is a chat, "
+                f"chat_template_kwargs ({', '.join(self.template_kwargs)}) would have no effect: no prompt is a chat, "
                 "and text is continued without the chat template. Give messages, or leave it out."
             )
 
@@ -228,6 +220,7 @@ class Conversation:
             self.messages.append({"role": "system", "content": system})
         self.cut_off = False
         self._generator = TextGenerator(model, max_tokens, **settings)
+        self._generator.chat.check_variables(self._generator.template_kwargs)  # Or every turn would be refused.
         # The state holds prompts only. A reply may have other tokens in the next prompt than it was sampled with.
         self._state = State()
         self._cached_tokens: list[int] = []

@@ -50,7 +50,6 @@ def test_at_a_terminal_ctrl_c_ends_one_reply_and_ctrl_d_the_chat(folder, monkeyp
     assert cli("chat", "--weights", folder).out == "x\ny\n"
 
 
-@pytest.mark.xfail(reason="awaits Chat.check_variables")
 def test_a_variable_that_the_template_never_reads_is_refused_before_the_first_turn(folder, monkeypatch):
     pipe(monkeypatch, b"")
     result = cli("chat", "--weights", folder, "--chat_template_kwargs.enable_thinking", "false", status=2)
