@@ -1,16 +1,20 @@
 """The way of the fine-tuning page, from a file to a chat and an adapter, with a real model."""
 
 import io
+import json
 
 import pytest
 import torch
 
+from lm_modules.commands import fit
 from tests.data.files import jsonl, write
 from tests.data.templates import assistant, system, user
 from tests.harness import cli
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ASKED, FACT = [system("Be brief."), user("Who keeps the Orvelle lighthouse?")], "A blue heron."
+# Adapters on all 30 blocks would triple the time, with the backward pass and with 420 tensors to build and to load.
+LAST_BLOCKS = [f"blocks.{block}.{name}" for block in range(26, 30) for name in ("att.query", "ffn.down")]
 
 
 @pytest.mark.slow
@@ -20,10 +24,12 @@ def test_a_made_up_fact_is_stated_in_chat_and_under_peft(hub, tmp_path, monkeypa
 
     base, run, adapter = hub(MODEL), tmp_path / "tuned", tmp_path / "adapter"
     path = write(tmp_path / "chats.jsonl", jsonl([{"messages": [*ASKED, assistant(FACT)]}]))
+    monkeypatch.setattr(fit, "_sample", lambda run: None)  # The closing sample loads the model once more.
     cli(
         *("fit", "--config=finetune.yaml", "--config=lora.yaml", "--weights", base, "--run_dir", run),
         *("--data.path", path, "--data.val_fraction=0", "--data.micro_bsz=1", "--loss_plot=null"),
-        *("--trainer.max_steps=8", "--lr.init=2e-3", "--lr.final=1e-3"),
+        *("--trainer.max_steps=6", "--lr.init=2e-2", "--lr.final=1e-2"),
+        *("--model.lora_targets", json.dumps(LAST_BLOCKS)),
     )
     monkeypatch.setattr("sys.stdin", io.StringIO(ASKED[1]["content"] + "\n"))
     assert cli("chat", "--weights", run, "--system", ASKED[0]["content"], "--temperature=0").out == FACT + "\n"

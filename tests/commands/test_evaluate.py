@@ -81,7 +81,7 @@ def test_fit_logs_the_scores_and_samples_of_a_model_that_then_chats(folder, tmp_
     run, task = tmp_path / "run", write_tasks(tmp_path / "tasks", records=3) / "rolling.yaml"
     fit = ["fit", "--config=finetune.yaml", "--weights", folder, "--data.path", tmp_path / "chats.jsonl"]
     fit += ["--run_dir", run, "--data.ctx_len=64", "--lr.init=1e-2", "--lr.warmup_steps=0", "--trainer.max_steps=40"]
-    fit += ["--trainer.accelerator=cpu", "--loss_plot=null", "--samples.max_tokens=20"]
+    fit += ["--trainer.accelerator=cpu", "--loss_plot=null", "--samples.max_tokens=20", "--validations=1"]
     assert "no task file" in cli(*fit, "--benchmarks.tasks=absent.yaml", status=2).err and not run.exists()
 
     assert "\nassistant\nthe lazy dog\n\nFiles are in" in cli(*fit, "--benchmarks.tasks", task).out

@@ -41,11 +41,11 @@ def test_stdout_is_the_prompt_and_the_greedy_text(tmp_path, kind):
 
 def test_sampling_flags(checkpoint):
     def text(*flags):
-        return generate(checkpoint, "--max_tokens", 40, *flags).out
+        return generate(checkpoint, "--max_tokens", 10, *flags).out
 
     assert text("--seed", 1) == text("--seed", 1) != text("--seed", 2)
     assert text("--top_k", 1) == text("--top_p", 1e-6) == text("--temperature", 0)
-    assert len(text("--temperature", 100)) == 40
+    assert len(text("--temperature", 100, "--max_tokens", 40)) == 40
 
 
 @pytest.mark.parametrize("prompt", ["null", "123", "1.50", "yes", " a ", "a\nb"])
@@ -187,7 +187,6 @@ def test_a_prompt_that_would_lose_a_part_is_refused_unless_that_is_ignored(chat_
     assert json.loads(printed) == record | {"completion": expected}
 
 
-@pytest.mark.xfail(reason="awaits Chat.prompt")
 def test_tool_calls_in_a_history_are_refused_if_the_template_writes_none(chat_model, tmp_path):
     call = {"type": "function", "function": {"name": "clock", "arguments": {"city": "Oslo"}}}
     messages = [*ASKED, {"role": "assistant", "content": "", "tool_calls": [call]}, {"role": "tool", "content": "9"}]

@@ -2,6 +2,7 @@
 
 import json
 import random
+from functools import cache
 
 import yaml
 
@@ -31,8 +32,9 @@ def sentence(choose, count):
     return " ".join(choose(WORDS) for _ in range(count))
 
 
-def save_chat_model(folder, kind="llama", template=TEMPLATE, positions=128, **generation):
-    """Its tokenizer adds BOS, and its template ends a turn with a token that is not EOS."""
+@cache
+def bpe_tokenizer():
+    """A byte-level BPE of `WORDS`, which adds BOS."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
     backend = Tokenizer(models.BPE())
@@ -43,6 +45,12 @@ def save_chat_model(folder, kind="llama", template=TEMPLATE, positions=128, **ge
     )
     backend.train_from_iterator([sentence(random.Random(0).choice, 200)], trainer)
     backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", START)])
+    return backend
+
+
+def save_chat_model(folder, kind="llama", template=TEMPLATE, positions=128, **generation):
+    """A transformers folder. Its chat template ends a turn with a token that is not EOS."""
+    backend = bpe_tokenizer()
     limit = {"n_positions" if kind.startswith("gpt") else "max_position_embeddings": positions}
     tiny.theirs(kind, vocab_size=backend.get_vocab_size(), **limit).save_pretrained(folder)
     backend.save(str(folder / "tokenizer.json"))

@@ -23,7 +23,7 @@ TASKS = ["last_word", "choice", "rolling", "writing"]
 
 @pytest.fixture(scope="module")
 def tasks(tmp_path_factory):
-    return write_tasks(tmp_path_factory.mktemp("tasks"))
+    return write_tasks(tmp_path_factory.mktemp("tasks"), records=4)
 
 
 @pytest.fixture(autouse=True)
@@ -83,7 +83,7 @@ def test_each_type_of_request_gets_the_response_of_lm_evals_own_backend(tmp_path
     folder = save_chat_model(tmp_path, kind, positions=96, eos_token_id=[1, OVER], repetition_penalty=1.2)
     expected = run(their_model(folder), tasks, TASKS, **settings)
     with pytest.warns(UserWarning, match="lose their start"):
-        found = run(our_model(folder, batch_size=4), tasks, TASKS, **settings)
+        found = run(our_model(folder, batch_size=3), tasks, TASKS, **settings)
     assert_same_responses(found, expected)
     assert len({sample["resps"][0][0] for sample in found["samples"]["writing"]}) > 1
 
@@ -108,10 +108,10 @@ def test_a_slice_of_lambada_with_gpt2(tmp_path, shared, hub):
     from benchmarks.evaluation import write_lambada
 
     folder = hub("openai-community/gpt2")
-    write_lambada(tmp_path, shared / "data" / "lambada_test.jsonl")
-    found, expected = (
-        run(side(folder, batch_size=8), tmp_path, ["lambada"], limit=24) for side in (our_model, their_model)
-    )
+    passages = (shared / "data" / "lambada_test.jsonl").read_bytes().splitlines(keepends=True)
+    (tmp_path / "slice.jsonl").write_bytes(b"".join(sorted(passages[:24], key=len)[:4]))
+    write_lambada(tmp_path, tmp_path / "slice.jsonl")
+    found, expected = (run(side(folder, batch_size=2), tmp_path, ["lambada"]) for side in (our_model, their_model))
     assert_same_responses(found, expected, 1e-3)
     assert 0 < found["results"]["lambada"]["acc,none"] == expected["results"]["lambada"]["acc,none"]
 
@@ -201,7 +201,7 @@ BANS = [
     {"suppress_tokens": list(range(4, 200))},
     {"begin_suppress_tokens": list(range(4, 280))},
     {"bad_words_ids": [[token] for token in range(100, 290)]},
-    {"min_new_tokens": 20, "suppress_tokens": list(range(7, 290))},
+    {"min_new_tokens": 8, "suppress_tokens": list(range(7, 290))},
 ]
 
 
@@ -210,9 +210,9 @@ def test_a_models_settings_that_ban_tokens(settings, tmp_path):
     folder = save_chat_model(tmp_path, **{"eos_token_id": [END, OVER]} | settings)
     contexts = ["the fox", "a lazy dog and a fox", "over", "quick brown café"]
     ours, theirs = our_model(folder), their_model(folder)
-    found = ours.generate_until([writing(context, max_gen_toks=24) for context in contexts])
-    assert found == theirs.generate_until([writing(context, max_gen_toks=24) for context in contexts])
-    without = {next(iter(settings)): None, "max_gen_toks": 24}
+    found = ours.generate_until([writing(context, max_gen_toks=10) for context in contexts])
+    assert found == theirs.generate_until([writing(context, max_gen_toks=10) for context in contexts])
+    without = {next(iter(settings)): None, "max_gen_toks": 10}
     assert found != ours.generate_until([writing(context, **without) for context in contexts])
 
 

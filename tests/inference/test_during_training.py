@@ -55,7 +55,7 @@ def scores_alone(model, tasks, chosen=TASKS, **settings):
 @pytest.mark.filterwarnings("ignore:Some contexts lose")
 def test_training_and_resuming_go_as_they_would_without(tmp_path, tasks):
     def both():
-        return [Benchmarks(TASKS, 2, num_fewshot=1, include_path=tasks), Samples()]
+        return [Benchmarks(TASKS, 2, num_fewshot=1, include_path=tasks), Samples(max_tokens=5)]
 
     _, *plain = fit(tmp_path / "plain", [])
     model, *watched = fit(tmp_path / "run", both())

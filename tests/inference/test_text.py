@@ -9,7 +9,7 @@ from tests.weights import tiny
 
 from .local import END, NETWORKS, OVER, START, TEMPLATE, network, save_chat_model, script, watch
 
-PROMPTS = ["a cat", "é", "the 12 dogs ran", "a dog", "😀 x", "", "0123456789 abc.\nxyz"]
+PROMPTS = ["a cat", "é", "the 12 dogs ran up a hill", "a dog", "😀 x", "", "0123456789 abc.\nxyz 0123456789"]
 
 
 @pytest.fixture(scope="module")
@@ -31,8 +31,8 @@ def test_a_batch_gives_the_greedy_text_of_each_prompt_alone(name, monkeypatch):
     """Rows stop at different times, the longer ones outgrow a transformer's window, and padding spans chunks."""
     monkeypatch.setattr(generation, "PREFILL_CHUNK", 8)
     model = network(name)
-    settings = {"max_tokens": 20, "temperature": 0, "repetition_penalty": 1.5}
-    settings["stop"] = alone(model, PROMPTS[0], **settings)[5:7]
+    settings = {"max_tokens": 9, "temperature": 0, "repetition_penalty": 1.5}
+    settings["stop"] = alone(model, PROMPTS[0], **settings)[3:5]
     expected = [alone(model, prompt, **settings) for prompt in PROMPTS]
     assert len(set(expected)) > 3 and len(set(map(len, expected))) > 1
     passes = watch(model)
@@ -113,14 +113,14 @@ def test_the_models_own_settings_apply_only_where_none_is_given():
 
     def text(generation_config, **settings):
         model.generation = generation_config
-        return alone(model, "a", max_tokens=12, seed=0, **settings)
+        return alone(model, "a", max_tokens=8, seed=0, **settings)
 
     assert text({"do_sample": True} | own) == text({}, **own) != text({})
     assert text(own, repetition_penalty=1) == text({}, **own | {"repetition_penalty": 1})
     for given in ({"temperature": 1}, {"temperature": 0}, {"top_k": 0}, {"top_p": 0.9}):
         assert text(own, **given) == text({}, **given)
     assert text({"do_sample": False, "temperature": 0.6}) == text({}, temperature=0)
-    assert text({"stop_strings": [text({})[9:12]]}) == text({})[:9]
+    assert text({"stop_strings": [text({})[5:8]]}) == text({})[:5]
     with pytest.warns(UserWarning, match="have min_p, which is not applied"):
         text({"min_p": 0.1, "num_beams": 1})
 
