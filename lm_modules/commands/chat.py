@@ -9,7 +9,7 @@ from typing import Any
 from ..errors import UserError
 from ..inference.text import Conversation
 from .generate import collect_stop_options, exit_quietly_on_broken_pipe
-from .loading import Dtype, load_onto_device, open_with_tokenizer
+from .loading import Dtype, load_onto_device, open_model
 from .parsing import run_function
 
 
@@ -50,7 +50,7 @@ def chat(
         dtype: The weights' precision while generating.
         model: Settings that the weights do not record, as in --model.n_head 8.
     """
-    module = open_with_tokenizer(weights, tokenizer, model)
+    _, module = open_model(weights, tokenizer, model, needs_tokenizer=True)
     sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "repetition_penalty": repetition_penalty}
     conversation = Conversation(
         module, system or None, max_tokens, seed=seed, stop=stop, chat_template_kwargs=chat_template_kwargs, **sampling

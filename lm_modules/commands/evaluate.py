@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from ..inference.tasks import Tasks
-from .loading import Dtype, load_onto_device, open_with_tokenizer
+from .loading import Dtype, load_onto_device, open_model
 from .parsing import run_function
 
 
@@ -45,7 +45,7 @@ def evaluate(
         dtype: The weights' precision.
         model: Settings that the weights do not record, as in --model.n_head 8.
     """
-    module = open_with_tokenizer(weights, tokenizer, model)
+    _, module = open_model(weights, tokenizer, model, needs_tokenizer=True)
     loaded = Tasks(
         tasks, include_path, limit, num_fewshot, apply_chat_template, system or None, confirm_run_unsafe_code
     )

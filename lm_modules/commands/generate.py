@@ -20,7 +20,7 @@ from ..data.files.records import at_record, text_lines
 from ..data.files.source import Source
 from ..errors import UserError
 from ..inference.text import TextGenerator, TextRequest
-from .loading import Dtype, load_onto_device, open_with_tokenizer
+from .loading import Dtype, load_onto_device, open_model
 from .parsing import run_function
 
 # Limits for a file of prompts. It is held in memory, so that every prompt is checked before the first is answered.
@@ -83,7 +83,7 @@ def generate(
         raise UserError("Give either --prompt or --prompts, not both.")
     if ignore_keys and prompts is None:
         raise UserError("--ignore_keys concerns the records of a file. Give --prompts, or leave it out.")
-    module = open_with_tokenizer(weights, tokenizer, model)
+    _, module = open_model(weights, tokenizer, model, needs_tokenizer=True)
     generator = TextGenerator(
         module, max_tokens, temperature, top_k, top_p, repetition_penalty, seed, stop, chat_template_kwargs
     )

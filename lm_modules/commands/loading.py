@@ -11,23 +11,30 @@ import torch
 
 from ..callbacks._shared.output import say
 from ..callbacks.storage.secrets import without_secrets
-from ..data.tokenizers import from_record, open_tokenizer
-from ..data.tokenizers.vocabulary import guess_from_size
+from ..data.tokenizers.choice import choose_tokenizer
 from ..errors import UserError
 from ..models.filling import empty
 from ..models.module import LanguageModel
 from ..models.rwkv.state import load_state
-from ..weights.base_model import is_local
-from ..weights.loading import Weights, open_weights
-from ..weights.tensor_files import as_tensors, read_file
+from ..weights.checkpoint import LoadedCheckpoint
+from ..weights.loading import open_weights
+from ..weights.resolve import is_local
+from ..weights.tensor_files import read_state_dict
+from .model_settings import find_class
 from .run.identity import small_state
-from .run.model_choice import find_class
 
 Dtype = Literal["float32", "bfloat16", "float16"]
 
 
-def open_model(source: str, tokenizer: str | None, settings: dict[str, Any] | None) -> tuple[Weights, LanguageModel]:
-    """Open the weights at `source`, and build their model empty. It has a tokenizer if either they or the user do."""
+def open_model(
+    source: str, tokenizer: str | None, settings: dict[str, Any] | None, needs_tokenizer: bool = False
+) -> tuple[LoadedCheckpoint, LanguageModel]:
+    """Open the weights at `source`, and build their model empty, with its tokenizer.
+
+    Args:
+        source, tokenizer, settings: The values of `--weights`, `--tokenizer` and `--model`.
+        needs_tokenizer: Whether it is an error that neither the weights nor the user supply one.
+    """
     settings = dict(settings or {})
     model_class = None
     if "class_path" in settings:
@@ -39,40 +46,18 @@ def open_model(source: str, tokenizer: str | None, settings: dict[str, Any] | No
     except TypeError as error:  # The parser does not know these settings' types.
         if settings:
             raise UserError(f"One of the --model settings {settings} has the wrong type.") from error
-        raise UserError(f"One of the settings in {weights.origin} has the wrong type.") from error
+        raise UserError(f"One of the settings in {weights.path} has the wrong type.") from error
 
     if weights.step is not None:
         say(_describe_checkpoint(weights))
     elif weights.run_dir and Path(source).expanduser().is_dir():  # A run that keeps only its epochs' weights.
-        say(f"Opened {weights.origin}.")
+        say(f"Opened {weights.path}.")
 
-    if tokenizer is None:
-        for note in weights.notes:
-            say(note)
-    else:
-        given = open_tokenizer(tokenizer)
-        if weights.tokenizer_record is not None and not given.agrees_with(from_record(weights.tokenizer_record)):
-            raise UserError(
-                f"{source} has a tokenizer of its own, which differs from {tokenizer}. Leave --tokenizer out."
-            )
-        if given.vocab_size > model.vocab_size:
-            raise UserError(
-                f"The tokenizer {tokenizer} has {given.vocab_size:,} ids and the model only {model.vocab_size:,}, "
-                "so it is not the one that the model was trained with."
-            )
-        model.tokenizer_record = given.record()
+    choice = choose_tokenizer(tokenizer, weights.vocabulary, required=needs_tokenizer)
+    model.tokenizer_record = choice.record
+    if choice.note:
+        say(choice.note)
     return weights, model
-
-
-def open_with_tokenizer(source: str, tokenizer: str | None, settings: dict[str, Any] | None) -> LanguageModel:
-    """The empty model, for a command that works on text. One without a tokenizer is refused."""
-    _, model = open_model(source, tokenizer, settings)
-    if model.tokenizer_record is None:
-        raise UserError(
-            f"{source} carries no tokenizer. Give the one that it was trained with as --tokenizer: byte, world, a "
-            f"path or a hub name.{guess_from_size(model.vocab_size)}"
-        )
-    return model
 
 
 def load_onto_device(model: LanguageModel, device: str | None, dtype: Dtype, state_file: str | None) -> None:
@@ -87,7 +72,7 @@ def load_onto_device(model: LanguageModel, device: str | None, dtype: Dtype, sta
     model.source = None  # Frees the files' tensors.
     if state_file is not None:
         path = Path(state_file).expanduser()
-        load_state(model, as_tensors(read_file(path), path), path)
+        load_state(model, read_state_dict(path), path)
     model.to(target).eval()
 
 
@@ -100,11 +85,11 @@ def _find_device(name: str | None) -> torch.device:
         raise UserError(f"This machine's torch has no device {name!r}. Try cpu.") from error
 
 
-def _describe_checkpoint(weights: Weights) -> str:
+def _describe_checkpoint(weights: LoadedCheckpoint) -> str:
     """Say which step was opened, and how to open the run's best if that is another."""
     if not is_local(weights.source):
         return f"Opened step {weights.step:,}, from {without_secrets(weights.source)}."
-    checkpoint = weights.origin
+    checkpoint = weights.path
     if checkpoint.name == "weights.ckpt":  # A sharded checkpoint is the folder around this file.
         checkpoint = checkpoint.parent
     opened = f"Opened step {weights.step:,}, from {checkpoint}."

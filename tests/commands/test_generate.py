@@ -10,7 +10,6 @@ from lm_modules.commands import generate as command
 from lm_modules.commands.main import main
 from lm_modules.inference import generation
 from lm_modules.inference.text import stream
-from lm_modules.models.llama.mapping import to_lit_llama
 from tests.harness import cli
 from tests.inference.local import OVER, TEMPLATE, network, save_chat_model, script
 from tests.weights import tiny
@@ -62,10 +61,10 @@ def test_text_is_printed_as_it_is_sampled(checkpoint, monkeypatch, capsys):
 
 def test_a_file_without_tokenizer_or_heads(tmp_path):
     model, source = tiny.ours("llama", vocab_size=256, n_kv_head=4), tmp_path / "lit-llama.pth"
-    torch.save(to_lit_llama(model.plain_weights(model.state_dict()), 4), source)
+    torch.save(tiny.to_lit_llama(model.plain_weights(model.state_dict()), 4), source)
     assert "--model.n_head" in generate(source, status=2).err
     assert "probably byte" in generate(source, "--model.n_head", 4, status=2).err
-    assert "the model only 256" in generate(source, "--model.n_head", 4, "--tokenizer", "world", status=2).err
+    assert "and 256 in the weights" in generate(source, "--model.n_head", 4, "--tokenizer", "world", status=2).err
     result = generate(source, "--model.n_head", 4, "--tokenizer", "byte", "--prompt=é", "--max_tokens=9", "--seed=0")
     expected = "é".encode() + bytes(generation.generate(model, list("é".encode()), 9, seed=0))
     assert result.out == expected.decode(errors="replace")
@@ -81,7 +80,7 @@ def test_a_file_without_tokenizer_or_heads(tmp_path):
         (["--prompts", "absent.jsonl"], "absent.jsonl"),
         (["--ignore_keys", "[hint]"], "Give --prompts"),
         (["--state", "absent.pth"], "no state file absent.pth"),
-        (["--tokenizer", "byte"], "tokenizer of its own"),
+        (["--tokenizer", "byte"], "Leave --tokenizer out"),
         (["--device", "abacus"], "no device 'abacus'"),
         (["--model.n_layer", 3], "n_layer 2, not 3"),
         (["--model.ctx_len", "long"], "wrong type"),

@@ -1,1 +1,0 @@
-from ..loading import open_model as open_source  # noqa: F401  # SHIM
