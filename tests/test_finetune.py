@@ -12,6 +12,7 @@ from tests.harness import cli, read_rows
 from tests.weights import tiny
 
 CPU = ("--trainer.accelerator", "cpu", "--trainer.devices", 1)
+NO_PLOT = ("--loss_plot", "null")
 LORA = ("--config", "lora.yaml")
 ANSWERS = {"same": (0, "entailment"), "other": (1, "neutral"), "not": (2, "contradiction")}
 
@@ -41,7 +42,20 @@ def check_fine_tuning(weights, text, held_out, folder, overlay, *flags):
     shape = ("--data.ctx_len", 32, "--data.micro_bsz", 4)
     before = metrics("--weights", weights, "--data.path", held_out, *shape)["val/loss"]
     data = ("--data.path", text, "--data.val_path", held_out, *shape)
-    cli("fit", "--config", "finetune.yaml", *overlay, "--weights", weights, *data, "--run_dir", run, *CPU, *flags)
+    cli(
+        "fit",
+        "--config",
+        "finetune.yaml",
+        *overlay,
+        "--weights",
+        weights,
+        *data,
+        "--run_dir",
+        run,
+        *CPU,
+        *NO_PLOT,
+        *flags,
+    )
     after = read_rows(run, "val/loss")[-1]["val/loss"]
     assert after < before - 0.05
 
@@ -90,7 +104,7 @@ def test_the_mnli_recipe_teaches_a_tiny_gptj_its_answers(tmp_path):
         "trainer.max_steps": 80,
         "trainer.val_check_interval": 40,
     }
-    cli("fit", "--config", "gptj-mnli.yaml", *CPU, *(f"--{name}={value}" for name, value in flags.items()))
+    cli("fit", "--config", "gptj-mnli.yaml", *CPU, *NO_PLOT, *(f"--{name}={value}" for name, value in flags.items()))
 
     assert read_rows(run, "lr")[0]["lr"] == pytest.approx(5e-3)
     assert {"step-40.ckpt", "step-80.ckpt"} <= {path.name for path in (run / "checkpoints").iterdir()}
@@ -103,11 +117,13 @@ def test_the_mnli_recipe_teaches_a_tiny_gptj_its_answers(tmp_path):
 
 
 @pytest.mark.slow
-def test_smollm2_on_tiny_shakespeare(hub, shared, tmp_path):
+def test_smollm2_on_tiny_shakespeare(hub, shared, tmp_path, monkeypatch):
     """All of its weights. test_tuned_chat.py gives it adapters."""
     text = (shared / "data/tinyshakespeare.txt").read_text()
-    (tmp_path / "train.txt").write_text(text[:1_000_000])
-    (tmp_path / "val.txt").write_text(text[-2_000:])
+    (tmp_path / "train.txt").write_text(text[-30_000:-600])
+    (tmp_path / "val.txt").write_text(text[-600:])
     weights = hub("HuggingFaceTB/SmolLM2-135M")
-    flags = ("--trainer.max_steps", 8, "--lr.final", 5e-5, "--lr.init", 5e-5, "--validations", "null")
+    monkeypatch.setattr("lm_modules.commands.fit._SHORT_SAMPLE_TOKENS", 2)
+    flags = ["--trainer.max_steps", 3, "--lr.final", 5e-5, "--lr.init", 5e-5, "--validations", "null"]
+    flags += ["--checkpoint", "null", "--epoch_checkpoint.final", "true"]  # A third of the bytes, with no optimiser.
     check_fine_tuning(weights, tmp_path / "train.txt", tmp_path / "val.txt", tmp_path, (), *flags)

@@ -1,9 +1,12 @@
 """Schedule, accumulation and resume, with the real models and data."""
 
+import multiprocessing
+import os
+import resource
 import shutil
 import signal
-import subprocess
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -13,9 +16,12 @@ from pytorch_lightning import Callback, seed_everything
 from lm_modules import RWKV, LLaMA, NanoGPT, TokenData
 from lm_modules.callbacks import EpochCheckpoint, FileLog, LRSchedule, RunCheckpoint
 from lm_modules.callbacks._shared.internals import start_at
+from lm_modules.commands import fit
+from lm_modules.commands.main import main
+from lm_modules.strategies import cpu_heap
 
-from .conftest import ROOT
 from .harness import cli, quiet_trainer, read_rows
+from .strategies.ranks import on_ranks, run_ranks
 
 WINDOWS, CTX_LEN = 40, 4
 MODELS = {
@@ -54,7 +60,10 @@ def train(tmp_path):
         # With the usual epsilon, Adam makes a whole step of the rounding error in a gradient that cancels.
         settings = {"n_layer": 1, "n_embd": 16, "dropout": dropout, "adam_eps": 1e-3}
         module = MODELS[model](vocab_size=data.vocab_size, ctx_len=CTX_LEN, **settings)
-        saver, seen = RunCheckpoint(tmp_path / name, every_n_steps=1, keep_last=None), Seen()
+        saver, seen = (
+            RunCheckpoint(tmp_path / name, every_n_steps=options.pop("save_every", 100), keep_last=None),
+            Seen(),
+        )
         callbacks = [LRSchedule(1e-2, 1e-3, 2, total_steps=20), saver, FileLog(), EpochCheckpoint(), seen]
         begin, ckpt_path = options.pop("begin", None), options.pop("ckpt_path", saver.latest())
         defaults = {"default_root_dir": tmp_path / name, "log_every_n_steps": 1, "gradient_clip_val": 1.0}
@@ -75,20 +84,21 @@ def assert_identical(first, second):
     torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("model", ["nanogpt", *(pytest.param(m, marks=pytest.mark.slow) for m in list(MODELS)[1:])])
-def test_20_steps_equal_7_and_13(tmp_path, train, model, workers):
+def test_20_steps_equal_7_and_13_with_and_without_workers(tmp_path, train, model):
     whole, _ = train("whole", 20, model)
-    train("parts", 7, model, workers=workers)
-    assert_identical(train("parts", 20, model, workers=workers)[0], whole)
-    for keys in (("train/loss", "train/grad_norm", "lr", "tokens", "passes"), ("val/loss",)):
-        assert table(tmp_path / "parts", *keys) == table(tmp_path / "whole", *keys)
+    for workers in (0, 2):
+        name = f"parts-{workers}"
+        train(name, 7, model, workers=workers)
+        assert_identical(train(name, 20, model, workers=workers)[0], whole)
+        for keys in (("train/loss", "train/grad_norm", "lr", "tokens", "passes"), ("val/loss",)):
+            assert table(tmp_path / name, *keys) == table(tmp_path / "whole", *keys)
 
 
 @pytest.mark.slow
 def test_every_step_resumes_exactly_with_validation_on_some(tmp_path, train):
     options = {"accumulate_grad_batches": 2, "val_check_interval": 6, "check_val_every_n_epoch": None}
-    whole, samples = train("whole", 12, **options)
+    whole, samples = train("whole", 12, save_every=1, **options)
     for step in range(1, 12):
         folder = shutil.copytree(tmp_path / "whole", tmp_path / str(step))
         weights, rest = train(str(step), 12, ckpt_path=folder / f"checkpoints/step-{step}.ckpt", **options)
@@ -166,67 +176,65 @@ def test_a_diverging_run_exits_with_1_and_names_a_checkpoint_that_is_good(tmp_pa
     assert {path: path.read_bytes() for path in (tmp_path / "checkpoints").iterdir()} == before
 
 
+def _train_until_sigterm(argv):
+    """Once this process has saved, another tries the same command and then stops it."""
+    multiprocessing.set_start_method("fork", force=True)  # For the loader's workers, as in a plain `python`.
+    first = os.getpid()
+    second = os.fork()
+    if not second:
+        try:
+            while not os.path.exists(os.path.join(argv[-1], "checkpoints/best.ckpt")) and os.getppid() == first:
+                time.sleep(0.02)
+            print("The second ends with", main(argv), flush=True)
+        finally:
+            os.kill(first, signal.SIGTERM)
+            os._exit(0)
+    try:
+        return main(argv)
+    except SystemExit as exit:
+        return exit.code
+
+
 @pytest.mark.slow
 def test_a_real_process_refuses_a_second_run_and_saves_on_sigterm(tmp_path):
-    command = ["fit", *SMALL, "--run_dir", tmp_path, "--trainer.max_steps", 10**6, "--data.workers", 2]
-    program = [sys.executable, ROOT / "cli.py", *map(str, command)]
-    with subprocess.Popen(program, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            while not (tmp_path / "checkpoints/best.ckpt").exists():
-                with pytest.raises(subprocess.TimeoutExpired):
-                    process.wait(0.1)
-            assert "Another run is using" in cli(*command, status=2).err
-        finally:
-            process.send_signal(signal.SIGTERM)
-        error = process.communicate(timeout=120)[1]
+    command = ["fit", *SMALL, "--trainer.max_steps", 10**6, "--data.workers", 2, "--run_dir", tmp_path]
+    [process] = run_ranks(1, _train_until_sigterm, list(map(str, command)), environments=[{}])
+    assert "Another run is using" in process.output and "The second ends with 2" in process.output
     step = read_rows(tmp_path, "train/loss")[-1]["step"]
-    assert process.returncode == 143 and f"Stopped by SIGTERM after step {step}" in error and "Traceback" not in error
+    assert process.value == 143 and f"Stopped by SIGTERM after step {step}" in process.output
+    assert "Traceback" not in process.output
     assert RunCheckpoint(tmp_path).latest().name == f"step-{step}.ckpt"
+
+
+def _kill_runs():
+    from benchmarks import kill
+
+    kill.main(["--kills", "6", "--strategies", "one", "fsdp", "zero3"])
 
 
 @pytest.mark.slow
 def test_killed_runs_end_with_the_weights_of_an_unbroken_one():
-    command = [sys.executable, ROOT / "benchmarks/kill.py", "--kills", "6", "--strategies", "one", "fsdp", "zero3"]
-    result = subprocess.run(command, capture_output=True, text=True)
-    assert result.returncode == 0 and "6 kills in all" in result.stdout, result.stdout + result.stderr
+    [process] = run_ranks(1, _kill_runs, environments=[{}], timeout=900)
+    assert process.error is None and "6 kills in all" in process.output, process.output
 
 
-PEAK = """
-import os, sys
-from lm_modules.commands import fit
-from lm_modules.strategies import cpu_heap
-
-# Count only tensors that are alive. The freed blocks that fit keeps for speed differ by a model's size between runs.
-cpu_heap.keep_freed_blocks = cpu_heap.return_large_blocks
-
-for steps in ("2", "4"):  # The second resumes the first.
-    child = os.fork()
-    if not child:
-        fit.main([*sys.argv[1:], "--trainer.max_steps", steps])
-        sys.stdout.flush()
-        os._exit(0)
-    _, status, usage = os.wait4(child, 0)
-    print("peak", status, usage.ru_maxrss, flush=True)
-"""
+def _peak_of(argv):
+    """The most memory that a process for this command has held, in ru_maxrss's unit."""
+    # Count only tensors that are alive. The freed blocks that fit keeps for speed differ by a model's size between runs.
+    cpu_heap.keep_freed_blocks = cpu_heap.return_large_blocks
+    fit._sample = lambda run: None
+    output = cli(*argv).out
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, output
 
 
 @pytest.mark.slow
 def test_resuming_a_large_model_takes_no_more_memory_than_starting_it(tmp_path):
     np.save(tmp_path / "tokens.npy", np.arange(1000) % 50)
-    large = [
-        "--model.n_embd",
-        1024,
-        "--model.n_layer",
-        2,
-        "--data.micro_bsz",
-        1,
-        "--data.path",
-        tmp_path / "tokens.npy",
-    ]
-    command = [sys.executable, "-c", PEAK, *map(str, [*SMALL, *large, "--run_dir", tmp_path / "run"])]
-    output = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, check=True).stdout
-    fresh, resumed = (list(map(int, line.split()[1:])) for line in output.splitlines() if line.startswith("peak"))
-    assert fresh[0] == resumed[0] == 0 and "Resuming from" in output
-    weights = 2 * 12 * 1024**2 * 4 / (1 if sys.platform == "darwin" else 1024)  # In ru_maxrss's unit.
-    assert resumed[1] < fresh[1] + weights / 2  # One forgotten copy of the weights would be twice this.
+    command = ["fit", *SMALL, "--model.n_embd=1024", "--model.n_layer=2", "--data.micro_bsz=1", "--data.val_tokens=16"]
+    command += ["--data.path", tmp_path / "tokens.npy", "--run_dir", tmp_path / "run"]
+    [(fresh, _)] = on_ranks(1, _peak_of, [*command, "--trainer.max_steps=2"], environments=[{}])
+    [(resumed, output)] = on_ranks(1, _peak_of, [*command, "--trainer.max_steps=4"], environments=[{}])
+    assert "Resuming from" in output
+    weights = 2 * 12 * 1024**2 * 4 / (1 if sys.platform == "darwin" else 1024)
+    assert resumed < fresh + weights / 2  # One forgotten copy of the weights would be twice this.
     shutil.rmtree(tmp_path / "run")

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -10,18 +10,21 @@ from typing import Any
 import yaml
 from jsonargparse import ArgumentParser
 
+from ..data.batches.auto import model_limit
 from ..data.datamodule import TokenData
+from ..data.tokenizers.choice import WeightsVocabulary
 from ..errors import UserError
 from ..local_paths import without_absolute_paths
 from ..models.config_checks import MOST_LAYERS
-from ..models.conversion import replaced
+from ..models.conversion import with_tensors
 from ..models.filling import empty
 from ..models.module import LanguageModel
 from ..models.optimizer import check_optimizer
 from ..models.rwkv.state import load_state
 from ..models.settings import TRAINING_SETTINGS
-from ..weights.loading import Weights, open_weights
-from ..weights.tensor_files import as_tensors, read_file
+from ..weights.checkpoint import LoadedCheckpoint
+from ..weights.loading import open_weights
+from ..weights.tensor_files import read_state_dict
 from .config import Config
 from .memory import count_parameters, format_bytes
 from .model_settings import ModelSettings, class_path
@@ -44,7 +47,7 @@ class ModelChoice:
 
     model_class: type[LanguageModel]
     settings: Mapping[str, Any]
-    weights: Weights | None
+    weights: LoadedCheckpoint | None
     overruled: tuple[str, ...]
 
 
@@ -83,19 +86,19 @@ def _recipe_shape(given: ModelSettings) -> frozenset[str]:
     return given.from_recipes - TRAINING_SETTINGS
 
 
-def _open_for(given: ModelSettings, source: str) -> Weights:
+def _open_for(given: ModelSettings, source: str) -> LoadedCheckpoint:
     hints = {key: value for key, value in given.from_files.items() if key not in _recipe_shape(given)}
     required_class = given.model_class if given.class_is_binding else None
     return open_weights(source, required_class, **hints | dict(given.overrides))
 
 
-def _overrule(given: ModelSettings, weights: Weights, partial: bool) -> tuple[dict[str, Any], list[str]]:
+def _overrule(given: ModelSettings, weights: LoadedCheckpoint, partial: bool) -> tuple[dict[str, Any], list[str]]:
     """The files' settings that the weights leave open, and words for those that the weights change."""
     settings, overruled = dict(given.from_files), []
     if given.model_class not in (None, weights.model_class):
         overruled.append(weights.model_class.__name__)
         settings = {key: value for key, value in settings.items() if key in weights.model_class.defaults()}
-    fixed = weights.fixed - {"n_layer"} if partial else weights.fixed
+    fixed = weights.fixed_settings - {"n_layer"} if partial else weights.fixed_settings
     for key, value in settings.items():
         if key in fixed and key not in given.overrides and value not in (None, weights.settings[key]):
             overruled.append(f"{key} {weights.settings[key]}")
@@ -123,14 +126,14 @@ def _with_item(name: str, whole: Any, item: str, value: Any) -> Any:
     raise UserError(f"There is no setting model.{name}.{item}.")
 
 
-def _with_state(weights: Weights | None, path: Path) -> Weights:
+def _with_state(weights: LoadedCheckpoint | None, path: Path) -> LoadedCheckpoint:
     """Make a tuned RWKV state part of the weights, so that it is sharded, saved and fingerprinted with them."""
     if weights is None:
         raise UserError("A state suits only the weights that it was tuned on. Give them with --weights.")
-    state = as_tensors(read_file(path), path)
-    load_state(weights.layout(), state, path)  # It refuses a state that does not fit.
-    weights.tensors, weights.settings["time_state"] = replaced(weights.tensors, state), True
-    return weights
+    state = read_state_dict(path)
+    load_state(weights.meta_model(), state, path)  # It refuses a state that does not fit.
+    tensors = with_tensors(weights.tensors, state)
+    return replace(weights, tensors=tensors, settings={**weights.settings, "time_state": True})
 
 
 def _check_types(model_class: type[LanguageModel], settings: dict[str, Any]) -> dict[str, Any]:
@@ -156,28 +159,30 @@ def _model_parser(model_class: type[LanguageModel]) -> ArgumentParser:
     return parser
 
 
-def make_data(settings: Mapping[str, Any], choice: ModelChoice) -> TokenData:
-    """The DataModule, not yet opened, with the tokenizer and vocabulary of any weights."""
-    vocab_size = settings["vocab_size"] or choice.settings.get("vocab_size", 0)
-    data = TokenData(**{**settings, "vocab_size": vocab_size})
+def make_data(
+    settings: Mapping[str, Any], choice: ModelChoice, vocabulary: WeightsVocabulary | None = None, **options: bool
+) -> TokenData:
+    """The DataModule, not yet opened.
+
+    Args:
+        settings: The arguments of `TokenData`.
+        choice: The model. Its weights decide the tokenizer, and limit a sequence length that is chosen.
+        vocabulary: The tokenizer to keep where there are no weights.
+        options: Those of `TokenData.for_command`, such as `score_all`.
+    """
+    limit = None
+    if choice.weights:
+        vocabulary = WeightsVocabulary(
+            choice.weights.tokenizer_record, choice.weights.settings["vocab_size"], choice.weights.default_tokenizer
+        )
+        if settings["ctx_len"] == "auto" or options.get("hold_every_example"):
+            limit = model_limit(choice.weights.meta_model())
+    arguments = {**settings, "vocab_size": settings["vocab_size"] or choice.settings.get("vocab_size", 0)}
+    added_tokens = choice.settings.get("added_tokens") or ()
+    data = TokenData.for_command(arguments, weights=vocabulary, added_tokens=added_tokens, limit=limit, **options)
     for name in PATH_SETTINGS:  # Checkpoints hold these, and are passed on.
         data.hparams[name] = without_absolute_paths(data.hparams[name])
-    if choice.weights is not None:
-        data.adopt(choice.weights.tokenizer_record, choice.weights.settings["vocab_size"])
-    if choice.settings.get("added_tokens"):
-        data.add_tokens(choice.settings["added_tokens"])
     return data
-
-
-def open_data(data: TokenData, choice: ModelChoice) -> None:
-    weights = choice.weights
-    try:
-        data.open()
-    except UserError:
-        if not (weights and weights.likely_tokenizer) or data.settings.tokenizer:
-            raise
-        data.adopt(weights.likely_tokenizer, weights.settings["vocab_size"])
-        data.open()
 
 
 def make_model(config: Config, choice: ModelChoice, data: TokenData, **derived: Any) -> LanguageModel:
@@ -192,7 +197,7 @@ def make_model(config: Config, choice: ModelChoice, data: TokenData, **derived: 
         if "ctx_len" in config.model.overrides:
             raise UserError(f"{conflict}. Leave --model.ctx_len out, and set the length with --data.ctx_len.")
         warnings.warn(f"{conflict}, so it is raised to that.", stacklevel=2)
-    if weights is None or "ctx_len" not in weights.fixed:
+    if weights is None or "ctx_len" not in weights.fixed_settings:
         settings["ctx_len"] = max(settings.get("ctx_len", 0), data.ctx_len)
 
     model = _instantiate(choice, settings, config.load_partial)

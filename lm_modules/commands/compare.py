@@ -22,6 +22,7 @@ from ..callbacks.storage.secrets import without_secrets
 from ..errors import UserError, require_positive
 from .command_line import read_command_line
 from .config import parse_config
+from .earlier_runs import find_earlier_run
 from .parsing import LENGTH_SETTINGS
 from .resolve import Run, resolve_run
 from .resume import Complete
@@ -123,7 +124,8 @@ def compare(
 
 def _resolve(argv: list[str]) -> Run:
     command_line = follow_moved_run(read_command_line(argv))
-    return resolve_run(command_line, parse_config("fit", command_line))
+    config = parse_config("fit", command_line)
+    return find_earlier_run(command_line, config) or resolve_run(config)
 
 
 def _grid(sweeps: list[list[str]]) -> list[list[str]]:

@@ -12,6 +12,7 @@ from ..weights.loading import load
 from .build import choose_model, config_as_yaml
 from .command_line import read_command_line
 from .config import Config, exit_with_help, parse_config
+from .earlier_runs import find_earlier_run
 from .fit_callbacks import FinalValidation, FoundLearningRate, StepProgressBar, ValidationHistory
 from .memory import check_memory, memory_errors
 from .resolve import Run, resolve_run, with_starting_weights
@@ -41,7 +42,7 @@ def main(argv: list[str]) -> None:
         return
 
     # Resolve: open the weights and the data, choose the `auto` settings, and find the run's folder.
-    run = resolve_run(command_line, config)
+    run = find_earlier_run(command_line, config) or resolve_run(config)
     if config.rwkv_lm.train_stage == 1 and not config.dry_run:
         check_memory(run.model, run.placement, run.layout)
         print(

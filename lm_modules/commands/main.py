@@ -1,16 +1,19 @@
-"""The entry point: choose the subcommand, and turn mistakes into short messages. It imports no torch."""
+"""The entry point: run a subcommand, with short messages for mistakes and harmless output. It imports no torch."""
 
 import atexit
 import gc
+import io
+import re
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from importlib import import_module
 from types import ModuleType
+from typing import Any, TextIO
 
 from .. import __version__
 from ..errors import UserError
-from .terminal import plain_text_output
 
 COMMANDS = {
     "fit": "Train a model, or continue a run that was stopped",
@@ -25,6 +28,12 @@ COMMANDS = {
     "compare": "Train several configs on the same batches and tabulate the results",
     "cache": "Show or prune the cache of prepared data",
 }
+
+# Every control character but a tab and a line break, in Unix's or Windows' form.
+_CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]|\r(?!\n)")
+# What a library that draws on the terminal may start a write with. tqdm's bars go on with a title, such as a file's
+# name. wandb prints through click, and Lightning's RichProgressBar through rich.
+_DRAWING = {"tqdm": re.compile(r"\r|(\x1b\[A)+"), **dict.fromkeys(("click", "rich"), re.compile(".*", re.DOTALL))}
 
 
 def usage() -> str:
@@ -53,7 +62,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if command not in COMMANDS:
         return _fail(f"There is no command {command!r}. The commands are {', '.join(COMMANDS)}.", 2)
     try:
-        with plain_text_output(exact_when_piped=command in ("generate", "chat")):
+        with _escaped_output(exact_when_piped=command in ("generate", "chat")):
             return _run(command, arguments)
     except KeyboardInterrupt:
         return 130
@@ -93,3 +102,49 @@ def _run(command: str, arguments: list[str]) -> int:
 def _fail(message: object, status: int) -> int:
     print(f"error: {message}", file=sys.stderr)
     return status
+
+
+@contextmanager
+def _escaped_output(exact_when_piped: bool = False) -> Iterator[None]:
+    """Print control characters as text, as in `\\x1b`, so that no text can steer the terminal.
+
+    Args:
+        exact_when_piped: Standard output is a result, which a file or another program gets as it is.
+    """
+    out: Any = sys.stdout
+    err: Any = sys.stderr
+    if isinstance(out, io.TextIOWrapper):  # A terminal's encoding may lack what a model writes.
+        out.reconfigure(errors="backslashreplace")
+    if out is not None and (out.isatty() or not exact_when_piped):
+        out = _Escaping(out)
+    if err is not None:
+        err = _Escaping(err)
+    with redirect_stdout(out), redirect_stderr(err):
+        yield
+
+
+class _Escaping:
+    """A stream that escapes control characters, except those with which a known library draws."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        if not _CONTROL.search(text):
+            return self._stream.write(text)
+        drawing = _DRAWING.get(_writing_package())
+        own = drawing.match(text) if drawing else None
+        kept = own.end() if own else 0
+        self._stream.write(text[:kept] + _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text[kept:]))
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+def _writing_package() -> str:
+    """The package whose code is printing. Streams that wrap this one, and so have a `write`, do not count."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_name.startswith("write"):
+        frame = frame.f_back
+    return frame.f_globals.get("__name__", "").partition(".")[0]

@@ -3,7 +3,6 @@
 import os
 import warnings
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,44 +10,27 @@ from typing import Any
 from pytorch_lightning import seed_everything
 
 from ..callbacks.storage.secrets import without_secrets
+from ..data.batches.auto import TrainingStep, choose_passes, choose_row_format
+from ..data.batches.settings import LengthLimit
 from ..data.datamodule import TokenData
-from ..data.earlier_data import EARLIER_DATA_DEFAULTS, changed_reading_note
+from ..data.earlier_data import changed_reading_note
 from ..data.tokenizers import identity_of
 from ..errors import UserError
-from ..models.huggingface.module import HuggingFaceLM
-from ..models.llama.module import LLaMA
 from ..models.module import LanguageModel
 from ..strategies.layout import Layout, read_layout
 from ..strategies.select import Plan, plan
-from ..weights.loading import open_weights
-from ..weights.remote import with_revision
-from ..weights.untrained import untrained_tokens
+from ..weights.hub import with_revision
+from ..weights.tokens import untrained_tokens
 from . import stored_runs
-from .build import PATH_SETTINGS, ModelChoice, choose_model, make_data, make_model, open_data
-from .command_line import CommandLine
-from .config import Config, Defaults, parse_config, refuse_hidden
+from .build import PATH_SETTINGS, ModelChoice, choose_model, make_data, make_model
+from .config import Config, refuse_hidden
 from .memory import count_parameters, most_tokens
 from .model_settings import class_path
-from .resume import BRANCH_MAY_CHANGE, Command, Length, Progress, RunInfo, digest, progress_at, starting_checkpoint
+from .resume import Command, Length, Progress, RunInfo, digest, progress_at, starting_checkpoint
 from .rwkv_lm import steps_in_epoch
 from .settings import CALLBACKS
 from .stored_runs import model_identity
 from .trainer import check_for_training
-
-# Those of releases 0.1 and 0.2.
-_EARLIER_DEFAULTS = Defaults(
-    number=1,
-    settings={"data": EARLIER_DATA_DEFAULTS},
-    model={"allow_bf16_true": True, "lora_tokens": []},
-    recipes={
-        "finetune.yaml": {
-            "data": {"ctx_len": 256, "micro_bsz": 4, "epoch_steps": 100, "val_tokens": 50_000},
-            "lr": {"init": 5e-5, "final": 5e-6, "warmup_steps": 0.05, "decay": "cosine"},
-            "epoch_checkpoint": None,
-            "trainer": {"max_steps": 500},
-        }
-    },
-)
 
 
 @dataclass(frozen=True)
@@ -127,13 +109,6 @@ class Run:
         return {"model": model} | without_secrets(settings) | {"data": data}
 
 
-def resolve_run(command_line: CommandLine, config: Config) -> Run:
-    """The run that a command asks for: one that exists, with the defaults that it began with, or else a new one."""
-    if not (config.data["path"] or config.dry_run):
-        raise _no_data(config)  # Before the weights are opened, which may start a long download.
-    return _earlier_releases_run(command_line, config) or _resolve(config)
-
-
 def with_starting_weights(config: Config) -> Config:
     """The config with the weights that the run starts from: those that `--train_stage` finds, or a hub model's pin."""
     stage, folder = config.rwkv_lm.train_stage, config.named_folder
@@ -149,7 +124,10 @@ def with_starting_weights(config: Config) -> Config:
     return config
 
 
-def _resolve(config: Config) -> Run:
+def resolve_run(config: Config) -> Run:
+    """The run that a config asks for, under the defaults with which the config was parsed."""
+    if not config.data["path"] and (not config.dry_run or config.max_passes is not None):
+        raise _no_data(config)  # Before the weights are opened, which may start a long download.
     refuse_hidden(config.as_dict(), "A run's config.yaml")
     config = with_starting_weights(config)
     choice = choose_model(config, config.weights)
@@ -161,11 +139,13 @@ def _resolve(config: Config) -> Run:
     if config.rwkv_lm.epoch_in_samples:
         config = config.with_sections(data={"epoch_steps": steps_in_epoch(samples_per_step)}, trainer={})
 
-    data = _open_data(config, choice)
+    data = make_data(config.data, choice, None if choice.weights else stored_runs.branch_vocabulary(config))
+    if not (config.data["path"] or data.settings.vocab_size or choice.weights):
+        raise _no_data(config)  # Even a dry run needs the vocabulary's size.
     auto = _stored_auto_values(config, choice, data)
-    data.keep(auto)
-    derived = _lora_tokens(config, choice, data)
-    model = make_model(config, choice, data, **derived)
+    if auto:
+        data.set_row_format(choose_row_format(data.corpus, stored=auto))
+    model = make_model(config, choice, data, **_lora_tokens(config, choice, data))
     _check_model(config, model)
     if auto:
         ctx_len = data.ctx_len
@@ -199,19 +179,6 @@ def _resolve(config: Config) -> Run:
         save_dir,
         progress,
     )
-
-
-def _open_data(config: Config, choice: ModelChoice) -> TokenData:
-    data = make_data(config.data, choice)
-    if choice.weights is None and (inherited := stored_runs.branch_vocabulary(config)):
-        data.adopt(*inherited)
-    if choice.weights and config.data["ctx_len"] == "auto":
-        data.limit_context_to(choice.weights.layout())
-    if config.data["path"]:
-        open_data(data, choice)
-    elif config.max_passes is not None or not (data.settings.vocab_size or choice.weights):
-        raise _no_data(config)  # Even a dry run needs the vocabulary's size, and the length of a pass.
-    return data
 
 
 def _no_data(config: Config) -> UserError:
@@ -272,23 +239,24 @@ def _choose_auto_values(
 ) -> tuple[Config, dict[str, Any]]:
     """Choose the `auto` values that are not stored. Returns the config with all of them, and the values by name."""
     placement, accumulation = plan(trainer_arguments, model), config.trainer["accumulate_grad_batches"]
-    tokens = most_tokens(model, placement, read_layout(trainer_arguments))
+    tokens, limit = most_tokens(model, placement, read_layout(trainer_arguments)), None
     if config.data["ctx_len"] == "auto" and tokens is not None:
         # Accumulating smaller micro-batches changes no update. Only if that is not enough is the context limited.
         may_split = config.may_split_batch and config.trainer["limit_train_batches"] is None
         while may_split and data.micro_bsz % 2 == 0 and data.micro_bsz * data.rows_per_sample * data.ctx_len > tokens:
             data.micro_bsz //= 2
             accumulation *= 2
-        if data.settings.ctx_rule == "auto":
+        if "ctx_len" not in stored:
             longest = max(1, tokens // (data.micro_bsz * data.rows_per_sample) // 64) * 64
-            data.limit_context(longest, f"all that the memory holds with a data.micro_bsz of {data.micro_bsz}")
-    data.choose_packing(model, samples_per_step, placement.device.type)
-    values = stored | data.chosen
+            limit = LengthLimit(longest, f"all that the memory holds with a data.micro_bsz of {data.micro_bsz}")
+    step = TrainingStep(model, data.micro_bsz, samples_per_step, placement.device.type)
+    data.set_row_format(choose_row_format(data.corpus, limit=limit, stored=stored, step=step))
+    values = stored | data.auto_values
     config = config.with_sections(
-        data=data.chosen | {"micro_bsz": data.micro_bsz}, trainer={"accumulate_grad_batches": accumulation}
+        data=data.auto_values | {"micro_bsz": data.micro_bsz}, trainer={"accumulate_grad_batches": accumulation}
     )
     if config.max_passes == "auto":
-        values["max_passes"] = stored.get("max_passes") or data.choose_passes(samples_per_step)
+        values["max_passes"] = stored.get("max_passes") or choose_passes(data.open(), samples_per_step)
         config = replace(config, max_passes=values["max_passes"])
     return config, values
 
@@ -383,8 +351,8 @@ def _describe_command(
     folder = config.named_folder or stored_runs.default_folder(stored_runs.RUNS / name, command)
     command = replace(command, info=replace(info, run_dir=str(folder.absolute())))
     if weights:
-        fixed = frozenset({"model", "tokenizer"} | {f"model.{name}" for name in weights.fixed})
-        source = weights.origin.resolve()
+        fixed = frozenset({"model", "tokenizer"} | {f"model.{name}" for name in weights.fixed_settings})
+        source = weights.path.resolve()
         is_own = source == folder.resolve() or (folder / "checkpoints").resolve() in source.parents
         command = replace(command, fixed_by_weights=fixed, starts_from_folder=is_own)
     return command, folder
@@ -392,10 +360,10 @@ def _describe_command(
 
 def _overlong(data: TokenData) -> str | None:
     """What becomes of the examples that are too long, if there are any."""
-    corpus = data.open()
-    if not (corpus.truncated or corpus.dropped):
+    splits = data.open()
+    if not (splits.truncated or splits.dropped):
         return None
-    return corpus.settings.overlong or "drop"
+    return data.settings.overlong or "drop"
 
 
 def _check_folder(config: Config, folder: Path, save_dir: Path) -> None:
@@ -420,67 +388,3 @@ def _absolute(value: Any) -> Any:
         return without_secrets(value)
     is_local = os.path.exists(value) or os.path.exists(f"{value}.idx") or "*" in value
     return os.path.abspath(os.path.expanduser(value)) if is_local else value
-
-
-def _earlier_releases_run(command_line: CommandLine, config: Config) -> Run | None:
-    """The command's run under the defaults of releases 0.1 and 0.2, if one of those began it."""
-    identities = []
-    for folder, info in stored_runs.candidate_runs(config):
-        if info.defaults == _EARLIER_DEFAULTS.number and _may_read_the_same(config, folder):
-            identities.append(info.identity)
-    if not identities:
-        return None
-    run = _try_earlier_defaults(command_line, identities)
-    if run or not _began_as_wrapper(config, identities):
-        return run
-    flags = (*command_line.flags, ("model.class_path", "HuggingFaceLM"))
-    run = _try_earlier_defaults(replace(command_line, flags=flags), identities)
-    if run:
-        warnings.warn(
-            "This run began as HuggingFaceLM, and goes on as that. A new run on these weights is a LLaMA, "
-            "which is faster and can pack: give a new --run_dir.",
-            stacklevel=2,
-        )
-    return run
-
-
-def _try_earlier_defaults(command_line: CommandLine, identities: list[dict[str, Any]]) -> Run | None:
-    """The run under the earlier defaults, if it has one of these identities. Otherwise its warnings are dropped."""
-    with warnings.catch_warnings(record=True) as caught:
-        try:
-            run = _resolve(parse_config("fit", command_line, _EARLIER_DEFAULTS))
-        except UserError:  # A command that those defaults refuse is not that run's.
-            return None
-    may_change = BRANCH_MAY_CHANGE if run.config.ckpt_path else set()
-    if not any(run.command.differences(identity).keys() <= may_change for identity in identities):
-        return None
-    for warning in caught:
-        warnings.warn(warning.message, stacklevel=2)
-    return run
-
-
-def _may_read_the_same(config: Config, folder: Path | None) -> bool:
-    """Whether a stored run may be on the command's data. To tell for certain means tokenizing by the earlier rules."""
-    if folder is None or config.run_dir or config.ckpt_path:
-        return True
-    theirs = (stored_runs.read_settings(folder).get("data") or {}).get("path")
-    return theirs is None or _file_names(theirs) == _file_names(config.data["path"])
-
-
-def _file_names(paths: Any) -> list[str]:
-    if not isinstance(paths, list):
-        paths = [paths]
-    return [Path(str(path).partition("?")[0]).absolute().name for path in paths]
-
-
-def _began_as_wrapper(config: Config, identities: list[dict[str, Any]]) -> bool:
-    """Whether one of these runs has the command's weights as a `HuggingFaceLM`, as release 0.1 ran Qwen and Mistral."""
-    wrapped = [identity["weights"] for identity in identities if identity.get("model") == HuggingFaceLM.architecture]
-    if not wrapped or (config.model.model_class and config.model.class_is_binding):
-        return False
-    weights = choose_model(config, with_starting_weights(config).weights).weights
-    if weights is None or not weights.origin.is_dir() or weights.model_class is not LLaMA:
-        return False
-    with suppress(UserError):
-        return open_weights(weights.origin, HuggingFaceLM).fingerprint in wrapped
-    return False

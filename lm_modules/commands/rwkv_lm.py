@@ -1,6 +1,6 @@
 """Translate the flags of RWKV-LM's `train.py` into our settings, in one pass before the command line is parsed."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ..errors import UserError
@@ -45,10 +45,8 @@ def translate_flags(given: Sequence[Flag]) -> tuple[list[Flag], ScriptOptions]:
         elif name in _EXPERIMENTS:
             _require_default(name, text)
             unused[name] = "at their defaults they change nothing"
-        elif name in _RENAMED:
-            flags.append((_RENAMED[name], _RENAMED_VALUES.get(name, {}).get(text, text)))
-        elif name in _EXPANDED:
-            flags += _EXPANDED[name](text)
+        elif name in _MEANINGS or name in _CHOICES:
+            flags += _translate(name, text)
         elif name not in ("train_stage", "dim_att"):
             flags.append((name, text))
 
@@ -82,70 +80,36 @@ def _require_default(name: str, text: str) -> None:
         raise UserError(f"--{name} can only be {default}, not {text}. {advice}")
 
 
-def _wandb(project: str) -> list[Flag]:
-    if not project:
-        return [("wandb_log", "null")]
-    return [("wandb_log.project", project)]
+def _translate(name: str, text: str) -> list[Flag]:
+    meaning = _SPECIAL_VALUES.get(name, {}).get(text, _MEANINGS.get(name))
+    if meaning is None:
+        raise UserError(f"--{name} must be {_CHOICES[name].format(repr(text))}")
+    flags = []
+    for setting in meaning.split():
+        key, has_value, value = setting.partition("=")
+        flags.append((key, value if has_value else text))
+    return flags
 
 
-def _random_seed(seed: str) -> list[Flag]:
-    if seed == "-1":  # RWKV-LM's "no seed". An exact resume needs one, so ours stays.
-        return []
-    return [("seed_everything", seed)]
-
-
-def _magic_prime(prime: str) -> list[Flag]:
-    if prime == "0":
-        return []
-    return [("data.magic_prime", prime), ("data.val_fraction", "0")]
-
-
-def _epoch_count(count: str) -> list[Flag]:
-    return [("trainer.max_epochs", count), ("trainer.max_steps", "-1")]
-
-
-def _exit_tokens(tokens: str) -> list[Flag]:
-    if tokens == "0":
-        return []
-    return [("max_tokens", tokens), ("lr.decay", "cosine"), ("epoch_checkpoint.final", "true")]
-
-
-def _version(name: str) -> list[Flag]:
-    versions = {"x040": "4", "x052": "5", "x060": "6", "x070": "7"}
-    if name not in versions:
-        raise UserError(f"--my_testing must be one of {', '.join(versions)}, not {name!r}.")
-    return [("model.version", versions[name])]
-
-
-def _train_type(kind: str) -> list[Flag]:
-    if not kind:
-        return []
-    if kind != "states":
-        raise UserError(f"--train_type must be states or empty, not {kind!r}. For LoRA, add --config lora.yaml.")
-    return [("model.state_tuning", "true")]
-
-
-def _precision(name: str) -> list[Flag]:
-    if name == "fp32":
-        return [("trainer.precision", "32-true"), ("matmul_precision", "highest")]
-    if name == "tf32":
-        return [("trainer.precision", "32-true"), ("matmul_precision", "high")]
-    return [("trainer.precision", {"fp16": "16-mixed", "bf16": "bf16-mixed"}.get(name, name))]
-
-
-# Flags that stand for one setting. `--epoch_begin` is a setting of ours under the same name.
-_RENAMED = {
+# The settings that each flag stands for. One without `=` gets the flag's value.
+# `--epoch_begin` is a setting of ours under the same name.
+_MEANINGS = {
     "load_model": "weights",
     "load_partial": "load_partial",
     "proj_dir": "run_dir",
+    "wandb": "wandb_log.project",
+    "random_seed": "seed_everything",
     "data_file": "data.path",
     "data_type": "data.format",
     "data_workers": "data.workers",
     "vocab_size": "data.vocab_size",
     "ctx_len": "data.ctx_len",
     "micro_bsz": "data.micro_bsz",
+    "magic_prime": "data.magic_prime data.val_fraction=0",
     "epoch_steps": "data.epoch_steps",
+    "epoch_count": "trainer.max_epochs trainer.max_steps=-1",
     "epoch_save": "epoch_checkpoint.every_n_epochs",
+    "my_exit_tokens": "max_tokens lr.decay=cosine epoch_checkpoint.final=true",
     "dropout": "model.dropout",
     "n_layer": "model.n_layer",
     "n_embd": "model.n_embd",
@@ -166,32 +130,44 @@ _RENAMED = {
     "accelerator": "trainer.accelerator",
     "devices": "trainer.devices",
     "num_nodes": "trainer.num_nodes",
+    "precision": "trainer.precision",
     "strategy": "trainer.strategy",
     "enable_progress_bar": "trainer.enable_progress_bar",
 }
-# The values of those flags that we spell differently.
-_RENAMED_VALUES = {
-    "load_model": {"": "null"},
-    "load_partial": {"0": "false", "1": "true"},
-    "grad_cp": {"0": "false", "1": "true"},
-    "enable_progress_bar": {"0": "false", "1": "true"},
-    "warmup_steps": {"-1": "0"},
+# What a flag stands for instead at certain values.
+_SPECIAL_VALUES = {
+    "load_model": {"": "weights=null"},
+    "load_partial": {"0": "load_partial=false", "1": "load_partial=true"},
+    "wandb": {"": "wandb_log=null"},
+    "random_seed": {"-1": ""},  # RWKV-LM's "no seed". An exact resume needs one, so ours stays.
+    "magic_prime": {"0": ""},
+    "my_exit_tokens": {"0": ""},
+    "my_testing": {
+        "x040": "model.version=4",
+        "x052": "model.version=5",
+        "x060": "model.version=6",
+        "x070": "model.version=7",
+    },
+    "train_type": {"": "", "states": "model.state_tuning=true"},
     # At 0 these four are off or automatic. As null, they also suit an architecture that has no such setting.
-    "dim_ffn": {"0": "null"},
-    "head_size": {"0": "null"},
-    "pre_ffn": {"0": "null", "1": "true"},
-    "head_qk": {"0": "null"},
+    "dim_ffn": {"0": "model.n_ffn=null"},
+    "head_size": {"0": "model.head_size=null"},
+    "pre_ffn": {"0": "model.pre_ffn=null", "1": "model.pre_ffn=true"},
+    "head_qk": {"0": "model.head_qk=null"},
+    "warmup_steps": {"-1": "lr.warmup_steps=0"},
+    "grad_cp": {"0": "model.grad_cp=false", "1": "model.grad_cp=true"},
+    "precision": {
+        "fp32": "trainer.precision=32-true matmul_precision=highest",
+        "tf32": "trainer.precision=32-true matmul_precision=high",
+        "fp16": "trainer.precision=16-mixed",
+        "bf16": "trainer.precision=bf16-mixed",
+    },
+    "enable_progress_bar": {"0": "trainer.enable_progress_bar=false", "1": "trainer.enable_progress_bar=true"},
 }
-# Flags that stand for several settings, or for none at some values.
-_EXPANDED: dict[str, Callable[[str], list[Flag]]] = {
-    "wandb": _wandb,
-    "random_seed": _random_seed,
-    "magic_prime": _magic_prime,
-    "epoch_count": _epoch_count,
-    "my_exit_tokens": _exit_tokens,
-    "my_testing": _version,
-    "train_type": _train_type,
-    "precision": _precision,
+# The flags that take only those values, each with the end of the message for any other.
+_CHOICES = {
+    "my_testing": "one of x040, x052, x060, x070, not {}.",
+    "train_type": "states or empty, not {}. For LoRA, add --config lora.yaml.",
 }
 _KERNEL_FLAGS = ("kernel", "head_chunk", "ds_bucket_mb")
 # RWKV-v5/train.py's names for flags that its successor renamed.
@@ -216,4 +192,4 @@ _EXPERIMENTS = {
     "my_ffn_shift": ("1", _NO_EQUIVALENT),
 }
 
-RWKV_LM_FLAGS = (*_RENAMED, *_EXPANDED, "train_stage", "dim_att", *_KERNEL_FLAGS, *_V5_NAMES, *_EXPERIMENTS)
+RWKV_LM_FLAGS = (*_MEANINGS, *_CHOICES, "train_stage", "dim_att", *_KERNEL_FLAGS, *_V5_NAMES, *_EXPERIMENTS)

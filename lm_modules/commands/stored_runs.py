@@ -15,11 +15,12 @@ from ..callbacks.storage.checkpoint_files import is_whole, newest_whole, saved_s
 from ..callbacks.storage.lineage import MANIFEST, Record
 from ..callbacks.storage.lock import local_folder
 from ..callbacks.storage.run_dir import RunDir
+from ..data.tokenizers.choice import WeightsVocabulary
 from ..errors import UserError
 from ..models.module import RECORD_KEY
 from ..models.settings import SPEED_SETTINGS
-from ..weights.finding import run_folder
-from ..weights.remote import hub_name
+from ..weights.hub import hub_name
+from ..weights.resolve import run_folder
 from .command_line import CommandLine
 from .config import Config
 from .resume import Checkpoint, Command, FolderState, RunInfo, Settings, checkpoint_requested, digest
@@ -228,7 +229,7 @@ def stored_lora_tokens(config: Config) -> list[int] | None:
     return None
 
 
-def branch_vocabulary(config: Config) -> tuple[dict[str, Any], int] | None:
+def branch_vocabulary(config: Config) -> WeightsVocabulary | None:
     """A branch's tokenizer and vocabulary size. On its new data, `char` or `bpe:N` would give other ids."""
     folder = config.named_folder
     if folder is None:
@@ -244,7 +245,7 @@ def branch_vocabulary(config: Config) -> tuple[dict[str, Any], int] | None:
     record = next(_model_records(checkpoints), None)
     if record is None or not record["tokenizer"]:
         return None
-    return record["tokenizer"], record["settings"]["vocab_size"]
+    return WeightsVocabulary(record["tokenizer"], record["settings"]["vocab_size"])
 
 
 def _model_records(checkpoints: Iterable[Path]) -> Iterator[dict[str, Any]]:

@@ -8,7 +8,7 @@ import torch
 
 from .. import __version__
 from ..callbacks.storage.secrets import without_secrets
-from ..data.batches.budget import MOST_TEXT_TOKENS, PASSES
+from ..data.batches.auto import MOST_TEXT_TOKENS, PASSES
 from ..models.settings import TRAINING_SETTINGS
 from ..ops import cpu
 from .memory import format_bytes
@@ -75,12 +75,13 @@ def _weights(run: Run, checkpoint: Path | None) -> str:
     if checkpoint:
         return f"{checkpoint}; the run began from {without_secrets(source)}"
     line = without_secrets(source)
-    if Path(source).expanduser().is_dir() and weights.origin.is_file():  # A folder stands for one of its files.
-        line = str(weights.origin)
+    if Path(source).expanduser().is_dir() and weights.path.is_file():  # A folder stands for one of its files.
+        line = str(weights.path)
     if run.choice.overruled:
         line += f"; in place of the config's, they set {', '.join(run.choice.overruled)}"
-    guessed = not run.config.data["tokenizer"] and run.model.tokenizer_record == weights.likely_tokenizer
-    return "\n".join([line, *(weights.notes if guessed else [])])
+    if run.config.data["path"] and run.data.tokenizer_note:
+        line += f"\n{run.data.tokenizer_note}"
+    return line
 
 
 def _parameters(run: Run) -> str:
@@ -100,11 +101,9 @@ def _parameters(run: Run) -> str:
 
 def _context(run: Run) -> str:
     """Why `ctx_len: auto` has its value."""
-    settings = run.data.settings
     if "ctx_len" not in run.command.info.auto:
         return ""
-    cause = settings.limited_by if run.data.ctx_len == settings.max_ctx_len else "chosen for the data"
-    return f"data.ctx_len {run.data.ctx_len:,}, {cause}"
+    return f"data.ctx_len {run.data.ctx_len:,}, {run.data.row_format.limited_by or 'chosen for the data'}"
 
 
 def _tokens(run: Run) -> str:

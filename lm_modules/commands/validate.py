@@ -9,13 +9,14 @@ from typing import Any
 
 from ..callbacks.storage.lineage import read_identity
 from ..callbacks.storage.secrets import without_secrets
+from ..data.batches.settings import DEFAULT_CTX_LEN
 from ..data.datamodule import READING_SETTINGS, TokenData
 from ..data.earlier_data import EARLIER_DATA_DEFAULTS
 from ..errors import UserError
 from ..inference.by_position import LossByPosition, read_any_length
 from ..strategies.layout import read_layout
 from ..strategies.select import plan
-from .build import ModelChoice, choose_model, config_as_yaml, make_data, make_model, open_data
+from .build import ModelChoice, choose_model, config_as_yaml, make_data, make_model
 from .command_line import CommandLine, read_command_line, read_config
 from .config import Config, exit_with_help, parse_config, refuse_hidden
 from .fit_callbacks import StepProgressBar
@@ -43,7 +44,7 @@ def score(command: str, argv: list[str]) -> None:
         print(config_as_yaml(config, choice), end="")
         return
 
-    data = _open_data(config, choice, names_corpus)
+    data = _make_data(config, choice, names_corpus)
     model = make_model(config, choice, data)
     if config.whole_documents:
         read_any_length(model, data.ctx_len)
@@ -110,7 +111,7 @@ def _source(config: Config) -> str:
     return f"{source}/checkpoints/best.ckpt" if config.ckpt_path == "best" else str(source)
 
 
-def _open_data(config: Config, choice: ModelChoice, names_corpus: bool) -> TokenData:
+def _make_data(config: Config, choice: ModelChoice, names_corpus: bool) -> TokenData:
     """The splits of the weights' run, or else all of another corpus, read as that run read its own."""
     weights = choice.weights
     assert weights is not None
@@ -120,27 +121,25 @@ def _open_data(config: Config, choice: ModelChoice, names_corpus: bool) -> Token
     of_run = _data_settings_of_run(weights.run_dir)
     path = given.get("path")
     if not path and not of_run:
-        raise UserError(f"{weights.origin} lies in no run folder, so it has no split of its own. Give --data.path.")
+        raise UserError(f"{weights.path} lies in no run folder, so it has no split of its own. Give --data.path.")
     scores_all = bool(path) and (names_corpus or path != of_run.get("path"))
     if scores_all:
         of_run = {key: value for key, value in of_run.items() if key in _BATCHING or key in READING_SETTINGS}
     elif weights.tokenizer_record:  # The file that the run named may be gone, and lacks any added tokens.
         of_run["tokenizer"] = None
 
-    ctx_len = (of_run | given).get("ctx_len") or weights.settings.get("ctx_len") or TokenData().ctx_len
+    ctx_len = (of_run | given).get("ctx_len") or weights.settings.get("ctx_len") or DEFAULT_CTX_LEN
     defaults = {**config.data, "ctx_len": ctx_len, "micro_bsz": max(1, _TOKENS_IN_A_BATCH // ctx_len), "pack": False}
     settings = defaults | of_run | given | {"pairs": False}  # Of a pair, the chosen answer is scored.
     refuse_hidden({"data": settings}, "The run's config.yaml")
 
-    data = make_data(settings, choice)
-    if scores_all:
-        data.score_all()
-        if "ctx_len" not in given and not config.whole_documents:
-            data.hold_every_example()
-            data.limit_context_to(weights.layout())
-    if config.whole_documents:
-        data.score_documents()
-    open_data(data, choice)
+    data = make_data(
+        settings,
+        choice,
+        score_all=scores_all,
+        score_documents=config.whole_documents,
+        hold_every_example=scores_all and "ctx_len" not in given and not config.whole_documents,
+    )
     is_runs_split = not scores_all and all(settings[key] == of_run[key] for key in of_run.keys() - _BATCHING)
     identity = read_identity(weights.run_dir) if is_runs_split else None
     if identity and identity["data"] != data.fingerprint:

@@ -1,17 +1,19 @@
 """`compare`, with real training processes."""
 
 import json
+import os
+import shutil
 import signal
 import statistics
-import subprocess
 import sys
+import threading
 
 import pytest
+from pytorch_lightning import Callback
 
 from lm_modules import load
 from lm_modules.commands import compare
 from tests.commands.tiny import QUICK, write_corpus
-from tests.conftest import ROOT
 from tests.harness import cli, read_rows
 
 RECIPE = """model: {class_path: lm_modules.NanoGPT, init_args: {n_layer: 1, n_embd: 32}}
@@ -31,25 +33,32 @@ def args(tmp_path, monkeypatch):
     return ["compare", "--configs", "a.yaml", "b.yaml", "--run_dir=out", *QUICK]
 
 
+class SignalsCompare(Callback):
+    """In a process that `compare` started, send SIGTERM to `compare`, and wait until it is passed on."""
+
+    def on_train_batch_start(self, trainer, *_):
+        if trainer.global_step == 2 and os.environ["COMPARE_PID"] == str(os.getppid()):
+            arrived, stop = threading.Event(), signal.getsignal(signal.SIGTERM)
+            signal.signal(signal.SIGTERM, lambda *args: (stop(*args), arrived.set()))
+            os.kill(os.getppid(), signal.SIGTERM)
+            assert arrived.wait(60)
+
+
 @pytest.mark.slow
 def test_runs_share_batches_and_budget_and_resume_after_a_signal(args, tmp_path, monkeypatch):
-    args += ["--seeds", "1", "2", "--tokens=6400"]
-    with subprocess.Popen([sys.executable, ROOT / "cli.py", *args], stderr=subprocess.PIPE, text=True) as process:
-        next(line for line in process.stderr if line.startswith("Training"))
-        process.send_signal(signal.SIGTERM)
-        process.communicate()
-    assert process.returncode == 128 + signal.SIGTERM
+    args += ["--seeds", "1", "2", "--tokens=640", f"--trainer.callbacks={__name__}.SignalsCompare"]
+    monkeypatch.setenv("COMPARE_PID", str(os.getpid()))
+    cli(*args, status=128 + signal.SIGTERM)
     assert not (tmp_path / "out" / "comparison.md").exists()
 
-    in_a_process = [compare._fit]  # The first run has a process of its own, and the others spare the imports.
-    monkeypatch.setattr(compare, "_fit", lambda argv: in_a_process.pop()(argv) if in_a_process else cli("fit", *argv))
+    monkeypatch.setattr(compare, "_fit", lambda argv: cli("fit", *argv))  # In this process, which spares the imports.
     result = cli(*args)
     folders = {name: [tmp_path / "out" / name / f"seed-{seed}" for seed in (1, 2)] for name in "ab"}
     assert "RESUMED" in (folders["a"][0] / "train_log.txt").read_text()
     curves = {name: [[row["train/loss"] for row in read_rows(f, "train/loss")] for f in folders[name]] for name in "ab"}
     assert curves["a"] == curves["b"]
     assert curves["a"][0] != curves["a"][1]
-    assert len(curves["a"][0]) == 100
+    assert len(curves["a"][0]) == 10
 
     table = (tmp_path / "out" / "comparison.md").read_text()
     assert table in result.out
@@ -60,6 +69,13 @@ def test_runs_share_batches_and_budget_and_resume_after_a_signal(args, tmp_path,
     assert all(cells)
     assert (tmp_path / "out" / "comparison.png").read_bytes().startswith(b"\x89PNG")
     assert "Run 1 of" not in cli(*args).out
+
+
+def test_it_goes_on_after_a_process_that_succeeds_and_ends_with_one_that_fails(args, monkeypatch):
+    monkeypatch.setattr(sys, "executable", shutil.which("true"))
+    assert "2 runs are left to train" in cli(*args, "--dry_run").out
+    monkeypatch.setattr(sys, "executable", shutil.which("false"))
+    assert "Run 2 of" not in cli(*args, status=1).out
 
 
 def test_a_mistake_in_any_config_stops_it_before_the_first_run(args, tmp_path):

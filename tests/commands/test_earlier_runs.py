@@ -12,6 +12,7 @@ def test_a_run_that_began_as_huggingfacelm_goes_on_as_that(tmp_path, monkeypatch
     monkeypatch.chdir(tmp_path)
     tiny.theirs("qwen2", vocab_size=256).save_pretrained("base")
     data = ("--data.path", "builtin", "--data.tokenizer", "byte", "--data.ctx_len", 8, "--data.val_tokens", 16)
+    data += ("--loss_plot", "null")
     command = ("fit", "--config", "finetune.yaml", "--weights", "base", *data, "--trainer.log_every_n_steps", 1)
     cli(*command, *folder, "--trainer.max_steps", 1, "--model.class_path", "HuggingFaceLM")  # Version 0.1's choice.
     [record] = (tmp_path / "runs").glob("*/run.json")

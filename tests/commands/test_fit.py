@@ -14,9 +14,12 @@ import yaml
 
 from lm_modules import load
 from lm_modules.data.tokenizers import from_record
-from tests.commands.tiny import QUICK, fit_args, write_corpus
+from tests.commands.tiny import fit_args, write_corpus
 from tests.conftest import ROOT
 from tests.harness import cli, read_rows
+
+BRIEFLY = ["--trainer.max_steps=25", "--lr.warmup_steps=5", "--data.val_tokens=4000"]  # Of a quick start.
+BAR = ("Training:", "Scoring:", "Step ", "\x1b[A")
 
 
 @pytest.fixture(autouse=True)
@@ -91,10 +94,12 @@ def test_the_embedding_and_the_head_learn_at_their_own_rates(corpus, optimizer):
     cli(*fit_args(corpus, "--config=lora.yaml", "--weights=fast", "--dry_run"))  # The multiples are not inherited.
 
 
-@pytest.mark.slow
-def test_the_program_exits_quietly(corpus):
-    done = subprocess.run([sys.executable, ROOT / "cli.py", *fit_args(corpus, "--dry_run")], capture_output=True)
-    assert (done.returncode, done.stderr) == (0, b"")
+def test_a_dry_run_is_quiet_writes_nothing_and_tells_of_a_refusal(corpus, old, tmp_path):
+    before = contents(tmp_path)
+    assert cli(*fit_args(corpus, "--dry_run")).err == ""
+    summary = cli(*fit_args(corpus, "--run_dir", old, "--seed_everything=1", "--dry_run")).out
+    assert f"refused: {old} holds a different run (seed_everything 42, not 1)" in summary
+    assert contents(tmp_path) == before and not (tmp_path / "runs").exists()
 
 
 def test_the_same_command_finds_its_run_and_a_changed_one_starts_afresh(corpus, tmp_path):
@@ -225,7 +230,7 @@ def test_a_length_in_passes_ends_with_the_update_that_reaches_it(corpus, tmp_pat
 @pytest.mark.slow
 def test_no_key_in_a_url_reaches_the_output_or_the_folder(corpus, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), partial(QuietHandler, directory=corpus.parent)) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         url = f"http://127.0.0.1:{server.server_port}/words.txt?X-Amz-Signature=hunter2"
         try:
             result = cli(*fit_args(url, "--run_dir=run", "--trainer.logger=true", steps=1))
@@ -288,22 +293,19 @@ def test_weights_outrank_a_recipe_but_not_a_flag(corpus, old, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_quick_start_learns_and_prints_no_warning(tmp_path):
-    command = [sys.executable, ROOT / "cli.py", "fit", "--config", "rwkv.yaml", "--trainer.max_steps=60"]
+def test_the_quick_start_learns_prints_no_warning_and_exits_quietly(tmp_path):
+    command = [sys.executable, ROOT / "cli.py", "fit", "--config", "rwkv.yaml", *BRIEFLY]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert "Python reference manual" in result.stdout
-    assert [line for line in result.stderr.splitlines() if line.strip() and not line.startswith(_BAR)] == []
+    assert [line for line in result.stderr.splitlines() if line.strip() and not line.startswith(BAR)] == []
     [folder] = (tmp_path / "runs").iterdir()
     assert read_rows(folder, "val/loss")[-1]["val/loss"] < 3.0  # Character frequencies alone give about 3.2.
     assert (folder / "loss.png").is_file()
 
 
-_BAR = ("Training:", "Scoring:", "Step ", "\x1b[A")
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("config", ["llama.yaml", "nanogpt.yaml"])
 def test_the_other_quick_starts_learn(config, tmp_path):
-    cli("fit", "--config", config, "--trainer.max_steps=60", "--data.val_tokens=4000", "--run_dir=run", *QUICK[:1])
+    cli("fit", "--config", config, *BRIEFLY, "--run_dir=run", "--trainer.accelerator=cpu", "--loss_plot=null")
     assert read_rows(tmp_path / "run", "val/loss")[-1]["val/loss"] < 3.0

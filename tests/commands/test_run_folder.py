@@ -1,12 +1,14 @@
 """No run is overwritten, mixed up or silently damaged."""
 
 import hashlib
+import io
 import json
 import os
 import random
 import shutil
 import signal
 import sys
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -69,8 +71,14 @@ def column(folder, key="train/loss"):
 
 def mark(weights):
     """The same for a .pth and a checkpoint with the same weights."""
-    content = weights.state_dict() if isinstance(weights, torch.nn.Module) else torch.load(weights)
-    return hashlib.sha256(b"".join(x.numpy().tobytes() for x in content.get("state_dict", content).values())).digest()
+    tensors = weights.state_dict() if isinstance(weights, torch.nn.Module) else read_tensors(weights.read_bytes())
+    return hashlib.sha256(b"".join(tensor.numpy().tobytes() for tensor in tensors.values())).digest()
+
+
+@cache
+def read_tensors(file_content):
+    content = torch.load(io.BytesIO(file_content))
+    return content.get("state_dict", content)
 
 
 class Act(Callback):
@@ -299,7 +307,7 @@ def test_a_lora_run_goes_on_from_s3_on_an_empty_machine(fit, finished, s3, tmp_p
 def test_no_sequence_of_acts_loses_or_confuses_weights(fit, seed):
     """A folder's history is the learning rate of each update. That names its weights at every step."""
     dice, marks = random.Random(seed), {}
-    histories = {Path("0"): ()}
+    histories, checked = {Path("0"): ()}, {}
 
     def saved(folder):
         return {int(path.stem[5:]): path for path in folder.glob("checkpoints/step-*.ckpt")}
@@ -354,4 +362,6 @@ def test_no_sequence_of_acts_loses_or_confuses_weights(fit, seed):
                 for path in folder.glob(what) if len(histories) > 1 or "*" not in what else ():
                     path.unlink()
         for folder, history in histories.items():
-            check(folder, history)
+            if checked.get(folder) != (history, contents(folder)):  # Most folders are as they were, byte for byte.
+                check(folder, history)
+                checked[folder] = history, contents(folder)

@@ -1,4 +1,4 @@
-"""Configs past the limits, absurd numbers, unknown names, and the flags of RWKV-v5's script."""
+"""Configs past the limits, absurd numbers and unknown names."""
 
 import pytest
 import yaml
@@ -93,27 +93,3 @@ def test_no_hint_is_given_unless_it_is_near(name):
     assert cli("fit", "--config=rwkv.yaml", f"--{name}=1", status=2).err == (
         f"error: There is no setting {name}. --help all lists the settings.\n"
     )
-
-
-def printed_settings(*flags):
-    return yaml.safe_load(cli("fit", "--config=rwkv-lm.yaml", "--my_testing=x060", *flags, "--print_config").out)
-
-
-def test_the_flags_of_rwkv_v5_work():
-    model = printed_settings("--head_size_a=32", "--dropout=0.05", "--train_type=states")["model"]["init_args"]
-    assert (model["head_size"], model["dropout"], model["state_tuning"]) == (32, 0.05, True)
-    assert printed_settings("--train_type=", "--my_pile_edecay=0", "--weight_decay_final=-1.0") == printed_settings()
-
-
-def test_its_first_stage_writes_the_initial_weights(tmp_path):
-    corpus = write_corpus(tmp_path / "words.txt")
-    cli(*fit_args(corpus, "--my_pile_stage=1", "--proj_dir", tmp_path / "out", config="rwkv5.yaml"))
-    assert [path.name for path in (tmp_path / "out").glob("*.pth")] == ["rwkv-init.pth"]
-
-
-@pytest.mark.parametrize(
-    ("flag", "advice"),
-    [("my_pile_edecay=5", "--lr.decay wsd"), ("train_type=lora", "lora.yaml"), ("tiny_att_dim=64", "no such variant")],
-)
-def test_what_they_cannot_do_is_refused_with_advice(flag, advice):
-    assert advice in cli("fit", "--config=rwkv-lm.yaml", f"--{flag}", "--print_config", status=2).err

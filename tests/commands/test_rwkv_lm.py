@@ -12,7 +12,7 @@ import yaml
 
 from lm_modules import load
 from lm_modules.commands.rwkv_lm import RWKV_LM_FLAGS
-from tests.commands.tiny import QUICK, write_corpus
+from tests.commands.tiny import QUICK, fit_args, write_corpus
 from tests.harness import cli, read_rows
 
 PASTED = """
@@ -192,3 +192,27 @@ def test_load_partial_keeps_the_initial_values_of_what_the_file_lacks(tmp_path):
     small, fresh, found = (torch.load(f"{name}/rwkv-init.pth") for name in ("small", "fresh", "grown"))
     torch.testing.assert_close(found, fresh | small, atol=0, rtol=0)
     assert not torch.equal(small["emb.weight"], fresh["emb.weight"])
+
+
+def printed_settings(*flags):
+    return yaml.safe_load(cli("fit", "--config=rwkv-lm.yaml", "--my_testing=x060", *flags, "--print_config").out)
+
+
+def test_the_flags_of_rwkv_v5_work():
+    model = printed_settings("--head_size_a=32", "--dropout=0.05", "--train_type=states")["model"]["init_args"]
+    assert (model["head_size"], model["dropout"], model["state_tuning"]) == (32, 0.05, True)
+    assert printed_settings("--train_type=", "--my_pile_edecay=0", "--weight_decay_final=-1.0") == printed_settings()
+
+
+def test_its_first_stage_writes_the_initial_weights(tmp_path):
+    corpus = write_corpus(tmp_path / "words.txt")
+    cli(*fit_args(corpus, "--my_pile_stage=1", "--proj_dir", tmp_path / "out", config="rwkv5.yaml"))
+    assert [path.name for path in (tmp_path / "out").glob("*.pth")] == ["rwkv-init.pth"]
+
+
+@pytest.mark.parametrize(
+    ("flag", "advice"),
+    [("my_pile_edecay=5", "--lr.decay wsd"), ("train_type=lora", "lora.yaml"), ("tiny_att_dim=64", "no such variant")],
+)
+def test_what_they_cannot_do_is_refused_with_advice(flag, advice):
+    assert advice in cli("fit", "--config=rwkv-lm.yaml", f"--{flag}", "--print_config", status=2).err
