@@ -220,7 +220,7 @@ def test_killed_runs_end_with_the_weights_of_an_unbroken_one():
 
 def _peak_of(argv):
     """The most memory that a process for this command has held, in ru_maxrss's unit."""
-    # Count only tensors that are alive. The freed blocks that fit keeps for speed differ by a model's size between runs.
+    # Count only live tensors. The freed blocks that fit keeps for speed differ by a model's size between runs.
     cpu_heap.keep_freed_blocks = cpu_heap.return_large_blocks
     fit._sample = lambda run: None
     output = cli(*argv).out

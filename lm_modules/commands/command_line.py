@@ -149,7 +149,7 @@ def read_config(name: str) -> ConfigFile:
 
 
 def _read_config_text(path: Path) -> str:
-    from ..data.files.text import decode_text  # Not at the top, since `--help` needs only the bundled names.
+    from ..data.files.source import decode_text  # Not at the top, since `--help` needs only the bundled names.
 
     try:
         with path.open("rb") as file:
