@@ -117,7 +117,7 @@ class HuggingFaceTokenizer(Tokenizer):
         backend, replacements = self._aliased
         aliased = list(parts)
         aliased[1::2] = [_alias(self.named_ids[name]) for name in parts[1::2]]
-        ids = []
+        ids: list[int] = []
         for token in backend.encode("".join(aliased), add_special_tokens=False).ids:
             ids += replacements.get(token, [token])
         return ids
