@@ -10,26 +10,26 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .batch import Batch as Batch
     from .data.datamodule import TokenData as TokenData
-    from .inference.conversation import Conversation as Conversation
     from .inference.tasks import evaluate as evaluate
+    from .inference.text import Conversation as Conversation
     from .inference.text import complete as complete
     from .inference.text import stream as stream
-    from .models.huggingface.module import HuggingFaceLM as HuggingFaceLM
-    from .models.llama.module import LLaMA as LLaMA
+    from .models.huggingface import HuggingFaceLM as HuggingFaceLM
+    from .models.llama import LLaMA as LLaMA
     from .models.module import LanguageModel as LanguageModel
-    from .models.nanogpt.module import NanoGPT as NanoGPT
+    from .models.nanogpt import NanoGPT as NanoGPT
     from .models.network import Scores as Scores
-    from .models.rwkv.module import RWKV as RWKV
+    from .models.rwkv import RWKV as RWKV
     from .weights.loading import load as load
 
 __version__ = "0.3.0"
 
 # The one place where an architecture is registered: its class, and the module that holds it.
 ARCHITECTURES = {
-    "RWKV": ".models.rwkv.module",
-    "LLaMA": ".models.llama.module",
-    "NanoGPT": ".models.nanogpt.module",
-    "HuggingFaceLM": ".models.huggingface.module",
+    "RWKV": ".models.rwkv",
+    "LLaMA": ".models.llama",
+    "NanoGPT": ".models.nanogpt",
+    "HuggingFaceLM": ".models.huggingface",
 }
 
 _HOMES = ARCHITECTURES | {
@@ -37,7 +37,7 @@ _HOMES = ARCHITECTURES | {
     "LanguageModel": ".models.module",
     "Scores": ".models.network",
     "TokenData": ".data.datamodule",
-    "Conversation": ".inference.conversation",
+    "Conversation": ".inference.text",
     "complete": ".inference.text",
     "stream": ".inference.text",
     "evaluate": ".inference.tasks",

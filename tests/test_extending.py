@@ -14,13 +14,13 @@ from pytorch_lightning import LightningModule
 from pytorch_lightning.cli import LightningCLI
 from pytorch_lightning.loggers import CSVLogger
 
-from lm_modules import LanguageModel, LLaMA, Scores, TokenData, load
+from lm_modules import LanguageModel, LLaMA, Scores, TokenData, complete, load
 from lm_modules.errors import UserError
 from lm_modules.models.filling import empty
 from tests.commands.tiny import fit_args, write_corpus
 from tests.conftest import ROOT
 from tests.harness import cli, loader, quiet_trainer, read_rows
-from tests.models.test_steps import SIZES, batches, masked_rows, padded, train
+from tests.models.tiny import SIZES, batches, by_hand, masked_rows, packed, padded, train
 from tests.strategies.ranks import on_ranks
 
 pytestmark = pytest.mark.slow
@@ -52,18 +52,6 @@ def example(path):
 
 def column(folder, key):
     return [row[key] for row in read_rows(folder, key)]
-
-
-def by_hand(model, updates, objective, optimizer=None):
-    """Each update's loss in a plain loop."""
-    optimizer = optimizer or torch.optim.AdamW(model.parameters(), lr=6e-4, betas=(0.9, 0.95), weight_decay=0.0)
-    losses = []
-    for inputs, targets in updates:
-        losses.append(objective(model(inputs).mT, targets))
-        losses[-1].backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    return [loss.item() for loss in losses]
 
 
 def test_the_smoothed_loss_is_a_mean_over_the_update_and_reports_no_perplexity(examples, tmp_path):
@@ -109,19 +97,96 @@ def test_the_distillation_trains_resumes_and_reloads(examples, distil, distilled
         assert torch.equal(model(tokens), again(tokens))
 
 
-def _fit(folder, argv):
+def _run(folder, commands):
     sys.path.insert(0, str(folder))
-    cli(*argv)
+    for command in commands:
+        cli(*command)
+
+
+@pytest.fixture(scope="module")
+def fit_example(examples):
+    """A function from a run's name, its length and further flags to a `fit` command."""
+
+    def command(name, steps, *flags):
+        return fit_args(examples / "words.txt", *flags, "--lr.total_steps=4", "--run_dir", examples / name, steps=steps)
+
+    return command
+
+
+MIXER, PARALLEL = "--model=mixer.Mixer", "--model=parallel.Parallel"
+ANCHORED = ("--objective=anchored.Anchored", "--objective.strength=0.5")
+
+
+@pytest.fixture(scope="module")
+def sharded(examples, distil, fit_example):
+    """The folder of the runs on two ranks, which all share one start of them."""
+    commands = []
+    for strategy in ("fsdp", "deepspeed_stage_3"):
+        flags = [f"--trainer.strategy={strategy}", "--data.micro_bsz=2", "--run_dir", examples / strategy]
+        commands += [distil(2, *flags), distil(4, *flags)]
+    fsdp = ["--trainer.strategy=fsdp", "--data.micro_bsz=2"]
+    for name, steps in [("mixer-fsdp", 4), ("mixer-fsdp-parts", 2), ("mixer-fsdp-parts", 4)]:
+        commands.append(fit_example(name, steps, MIXER, *fsdp))
+    commands.append(fit_example("anchored-fsdp", 4, *ANCHORED, *fsdp))
+    commands.append(fit_example("parallel-split", 4, PARALLEL, "--trainer.strategy=tensor_parallel"))
+    on_ranks(2, _run, examples, commands)
+    return examples
+
+
+def assert_same_losses(folder, wanted):
+    assert column(folder, "train/loss") == pytest.approx(column(wanted, "train/loss"), abs=1e-5)
 
 
 @pytest.mark.parametrize("strategy", ["fsdp", "deepspeed_stage_3"])
-def test_the_distillation_gives_the_same_sharded(examples, distil, distilled, tmp_path, strategy):
-    flags = [f"--trainer.strategy={strategy}", "--data.micro_bsz=2", "--run_dir", tmp_path / "run"]
-    for steps in (2, 4):
-        on_ranks(2, _fit, examples, distil(steps, *flags))
-    assert column(tmp_path / "run", "train/loss") == pytest.approx(column(distilled, "train/loss"), abs=1e-5)
+def test_the_distillation_gives_the_same_sharded(sharded, distilled, strategy):
+    assert_same_losses(sharded / strategy, distilled)
     tokens = torch.randint(20, (2, 9))
-    torch.testing.assert_close(load("run", example("distilled.Distilled"))(tokens), load(distilled)(tokens))
+    student = load(sharded / strategy, example("distilled.Distilled"))
+    torch.testing.assert_close(student(tokens), load(distilled)(tokens))
+
+
+def test_the_example_architecture_trains_under_fsdp_resumes_exactly_generates_and_reloads(sharded, fit_example):
+    cli(*fit_example("mixer", 4, MIXER))
+    assert_same_losses(sharded / "mixer-fsdp", sharded / "mixer")
+    names = ("mixer", "mixer-fsdp", "mixer-fsdp-parts")
+    alone, whole, resumed = (load(sharded / name, example("mixer.Mixer")) for name in names)
+    torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), atol=0, rtol=0)
+    tokens = torch.randint(20, (2, 9))
+    torch.testing.assert_close(resumed(tokens), alone(tokens))
+
+    greedy = ["--prompt=the", "--temperature=0", "--max_tokens=8"]
+    printed = cli("generate", "--weights", sharded / "mixer-fsdp-parts", MIXER, *greedy).out
+    text = complete(alone, "the", temperature=0, max_tokens=8)
+    assert len(text) == 8 and text in printed
+
+
+def test_the_architecture_with_a_spec_has_flags_splits_and_packs(sharded, fit_example):
+    assert "The number of attention heads" in cli("fit", "--model.help", "parallel.Parallel").out
+    cli(*fit_example("parallel", 4, PARALLEL))
+    assert_same_losses(sharded / "parallel-split", sharded / "parallel")
+    model, rows = load(sharded / "parallel", example("parallel.Parallel"), dropout=0.1), masked_rows(6)
+    assert (model.config.n_embd, model.config.dropout) == (32, 0.1)
+    torch.testing.assert_close(model.training_step(packed(rows)), model.training_step(padded(rows)))
+
+
+def test_the_example_objective_trains_resumes_and_shards_its_reference(sharded, fit_example):
+    for name, steps in [("anchored", 4), ("anchored-parts", 2), ("anchored-parts", 4)]:
+        cli(*fit_example(name, steps, *ANCHORED))
+    assert column(sharded / "anchored-parts", "train/loss") == column(sharded / "anchored", "train/loss")
+    assert_same_losses(sharded / "anchored-fsdp", sharded / "anchored")
+    first, *later = column(sharded / "anchored", "train/kl")
+    assert first == pytest.approx(0, abs=1e-7) and min(later) > 1e-6
+    assert "objective" in cli(*fit_example("anchored", 5, ANCHORED[0], "--objective.strength=0.2"), status=2).err
+    assert load(sharded / "anchored").settings["objective"] == "lm"
+
+
+def test_the_example_objective_keeps_packed_examples_apart_in_its_reference_too(examples):
+    model, rows = LLaMA(n_head=2, objective=example("anchored.Anchored")(0.5), **SIZES), masked_rows(6)
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight += 0.1 * torch.randn_like(weight)
+    together, apart = model.training_step(packed(rows)), model.training_step(padded(rows))
+    torch.testing.assert_close(together, apart)
 
 
 def test_the_optimiser_and_the_callback_work_from_the_command_line(examples, tmp_path):
@@ -133,28 +198,6 @@ def test_the_optimiser_and_the_callback_work_from_the_command_line(examples, tmp
     assert {round(group["lr"] / groups[0]["lr"], 6) for group in groups} == {1, 2}
     norm = torch.nn.utils.get_total_norm(load("run").parameters())
     assert column(tmp_path / "run", "weight_norm")[-1] == pytest.approx(norm.item())
-
-
-def test_a_named_optimiser_steps_as_torchs_own_with_decay_on_matrices():
-    model, data = LLaMA(n_head=2, optimizer={"class_path": "rmsprop", "init_args": {"lr": 1e-3}}, **SIZES), batches(4)
-    twin = copy.deepcopy(model)
-    groups = [{"params": [x for x in twin.parameters() if x.ndim == n], "weight_decay": 0.1 * (n - 1)} for n in (1, 2)]
-    wanted = by_hand(twin, data, F.cross_entropy, torch.optim.RMSprop(groups, lr=1e-3))
-    assert train(model, data).losses == pytest.approx(wanted, abs=1e-5)
-
-
-@pytest.mark.parametrize(
-    "optimizer, words",
-    [
-        ("LBFGS", "several times"),
-        ("Rprop", "no weight decay"),
-        ("os.getcwd", "no subclass"),
-        ({"class_path": "SGD", "init_args": {"momentun": 1}}, "momentun"),
-    ],
-)
-def test_an_optimiser_that_cannot_work_is_refused_by_name(optimizer, words):
-    with pytest.raises(UserError, match=words):
-        train(LLaMA(n_head=2, optimizer=optimizer, **SIZES), batches(1))
 
 
 def test_the_example_architecture_trains_loads_and_continues_from_a_state(examples, tmp_path):

@@ -1,1 +1,1 @@
-"""The shared LightningModule, and a folder for each architecture."""
+"""The LightningModule that all architectures share, their common layers, and a folder for each architecture."""

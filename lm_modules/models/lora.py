@@ -1,5 +1,6 @@
-"""LoRA through peft, for any network: adapters on the projections in the blocks, and the rows of some tokens."""
+"""LoRA through peft, for any network: adapters on the blocks' projections, and trained rows for chosen tokens."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -9,13 +10,18 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import UserError
-from . import token_rows
-from .conversion import Converted
+from ..ops.loss import add_to_logits
+from .config import ModelConfig
+from .conversion import LazyTensors
+from .layers.heads import TokenRows, embed_changes
 from .network import Network
-from .token_rows import TokenRows
 
-# peft's names, under the projection that it wraps.
-_BASE, DOWN, UP = ".base_layer.", ".lora_A.default.weight", ".lora_B.default.weight"
+# The ends of the tensors' names: peft's, under the projection that it wraps, and ours, under an embedding or a head.
+DOWN, UP = ".lora_A.default.weight", ".lora_B.default.weight"
+ROWS, ROW_SCALE = ".token_rows.weight", ".token_rows.scale"
+
+_USUAL_SIZE = 0.02  # The root mean square of the weights that learning rates are chosen for.
+_SAMPLED_ROWS = 1024
 
 # Recipes for transformers' models name targets in its words. nanoGPT's names are GPT-2's already.
 _ALIASES = {
@@ -33,6 +39,20 @@ _ALIASES = {
 }
 
 
+def apply_lora(network: Network, config: ModelConfig) -> None:
+    """Freeze the network, and add all that the config's LoRA settings ask for."""
+    add_adapters(network, config.lora_rank, config.lora_alpha, config.lora_targets, config.lora_dropout)
+    if config.lora_tokens != "auto" and config.lora_tokens:
+        _add_token_rows(network, config.lora_tokens)
+    if config.added_tokens:
+        for weight in vocabulary_matrices(network).values():
+            weight.requires_grad_(True)
+    if config.frozen_dtype:
+        for layer in filter(_is_projection, network.blocks.modules()):
+            if not layer.weight.requires_grad:
+                layer.to(torch.bfloat16)
+
+
 def add_adapters(
     network: Network, rank: int, alpha: float, targets: Sequence[str] | None = None, dropout: float = 0.0
 ) -> None:
@@ -47,23 +67,10 @@ def add_adapters(
     inject_adapter_in_model(config, network)
 
 
-def add_token_rows(network: Network, ids: Sequence[int]) -> None:
-    """Train these tokens' rows of the embedding and the head. Where those are tied, so are the changes."""
-    shared: dict[int, TokenRows] = {}
-    for name, matrix in vocabulary_matrices(network).items():
-        if matrix.ndim == 2:
-            rows = shared.setdefault(id(matrix), TokenRows(ids, matrix.shape[1]))
-            token_rows.attach(network.get_submodule(name.removesuffix(".weight")), rows)
-
-
-def _projections(network: Network, targets: Sequence[str] | None = None) -> dict[str, nn.Module]:
-    """What `targets` name in a network that has no adapters yet."""
-    inside = set(network.blocks.modules())
-    found = {
-        name: module
-        for name, module in network.named_modules()
-        if module in inside and (isinstance(module, nn.Linear) or is_transposed(module))
-    }
+def _projections(network: Network, targets: Sequence[str] | None) -> dict[str, nn.Module]:
+    """The projections that `targets` name, in a network that has no adapters yet."""
+    in_blocks = set(filter(_is_projection, network.blocks.modules()))
+    found = {name: module for name, module in network.named_modules() if module in in_blocks}
     if targets is None or "all-linear" in targets:  # peft's word for all of them.
         return found
     if isinstance(targets, str) or not targets:
@@ -75,39 +82,84 @@ def _projections(network: Network, targets: Sequence[str] | None = None) -> dict
     return {name: module for name, module in found.items() if any(_matches(name, target) for target in targets)}
 
 
+def _matches(name: str, target: str) -> bool:
+    ending = ".".join(name.split(".")[-2:])
+    forms = [name, *_ALIASES.get(ending, ())]
+    return any(f".{form}".endswith(f".{target}") for form in forms)
+
+
+def _is_projection(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear) or is_transposed(module)
+
+
+def is_transposed(module: nn.Module) -> bool:
+    """Whether this is the projection of transformers' GPT-2, which holds its matrix as [in, out]."""
+    return type(module).__name__ == "Conv1D"
+
+
 def vocabulary_matrices(network: Network) -> dict[str, nn.Parameter]:
-    """The embedding and the head, under each of their names: what has a row for every token."""
-    rows = len(network.head.weight)
-    holders = {
-        name: module
-        for name, module in network.named_modules()
-        if module is network.head or (isinstance(module, nn.Embedding) and module.num_embeddings == rows)
-    }
-    return {
-        f"{owner}.{name}": weight
-        for owner, module in holders.items()
-        for name, weight in module.named_parameters(recurse=False)
-        if owner != "wpe" and not owner.endswith(".wpe")  # As many positions as tokens are still positions.
-    }
+    """The parameters that have a row for every token: those of the embedding and the head, under each name."""
+    found = {}
+    for owner, module in network.named_modules():
+        is_embedding = isinstance(module, nn.Embedding) and module.num_embeddings == len(network.head.weight)
+        embeds_positions = owner.rpartition(".")[2] == "wpe"  # It may have as many rows as there are tokens.
+        if module is network.head or (is_embedding and not embeds_positions):
+            found.update(module.named_parameters(owner, recurse=False))
+    return found
+
+
+def _add_token_rows(network: Network, ids: Sequence[int]) -> None:
+    """Train these tokens' rows of the embedding and the head. Where those are tied, so are the changes."""
+    shared: dict[int, TokenRows] = {}
+    for name, matrix in vocabulary_matrices(network).items():
+        if matrix.ndim != 2:
+            continue
+        owner = network.get_submodule(name.removesuffix(".weight"))
+        if not hasattr(owner, "token_rows"):  # Our `Head` uses the rows itself. Any other layer needs a hook.
+            owner.register_forward_hook(_after_embedding if isinstance(owner, nn.Embedding) else _after_head)
+        owner.token_rows = shared.setdefault(id(matrix), TokenRows(ids, matrix.shape[1]))
+
+
+def _after_embedding(embedding: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+    factor = getattr(embedding, "embed_scale", 1.0)  # Gemma's embedding, for one, scales what it looks up.
+    changes = embedding.get_submodule("token_rows")()
+    return output + (factor * embed_changes(inputs[0], changes)).to(output.dtype)
+
+
+def _after_head(head: nn.Module, inputs: tuple[Tensor, ...], logits: Tensor) -> Tensor:
+    return add_to_logits(logits, inputs[0], head.get_submodule("token_rows")())
+
+
+def row_scale(matrix: Tensor) -> Tensor:
+    """The `TokenRows.scale` for a matrix. It is a power of two, which half precision holds exactly."""
+    sample = matrix[:: max(1, len(matrix) // _SAMPLED_ROWS)].float()
+    size = float(sample.square().mean().sqrt()) or _USUAL_SIZE
+    return torch.tensor([2.0 ** round(math.log2(size / _USUAL_SIZE))], device="cpu")
+
+
+def initial_value(name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
+    """An adapter's first value: a Linear's going down and zeros going up, so training starts from the frozen model."""
+    if name.endswith((UP, ROWS)):
+        return torch.zeros(shape)
+    bound = shape[1] ** -0.5
+    return torch.empty(shape).uniform_(-bound, bound, generator=generator)
 
 
 @contextmanager
 def without_adapters(network: Network) -> Iterator[None]:
-    """The network computes what its frozen weights alone would.
+    """Make the network compute what its frozen weights alone would.
 
     The adapters still run, scaled by zero. peft's own switch freezes them, which sharding engines do not expect,
     and skips their calls, whose order ZeRO-3 has recorded to fetch weights ahead.
     """
     from peft.tuners.lora import LoraLayer
 
-    layers = [module for module in network.modules() if isinstance(module, LoraLayer)]
-    rows = [module for module in network.modules() if isinstance(module, TokenRows)]
-
     def scale_by(strength: float) -> None:
-        for layer in layers:
-            layer.set_scale("default", strength)
-        for each in rows:
-            each.strength = strength
+        for module in network.modules():
+            if isinstance(module, LoraLayer):
+                module.set_scale("default", strength)
+            elif isinstance(module, TokenRows):
+                module.strength = strength
 
     scale_by(0.0)
     try:
@@ -117,54 +169,40 @@ def without_adapters(network: Network) -> Iterator[None]:
 
 
 def is_adapter(name: str) -> bool:
-    return name.endswith((DOWN, UP, token_rows.WEIGHT, token_rows.SCALE))
+    """Whether LoRA added the tensor of this name."""
+    return name.endswith((DOWN, UP, ROWS, ROW_SCALE))
 
 
 def plain_name(name: str) -> str:
     """A frozen tensor's name in the network without adapters."""
-    return name.replace(_BASE, ".")
+    return name.replace(".base_layer.", ".")
 
 
-def initial_value(name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
-    """A Linear's usual values going down and zeros going up, so that training starts from the frozen model."""
-    if name.endswith((UP, token_rows.WEIGHT)):
-        return torch.zeros(shape)
-    bound = shape[1] ** -0.5
-    return torch.empty(shape).uniform_(-bound, bound, generator=generator)
-
-
-class Merged(Converted):
-    """Weights into which their adapters are folded as they are read."""
+class Merged(LazyTensors):
+    """Weights into which their adapters are merged as they are read."""
 
 
 def merged(network: Network, tensors: Mapping[str, Tensor], scale: float) -> Merged:
-    """Fold the adapters among `tensors` into their weights. `network` gives only the layout, and may be empty."""
+    """`tensors` with their adapters merged into the weights. `network` gives only the layout, and may be empty."""
     changes = {}
-    for owner in [name.removesuffix(UP) for name in tensors if name.endswith(UP)]:
-        transposed = is_transposed(network.get_submodule(f"{owner}.base_layer"))
-        changes[f"{owner}.weight"] = partial(fold, tensors[owner + DOWN], tensors[owner + UP], scale, transposed)
-    for owner in [name.removesuffix(token_rows.WEIGHT) for name in tensors if name.endswith(token_rows.WEIGHT)]:
-        ids = network.get_buffer(f"{owner}.token_rows.ids").cpu()
-        trained = tensors[owner + token_rows.WEIGHT], tensors[owner + token_rows.SCALE]
-        changes[f"{owner}.weight"] = partial(token_rows.fold, ids, *trained)
+    for name, tensor in tensors.items():
+        if name.endswith(UP):
+            owner = name.removesuffix(UP)
+            transposed = is_transposed(network.get_submodule(f"{owner}.base_layer"))
+            changes[f"{owner}.weight"] = partial(fold, tensors[owner + DOWN], tensor, scale, transposed)
+        elif name.endswith(ROWS):
+            owner = name.removesuffix(ROWS)
+            ids = network.get_buffer(f"{owner}.token_rows.ids").cpu()
+            changes[f"{owner}.weight"] = partial(fold_rows, ids, tensor, tensors[owner + ROW_SCALE])
     return Merged({plain_name(name): tensor for name, tensor in tensors.items() if not is_adapter(name)}, changes)
 
 
-def merge(network: Network, tensors: Mapping[str, Tensor], scale: float) -> dict[str, Tensor]:
-    return dict(merged(network, tensors, scale))
-
-
 def fold(down: Tensor, up: Tensor, scale: float, transposed: bool, weight: Tensor) -> Tensor:
-    """In float32, since half precision would round most of a small change away."""
+    """The weight with its adapter merged in. In float32, since half precision would round a small change away."""
     change = scale * up.float() @ down.float()
     return weight.float() + (change.T if transposed else change)
 
 
-def is_transposed(module: nn.Module) -> bool:
-    """transformers' GPT-2 projects with a class that holds its matrix as [in, out]."""
-    return type(module).__name__ == "Conv1D"
-
-
-def _matches(name: str, target: str) -> bool:
-    forms = [name, *_ALIASES.get(".".join(name.split(".")[-2:]), ())]
-    return any(f".{form}".endswith(f".{target}") for form in forms)
+def fold_rows(ids: Tensor, rows: Tensor, scale: Tensor, matrix: Tensor) -> Tensor:
+    """The embedding or the head with its trained rows merged in."""
+    return matrix.float().index_add(0, ids, rows.float() * scale.float())

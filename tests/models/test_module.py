@@ -1,17 +1,14 @@
-"""Building, the optimiser, LoRA and the checkpoint record."""
-
-import copy
+"""Building a model, and its checkpoint record."""
 
 import pytest
 import torch
 from pytorch_lightning import Callback
 from pytorch_lightning.strategies import ModelParallelStrategy
 
-from lm_modules import RWKV, LLaMA, NanoGPT
+from lm_modules import RWKV, LLaMA
 from lm_modules.errors import UserError
-from lm_modules.models.optimizer import build_optimizer
 from tests.harness import loader, quiet_trainer
-from tests.models.test_steps import MODELS, SIZES, batches, every_model, train
+from tests.models.tiny import MODELS, SIZES, batches, every_model
 
 
 @every_model
@@ -43,62 +40,6 @@ def test_a_checkpoint_rebuilds_its_model(make, tmp_path):
 def test_a_checkpoint_of_a_later_format_is_refused():
     with pytest.raises(UserError, match="format version 99"):
         MODELS["llama"]().on_load_checkpoint({"lm_modules": {"format_version": 99}})
-
-
-@pytest.mark.parametrize(
-    "setting", [{"vocab_size": 0}, {"ctx_len": 0}, {"betas": (0.9, 1.0)}, {"weight_decay": -1}, {"optimizer": "sdg"}]
-)
-def test_an_impossible_setting_is_named(setting):
-    with pytest.raises(UserError, match=next(iter(setting))):
-        NanoGPT(**SIZES | setting)
-
-
-def test_muon_takes_the_hidden_matrices_and_survives_a_reload():
-    model = MODELS["llama"](optimizer="muon")
-    twin = copy.deepcopy(model)
-    hidden = [weight for weight in twin.network.blocks.parameters() if weight.ndim == 2]
-    ends = [weight for weight in twin.parameters() if weight.ndim == 2 and weight not in set(hidden)]
-    norms = [weight for weight in twin.parameters() if weight.ndim == 1]
-    references = [
-        torch.optim.Muon(hidden, lr=6e-4, weight_decay=0.1, adjust_lr_fn="match_rms_adamw"),
-        torch.optim.AdamW(ends, lr=6e-4, betas=(0.9, 0.95), weight_decay=0.1, fused=True),
-        torch.optim.AdamW(norms, lr=6e-4, betas=(0.9, 0.95), weight_decay=0.0, fused=True),
-    ]
-    saved = None
-    for batch in batches(3):
-        optimizer = build_optimizer(model.network, model.settings)
-        if saved:
-            optimizer.load_state_dict(saved)
-        for module, optimizers in ((model, [optimizer]), (twin, references)):
-            module.zero_grad()
-            module.training_step(batch, 0).backward()
-            for each in optimizers:
-                each.step()
-        saved = copy.deepcopy(optimizer.state_dict())
-    torch.testing.assert_close(model.state_dict(), twin.state_dict(), atol=0, rtol=0)
-
-
-@every_model
-def test_lora_trains_only_adapters_and_merges_to_the_same_logits(make):
-    base = make()
-    with torch.no_grad():  # RWKV starts with zero matrices, which pass no gradient on.
-        for weight in base.parameters():
-            weight += 0.05 * torch.randn_like(weight)
-    with torch.device("meta"):
-        model = make(lora_rank=2, lora_alpha=32)
-    model.source = before = copy.deepcopy(base.network.state_dict())
-    model.materialize()
-    data = batches(1) * 5
-    inputs = data[0][0]
-    torch.testing.assert_close(model(inputs), base(inputs))
-
-    history = train(model, data)
-    assert history.losses[-1] < history.losses[0]
-    for name, weight in model.network.named_parameters():
-        assert weight.requires_grad == ("lora_" in name)
-        assert weight.requires_grad or torch.equal(weight, before[name.replace("base_layer.", "")])
-    base.network.load_state_dict(model.plain_weights(model.state_dict()))
-    torch.testing.assert_close(base(inputs), model(inputs), atol=1e-4, rtol=0)
 
 
 def test_operations_per_token_agree_with_torchs_counter():

@@ -3,45 +3,17 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from pytorch_lightning import LightningDataModule
 
-from lm_modules import RWKV, Batch, HuggingFaceLM, LLaMA, NanoGPT
+from lm_modules import Batch, HuggingFaceLM, LLaMA, Scores
 from lm_modules.errors import UserError
-from lm_modules.models.steps import _right_answers
 from tests.harness import loader, quiet_trainer
-from tests.models.test_steps import masked_rows, padded
-
-SIZES = {"vocab_size": 23, "n_layer": 2, "n_embd": 32, "ctx_len": 64}
-NETWORKS = {
-    "rwkv4": (RWKV, {"version": 4}),
-    **{f"rwkv{version}": (RWKV, {"version": version, "head_size": 16}) for version in (5, 6, 7)},
-    "llama": (LLaMA, {"n_head": 2, "n_kv_head": 1}),
-    "windowed": (LLaMA, {"n_head": 2, "sliding_window": 5, "qk_norm": True, "qkv_bias": True, "head_size": 8}),
-    "nanogpt": (NanoGPT, {"n_head": 2}),
-}
+from tests.models.tiny import LONG, NETWORKS, gradients, masked_rows, noisy, packed, padded
 
 
 @pytest.fixture(params=NETWORKS)
 def model(request):
-    torch.manual_seed(0)
-    kind, settings = NETWORKS[request.param]
-    model = kind(**SIZES | settings)
-    with torch.no_grad():  # RWKV starts with zero matrices, which would hide any leak.
-        for weight in model.parameters():
-            weight += 0.1 * torch.randn_like(weight)
-    return model
-
-
-def gradients(model, loss):
-    return torch.autograd.grad(loss, [weight for weight in model.parameters() if weight.requires_grad])
-
-
-def packed(rows):
-    """Two rows of three examples each, and their padding."""
-    halves = rows[:3], rows[3:]
-    inputs, targets = padded([tuple(map(torch.cat, zip(*half, strict=True))) for half in halves])
-    lengths = [[len(row[0]) for row in half] for half in halves]
-    positions = [torch.cat([torch.arange(n) for n in (*own, inputs.shape[1] - sum(own))]) for own in lengths]
-    return Batch(inputs, targets, torch.stack(positions))
+    return noisy(request.param)
 
 
 @pytest.mark.parametrize("grad_cp", [False, True])
@@ -53,7 +25,7 @@ def test_packed_examples_give_the_loss_and_gradients_of_separate_ones(model, gra
     torch.testing.assert_close(together, apart, atol=1e-5, rtol=0)
     torch.testing.assert_close(gradients(model, together), gradients(model, apart), atol=1e-5, rtol=0)
 
-    inputs, targets = batch.to("cpu")  # A pair's inputs bring their positions along, and a copy of them does not.
+    inputs, targets = batch.to("cpu")  # Outside a loss, the inputs bring their positions along, and a copy does not.
     torch.testing.assert_close(F.cross_entropy(model(inputs).mT, targets), apart)
     assert abs(F.cross_entropy(model(inputs.clone()).mT, targets) - apart) > 1e-4
 
@@ -97,7 +69,19 @@ def test_rows_that_are_padded_on_the_left_go_on_as_they_would_alone(model):
 def test_accuracy_counts_each_example_of_a_packed_row():
     targets, predictions = torch.tensor([[1, 2, -100, 3, -100, 4]]), torch.tensor([[1, 2, 9, 0, 9, 4]])
     batch = Batch(targets.abs(), targets, torch.tensor([[0, 1, 0, 1, 0, 0]]))
-    assert _right_answers(batch, predictions) == (3, 2)
+
+    class Predicting(LLaMA):
+        def loss(self, batch):
+            return Scores(torch.zeros(()), predictions)
+
+    class Answers(LightningDataModule):
+        has_answers = True
+
+        def val_dataloader(self):
+            return loader([batch])
+
+    [metrics] = quiet_trainer().validate(Predicting(n_head=2, **LONG), Answers(), verbose=False)
+    assert metrics["val/accuracy"] == pytest.approx(2 / 3)
 
 
 def test_a_transformers_model_keeps_its_rotary_frequencies_in_half_precision_and_refuses_packing():
@@ -109,18 +93,3 @@ def test_a_transformers_model_keeps_its_rotary_frequencies_in_half_precision_and
     torch.testing.assert_close(dict(model.named_buffers()), before, atol=0, rtol=0)
     with pytest.raises(UserError, match="data.pack"):
         model.training_step(packed(masked_rows(6)))
-
-
-def test_frozen_matrices_in_bfloat16_train_as_those_in_float32_do_under_autocast():
-    losses = []
-    for frozen_dtype in (None, "bfloat16"):
-        torch.manual_seed(0)
-        model = LLaMA(n_head=2, lora_rank=2, frozen_dtype=frozen_dtype, **SIZES)
-        trainer = quiet_trainer(max_steps=3, precision="bf16-mixed")
-        trainer.fit(model, loader([padded(masked_rows(4))] * 3))
-        losses.append(trainer.callback_metrics["train/loss"])
-    assert losses[0] == losses[1]
-    assert model.network.blocks[0].ffn.up.base_layer.weight.dtype == torch.bfloat16
-    assert {x.dtype for x in model.plain_weights(model.state_dict()).values()} == {torch.float32}
-    with pytest.raises(UserError, match="bf16-mixed"):
-        quiet_trainer(max_steps=1).fit(model, loader([padded(masked_rows(4))]))

@@ -8,49 +8,8 @@ import torch
 import torch.nn.functional as F
 from pytorch_lightning.loggers import CSVLogger
 
-from lm_modules import RWKV, LLaMA, NanoGPT
-from tests.harness import History, loader, quiet_trainer, shifted
-
-SIZES = {"vocab_size": 23, "n_layer": 2, "n_embd": 32, "ctx_len": 19}
-MODELS = {
-    "rwkv4": lambda **more: RWKV(version=4, **SIZES | more),
-    "rwkv7": lambda **more: RWKV(version=7, head_size=16, **SIZES | more),
-    "llama": lambda **more: LLaMA(n_head=2, **SIZES | more),
-    "nanogpt": lambda **more: NanoGPT(n_head=2, **SIZES | more),
-}
-every_model = pytest.mark.parametrize("make", MODELS.values(), ids=MODELS)
-
-
-@pytest.fixture(autouse=True)
-def seed():
-    torch.manual_seed(0)
-
-
-def batches(count, rows=4):
-    return shifted(torch.randint(23, (count, rows, 20)))
-
-
-def masked_rows(count):
-    """Rows of unequal length, each with a masked prompt. The second has no answer at all."""
-    rows = []
-    for index in range(count):
-        tokens = torch.randint(23, (int(torch.randint(4, 20, ())),))
-        targets = tokens[1:].clone()
-        targets[: len(targets) if index == 1 else int(torch.randint(len(targets), ()))] = -100
-        rows.append((tokens[:-1], targets))
-    return rows
-
-
-def padded(rows):
-    inputs, targets = zip(*rows, strict=True)
-    pad = torch.nn.utils.rnn.pad_sequence
-    return pad(inputs, batch_first=True), pad(targets, batch_first=True, padding_value=-100)
-
-
-def train(model, data, **settings):
-    history = History()
-    quiet_trainer(max_epochs=1, callbacks=[history], **settings).fit(model, loader(data))
-    return history
+from tests.harness import History, loader, quiet_trainer
+from tests.models.tiny import MODELS, batches, every_model, masked_rows, padded, train
 
 
 @every_model

@@ -1,20 +1,50 @@
-"""From the plain data of a config.json to transformers' model, without running code that the data names."""
+"""The wrapper's settings, and the way from a config.json to transformers' model, on which no untrusted code runs."""
 
 import copy
 import json
+import math
+import reprlib
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from ...errors import UserError
-from ..config_checks import check_sizes
+from ..config import TRAINING, ModelConfig, check_sizes, run_setting, setting
 
+REVISION = "_revision"  # The commit of the hub that the weights came from, and so must their code.
 # With these, a config can make transformers fetch a kernel from the hub and run it.
 _KERNEL_KEYS = ("attn_implementation", "experts_implementation")
-REVISION = "_revision"  # The commit of the hub that the weights came from, and so must their code.
 _TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
+
+
+@dataclass(frozen=True, kw_only=True)
+class HuggingFaceConfig(ModelConfig):
+    config: dict[str, Any] | str = setting(
+        None,
+        "The keys of a config.json, with `model_type`, or the folder or hub name of a model whose config to take. "
+        "A `vocab_size` beside it replaces the config's.",
+    )
+    trust_remote_code: bool = run_setting(
+        False, "Run the Python code that some models come with. No file can turn this on."
+    )
+    ctx_len: int = setting(
+        None, "The sequence length of training. By default 1024, or the model's limit if that is less.", TRAINING
+    )
+
+    def __post_init__(self) -> None:
+        if self.config is None:
+            raise UserError("HuggingFaceLM needs pretrained --weights, or a config such as {model_type: gptj}.")
+        config = plain_config(self.config, self.trust_remote_code)
+        theirs = config_object(config, self.trust_remote_code, self.vocab_size)
+        limit = max_positions(theirs) or math.inf
+        self.resolve(config=config, vocab_size=self.vocab_size or theirs.get_text_config().vocab_size)
+        self.resolve_defaults(ctx_len=min(limit, ModelConfig.ctx_len))
+        super().__post_init__()
+        if self.ctx_len > limit:
+            raise UserError(f"This model has {limit} positions, so ctx_len cannot be {self.ctx_len}. Lower it.")
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -27,6 +57,11 @@ def read_config(path: Path) -> dict[str, Any]:
         raise UserError(f"{path} is no transformers config: it has no model_type.")
     check_sizes(config, str(path))
     return config
+
+
+def _decode_float(value: dict[str, Any]) -> Any:
+    """transformers writes infinities as objects."""
+    return float(value["__float__"]) if set(value) == {"__float__"} else value
 
 
 def plain_config(config: Any, trust_remote_code: bool) -> dict[str, Any]:
@@ -45,12 +80,19 @@ def plain_config(config: Any, trust_remote_code: bool) -> dict[str, Any]:
     if config.get("quantization_config"):
         raise UserError("This model is quantized, and cannot be trained here. Use its unquantized weights.")
     check_sizes(config, "The model's config")
-    plain = json.loads(json.dumps(_without_private(config)))
+    plain = json.loads(json.dumps(_without_private_keys(config)))
     if trust_remote_code and "auto_map" in plain:
         plain["_name_or_path"] = config.get("_name_or_path", "")  # Where the code is.
         if config.get(REVISION):
             plain[REVISION] = config[REVISION]
     return plain
+
+
+def _without_private_keys(value: Any) -> Any:
+    if not isinstance(value, Mapping):
+        return value
+    public = [key for key in value if not str(key).startswith("_") and key not in _KERNEL_KEYS]
+    return {key: _without_private_keys(value[key]) for key in public}
 
 
 def config_object(config: Mapping[str, Any], trust_remote_code: bool, vocab_size: int = 0) -> Any:
@@ -72,9 +114,11 @@ def config_object(config: Mapping[str, Any], trust_remote_code: bool, vocab_size
 
     values = copy.deepcopy(dict(config))
     if vocab_size and "text_config" not in values and values.get("vocab_size") != vocab_size:
-        # The special tokens of a published vocabulary mean nothing in another.
-        stale = dict.fromkeys(_TOKEN_KEYS)
-        values = (values | stale if "vocab_size" in values else stale | values) | {"vocab_size": vocab_size}
+        # BOS, EOS and padding ids mean nothing in another vocabulary, unless they were given without one.
+        for key in _TOKEN_KEYS:
+            if "vocab_size" in values or key not in values:
+                values[key] = None
+        values["vocab_size"] = vocab_size
     try:
         result = config_class.from_dict(values)
     except Exception as error:  # Its validators raise classes of their own.
@@ -86,6 +130,11 @@ def config_object(config: Mapping[str, Any], trust_remote_code: bool, vocab_size
     if not is_causal or is_encoder or result.is_encoder_decoder:
         raise UserError(f"A {kind} model is not a causal language model, and only those can be trained here.")
     return result
+
+
+def max_positions(config: Any) -> int | None:
+    """The longest sequence that a config object allows, if it sets a limit."""
+    return getattr(config.get_text_config(), "max_position_embeddings", None)
 
 
 def causal_model(config: Any, trust_remote_code: bool) -> Any:
@@ -112,16 +161,33 @@ def _remote_class(reference: str, name: str, revision: str | None) -> Any:
     return get_class_from_dynamic_module(reference, name, revision=revision)
 
 
-def _without_private(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {
-            key: _without_private(item)
-            for key, item in value.items()
-            if not str(key).startswith("_") and key not in _KERNEL_KEYS
-        }
-    return value
+# The keys of a config.json that our own architectures read.
+_COUNTS = {"vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings"}
+_COUNTS |= {"n_layer", "n_embd", "n_head", "n_positions", "context_length"}
+_OPTIONAL_COUNTS = {"intermediate_size", "num_key_value_heads", "head_dim", "sliding_window", "max_window_layers"}
+_OPTIONAL_COUNTS |= {"n_inner", "attention_hidden_size"}
+_NUMBERS = {"rms_norm_eps", "layer_norm_epsilon", "norm_eps", "rope_theta", "embd_pdrop", "attn_pdrop", "resid_pdrop"}
+_NUMBERS |= {"factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"}
+_SWITCHES = {"tie_word_embeddings", "use_sliding_window"}
+_SECTIONS = {"rope_scaling", "rope_parameters"}
 
 
-def _decode_float(value: dict[str, Any]) -> Any:
-    """transformers writes infinities as objects."""
-    return float(value["__float__"]) if set(value) == {"__float__"} else value
+def check_types(config: Mapping[str, Any], where: str) -> None:
+    """Refuse a config.json value of the wrong type, as transformers does for the models that it runs itself."""
+    for key, value in config.items():
+        if value is None and key not in _COUNTS | _NUMBERS:
+            continue
+        if key in _COUNTS | _OPTIONAL_COUNTS:
+            wanted, fits = "a whole number", type(value) is int
+        elif key in _NUMBERS or key == "attention_dropout":
+            wanted, fits = "a number", type(value) is int or (type(value) is float and math.isfinite(value))
+        elif key in _SWITCHES:
+            wanted, fits = "true or false", type(value) is bool
+        elif key in _SECTIONS:
+            wanted, fits = "a mapping", isinstance(value, Mapping)
+        else:
+            continue
+        if not fits:
+            raise UserError(f"In {where}, {key} must be {wanted}, not {reprlib.repr(value)}.")
+        if key in _SECTIONS:
+            check_types(value, where)

@@ -24,8 +24,8 @@ from ..conversion import (
     require_values,
     with_base_prefix,
 )
-from .module import SIZES
-from .rotary import LLAMA3_SCALING, rotation
+from ..layers.rope import LLAMA3_SCALING, rope_cos_sin
+from .config import SIZES
 
 LIT_LLAMA_NAMES = {
     "emb": "transformer.wte",
@@ -310,7 +310,7 @@ def _rope_to_hf(settings: Settings) -> dict[str, Any]:
 
 def _rope_frequencies(settings: Settings, scaling: Mapping[str, float] | None) -> Tensor:
     """Each channel pair's angle at position 1."""
-    cos, sin = rotation(torch.ones(1), _head_size(settings), settings["rope_base"], scaling)
+    cos, sin = rope_cos_sin(torch.ones(1), _head_size(settings), settings["rope_base"], scaling)
     return torch.atan2(sin, cos).flatten().chunk(2)[1]
 
 

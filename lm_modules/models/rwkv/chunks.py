@@ -16,14 +16,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ...batch import IGNORE
-from ..network import Scores, State, recomputed
+from ...batch import IGNORE, BatchContext, current_context
+from ..network import Scores
+from ..state import State, checkpointed
 
 TRIM_EVERY = 4  # Chunks. Memory that is handed back must be mapped again, which is too slow for every chunk.
 
 
-def read_in_chunks(
-    read: Callable[..., Any],
+def outputs_in_chunks(
+    outputs: Callable[..., Any],
     chunk_len: int,
     block: nn.Module,
     tokens: Tensor,
@@ -33,70 +34,74 @@ def read_in_chunks(
     positions: Tensor | None,
     per_token: bool,
 ) -> Any:
-    """What `read` gives for the arguments from `tokens` on, which are those of `Network.read`."""
-    own = math.ceil(tokens.shape[1] / chunk_len)
-    count = _agreed_count(own, block, tokens.device)
+    """What `outputs` gives for the arguments from `tokens` on, which are those of `Network.outputs`."""
+    own_count = math.ceil(tokens.shape[1] / chunk_len)
+    count = _count_on_all_ranks(own_count, block, tokens.device)
     if count <= 1:
-        return read(tokens, targets, state, last_only, positions, per_token)
+        return outputs(tokens, targets, state, last_only, positions, per_token)
 
     # A compiled block must recompute with the graph that it first ran, and not one that a later chunk has added.
     # torch's checkpointing advises this private switch, which has the oldest graph that fits tried first.
     torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
 
-    def advance(index: int, before: State, tokens: Tensor, targets: Any, positions: Any) -> tuple[Any, State]:
+    def run_chunk(index: int, before: State, chunk: BatchContext, chunk_tokens: Tensor) -> tuple[Any, State]:
         if index % TRIM_EVERY == TRIM_EVERY - 1 and tokens.is_cpu and torch.is_grad_enabled():
             _return_free_memory()
         # A checkpoint keeps its inputs. If they held its results too, that cycle would never be freed.
         after = replace(before, memory=copy.copy(before.memory))
-        return read(tokens, targets, after, last_only, positions, per_token), after
+        with chunk:
+            return outputs(chunk_tokens, chunk.targets, after, last_only, chunk.positions, per_token), after
 
-    chunks = [
-        [x if x is None else x[:, begin : begin + chunk_len] for x in (tokens, targets, positions)]
-        for begin in range(0, tokens.shape[1], chunk_len)
-    ]
+    chunks = []
+    for begin in range(0, tokens.shape[1], chunk_len):
+        chunks.append(current_context().of_chunk(tokens, targets, positions, slice(begin, begin + chunk_len)))
     masked = None if targets is None else torch.full_like(targets[:, :1], IGNORE)
-    chunks += [[tokens[:, :1], masked, None]] * (count - own)  # These count for nothing.
+    chunks += [BatchContext(tokens[:, :1], masked)] * (count - own_count)  # Padding, which counts for nothing.
 
-    results, carried = [], State() if state is None else replace(state)
+    results = []
+    carried = State() if state is None else replace(state)
     for index, chunk in enumerate(chunks):
-        result, carried = recomputed(advance, index, carried, *chunk)
+        # Checkpointing learns from a tensor among the inputs whose device's random state to restore.
+        result, carried = checkpointed(run_chunk, index, carried, chunk, chunk.inputs)
         results.append(result)
         torch.clear_autocast_cache()  # The chunks would share a weight's 16-bit copy, and sum its gradient in 16 bits.
-        if state is not None and index == own - 1:
+        if state is not None and index == own_count - 1:
             state.memory = carried.memory
+    first = own_count - 1 if last_only else 0
+    return _join(results, range(first, own_count), per_token)
 
-    def joined(parts: list[Tensor]) -> Tensor:
-        kept = range(own - 1 if last_only else 0, own)
+
+def _join(results: list[Any], kept: range, per_token: bool) -> Any:
+    """The logits or the `Scores` of the `kept` chunks. The others stay in the graph, which all ranks must walk."""
+
+    def along_time(parts: list[Tensor]) -> Tensor:
         return torch.cat([part if index in kept else part[:, :0] for index, part in enumerate(parts)], 1)
 
-    if targets is None:
-        return joined(results)
-    losses, predictions = [scores.loss for scores in results], [scores.predictions for scores in results]
-    return Scores(
-        joined(losses) if per_token else torch.stack(losses).sum(),
-        None if predictions[0] is None else joined(predictions),
-    )
+    if not isinstance(results[0], Scores):
+        return along_time(results)
+    losses = [scores.loss for scores in results]
+    loss = along_time(losses) if per_token else torch.stack(losses).sum()
+    if results[0].predictions is None:
+        return Scores(loss)
+    return Scores(loss, along_time([scores.predictions for scores in results]))
 
 
-def _agreed_count(own: int, block: nn.Module, device: torch.device) -> int:
-    """The most chunks that any rank has, where all must read equally many.
-
-    FSDP and ZeRO-3 gather each block for every chunk.
-    """
+def _count_on_all_ranks(own_count: int, block: nn.Module, device: torch.device) -> int:
+    """The number of chunks to read. FSDP and ZeRO-3 gather each block for every chunk, so their ranks must agree."""
     if not (dist.is_available() and dist.is_initialized()):
-        return own
+        return own_count
     from torch.distributed.fsdp import FSDPModule
 
     is_sharded = isinstance(block, FSDPModule) or hasattr(next(block.parameters()), "ds_shape")
     if not is_sharded:
-        return own
-    most = torch.tensor(own, device=device)
+        return own_count
+    most = torch.tensor(own_count, device=device)
     dist.all_reduce(most, dist.ReduceOp.MAX)
     return int(most)
 
 
 def _return_free_memory() -> None:
-    """The graph's small objects lodge between freed activations, where glibc then fits no new ones.
+    """Have glibc hand freed activations back. The graph's small objects lodge between them, so no new ones fit there.
 
     Without this, the process grows by a tenth of a chunk's activations for each chunk.
     """

@@ -5,14 +5,14 @@ import math
 import torch
 from torch import Tensor, nn
 
+from .config import RWKVConfig
+
 ZERO_MATRICES = {"att.output", "ffn.value", "ffn.receptance", "head_q"}
-ZERO_MATRICES4 = {"att.key", "att.receptance"}
+ZERO_MATRICES4 = {"att.key", "att.receptance"}  # Version 4 starts these at zero too.
 GAINS = {"att.key": 0.1, "att.gate": 0.1, "head": 0.5, "head_k": 0.1}
 
 
-def initial_value(
-    version: int, n_layer: int, head_size: int, name: str, shape: torch.Size, generator: torch.Generator
-) -> Tensor:
+def initial_value(config: RWKVConfig, name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
     """A fresh float32 value for the tensor that RWKV-LM calls `name`."""
     layer = 0
     if name.startswith("blocks."):
@@ -20,21 +20,21 @@ def initial_value(
         layer = int(number)
 
     if name == "att.ln_x.weight":
-        return torch.full(shape, ((layer + 1) / n_layer) ** 0.7)
-    if name.startswith("ln") or name.endswith(".bias"):
-        return torch.ones(shape) if name.endswith(".weight") else torch.zeros(shape)
-    if name.endswith(".weight"):
-        return matrix(version, name.removesuffix(".weight"), shape, generator)
-    if name.endswith(("1", "time_state")):  # The first factor of a low-rank pair, or a state to tune.
+        return torch.full(shape, ((layer + 1) / config.n_layer) ** 0.7)
+    if name.endswith((".bias", "time_state", "1")):  # A name that ends in 1 is the first factor of a low-rank pair.
         return torch.zeros(shape)
-    if name.endswith("2") and version == 6:
+    if name.startswith("ln"):
+        return torch.ones(shape)
+    if name.endswith(".weight"):
+        return _matrix(config.version, name.removesuffix(".weight"), shape, generator)
+    if name.endswith("2") and config.version == 6:
         return torch.empty(shape).uniform_(-0.01, 0.01, generator=generator)
     if name.endswith("2"):
-        return orthogonal(shape, 0.1 * growth(shape), generator)
-    return vectors(version, n_layer, head_size, layer, shape.numel())[name].float().view(shape)
+        return _orthogonal(shape, 0.1 * _tall_gain(shape), generator)
+    return _vectors(config, layer)[name].float().view(shape)
 
 
-def matrix(version: int, name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
+def _matrix(version: int, name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
     if name == "emb" and version == 4:
         return torch.empty(shape).normal_(0, 0.015, generator=generator)
     if name == "emb":
@@ -42,23 +42,26 @@ def matrix(version: int, name: str, shape: torch.Size, generator: torch.Generato
     if name in ZERO_MATRICES or (version == 4 and name in ZERO_MATRICES4):
         return torch.zeros(shape)
     gain = GAINS.get(name, 1.0)
-    return orthogonal(shape, gain * growth(shape) if version == 4 or name == "head" else gain, generator)
+    if version == 4 or name == "head":
+        gain *= _tall_gain(shape)
+    return _orthogonal(shape, gain, generator)
 
 
-def growth(shape: torch.Size) -> float:
+def _tall_gain(shape: torch.Size) -> float:
     """The factor that gives a tall orthogonal matrix rows of unit length on average."""
     return math.sqrt(max(1, shape[0] / shape[1]))
 
 
-def orthogonal(shape: torch.Size, gain: float, generator: torch.Generator) -> Tensor:
+def _orthogonal(shape: torch.Size, gain: float, generator: torch.Generator) -> Tensor:
     # In float32 the factorisation's rounding, and so the whole run, would depend on the number of threads.
     return nn.init.orthogonal_(torch.empty(shape, dtype=torch.float64), gain, generator).float()  # type: ignore[arg-type]
 
 
-def vectors(version: int, n_layer: int, head_size: int, layer: int, width: int) -> dict[str, Tensor]:
-    """The per-channel parameters of one block."""
-    deep = layer / max(1, n_layer - 1)  # From 0 in the first block to 1 in the last.
-    shallow = 1 - layer / n_layer  # From 1 to almost 0.
+def _vectors(config: RWKVConfig, layer: int) -> dict[str, Tensor]:
+    """The per-channel parameters of one block, by name."""
+    version, width, head_size = config.version, config.n_embd, config.head_size
+    deep = layer / max(1, config.n_layer - 1)  # From 0 in the first block to 1 in the last.
+    shallow = 1 - layer / config.n_layer  # From 1 to almost 0.
     index = torch.arange(width, dtype=torch.float64)
     ramp, full_ramp = index / width, index / max(1, width - 1)
     zigzag = (index + 1) % 3 - 1

@@ -7,7 +7,6 @@ import torch
 
 from lm_modules import LLaMA, load
 from lm_modules.errors import UserError
-from lm_modules.models.llama import hf_mapping, mapping
 from tests.harness import check_reference
 from tests.weights import tiny
 
@@ -15,7 +14,7 @@ from tests.weights import tiny
 def test_matches_lit_llama(shared):
     folder = shared / "reference/lit-llama"
     model = load(folder / "weights.pth", betas=(0.9, 0.99), **json.loads((folder / "config.json").read_text()))
-    check_reference(model, folder, partial(mapping.to_lit_llama, n_head=4))
+    check_reference(model, folder, partial(tiny.to_lit_llama, n_head=4))
 
 
 @pytest.mark.parametrize(
@@ -33,7 +32,7 @@ def test_matches_transformers(tmp_path, changes):
     model = load(tmp_path)
     assert type(model) is LLaMA
     tiny.assert_same_logits(model, reference)
-    tiny.assert_same_gradients(model, reference, lambda grads: hf_mapping.to_transformers(model.settings, grads)[1])
+    tiny.assert_same_gradients(model, reference, lambda grads: model.spec.converter.to_hf(model.settings, grads)[1])
 
 
 @pytest.mark.parametrize("settings", [{}, {"n_kv_head": 4, "tie_head": True, "rope_scaling": tiny.LLAMA3}])

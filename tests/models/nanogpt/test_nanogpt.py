@@ -6,7 +6,6 @@ import torch
 
 from lm_modules import NanoGPT, load
 from lm_modules.errors import UserError
-from lm_modules.models.nanogpt import hf_mapping, mapping
 from tests.harness import check_reference
 from tests.weights import tiny
 
@@ -14,7 +13,7 @@ from tests.weights import tiny
 def test_matches_nanogpt(shared):
     folder = shared / "reference/nanogpt"
     model = load(folder / "weights.pth", betas=(0.9, 0.99), **json.loads((folder / "config.json").read_text()))
-    check_reference(model, folder, mapping.to_nanogpt)
+    check_reference(model, folder, tiny.to_nanogpt)
 
 
 @pytest.mark.parametrize("activation", ["gelu", "gelu_new"])
@@ -25,7 +24,7 @@ def test_matches_transformers(tmp_path, activation):
     assert type(model) is NanoGPT
     assert model.settings["dropout"] == 0.1
     tiny.assert_same_logits(model, reference)
-    tiny.assert_same_gradients(model, reference, lambda grads: hf_mapping.to_transformers(model.settings, grads)[1])
+    tiny.assert_same_gradients(model, reference, lambda grads: model.spec.converter.to_hf(model.settings, grads)[1])
 
 
 def test_drops_what_transformers_drops(tmp_path):

@@ -3,7 +3,7 @@
 import pytest
 from numpy.linalg import norm
 
-from lm_modules import Batch
+from lm_modules import RWKV, Batch
 from tests.strategies.ranks import on_ranks
 from tests.strategies.runs import Watch, make_trainer
 
@@ -16,6 +16,7 @@ CASES = {
     "state and chunks": ("7", {"state_tuning": True, "chunk_len": 8, "grad_cp": True}),
 }
 STEPS = 3
+STRATEGIES = ["ddp", "fsdp", "deepspeed_stage_2", "zero3"]
 
 
 def batches(rank):
@@ -25,10 +26,18 @@ def batches(rank):
             yield Batch(*(x[own, None, : lengths[own]].clone() for x in (*PACKED, PACKED.positions)))
 
 
+class Copying(RWKV):
+    """Only the batch's context tells its network where the documents lie."""
+
+    def loss(self, batch):
+        return super().loss((batch.inputs.clone(), batch.targets))
+
+
 def train(strategy, devices, **overrides):
     found = {}
     for name, (variant, settings) in CASES.items():
-        model, watch = noisy(variant, **settings | overrides), Watch(None)
+        kind = Copying if name == "chunks" and devices > 1 else RWKV
+        model, watch = noisy(variant, kind, **settings | overrides), Watch(None)
         accumulation = {"accumulate_grad_batches": 2 // devices, "max_steps": STEPS}
         trainer = make_trainer(model, strategy, devices, callbacks=[watch], gradient_clip_val=0.3, **accumulation)
         trainer.fit(model, batches(None if devices == 1 else trainer.global_rank))
@@ -42,10 +51,19 @@ def alone():
     return train("auto", 1, chunk_len=0, grad_cp=False)
 
 
+def train_under_each():
+    return {strategy: train(strategy, 2) for strategy in STRATEGIES}
+
+
+@pytest.fixture(scope="module")
+def together():
+    return on_ranks(2, train_under_each)[0]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp", "deepspeed_stage_2", "zero3"])
-def test_two_ranks_train_as_one_process_does_on_whole_samples(strategy, alone):
-    for name, (losses, norms, changes) in on_ranks(2, train, strategy, 2, timeout=120)[0].items():
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_two_ranks_train_as_one_process_does_on_whole_samples(strategy, alone, together):
+    for name, (losses, norms, changes) in together[strategy].items():
         assert losses == pytest.approx(alone[name][0], abs=1e-5), name
         assert norms == pytest.approx(alone[name][1], rel=1e-4), name
         assert len(losses) == STEPS

@@ -7,9 +7,10 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
 
-from lm_modules import RWKV
-from lm_modules.models.rwkv import mapping
+from lm_modules import RWKV, load
 from tests.harness import check_reference
+
+from .tiny import from_weights
 
 NAMES = ["rwkv4", "rwkv4-preffn-headqk", "rwkv5", "rwkv6", "rwkv7"]
 
@@ -26,7 +27,7 @@ def weights(path):
 def test_logits_gradients_and_twelve_updates(shared, name):
     folder = shared / "reference" / name
     model = from_config(folder)
-    model.network.load_state_dict(mapping.from_file(weights(folder / "weights.pth")))
+    model.network.load_state_dict(model.spec.converter.from_flat(weights(folder / "weights.pth")))
     check_reference(model, folder)
 
 
@@ -49,13 +50,14 @@ def test_initial_values(shared, name):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_a_file_gives_its_settings(shared, name):
+def test_a_file_gives_its_settings(shared, name, tmp_path):
     folder = shared / "reference" / name
     tensors = {f"_forward_module.{key}": value for key, value in weights(folder / "weights.pth").items()}
-    assert mapping.recognises(tensors)
-    read, configured = mapping.read_settings(tensors), from_config(folder)
-    assert RWKV(**read, ctx_len=37, weight_decay=configured.settings["weight_decay"]).settings == configured.settings
-    assert mapping.from_file(tensors).keys() == configured.network.state_dict().keys()
+    torch.save(tensors, tmp_path / "weights.pth")
+    configured = from_config(folder)
+    read = load(tmp_path / "weights.pth", ctx_len=37, weight_decay=configured.settings["weight_decay"])
+    assert type(read) is RWKV and read.settings == configured.settings
+    assert read.state_dict().keys() == configured.state_dict().keys()
 
 
 @pytest.mark.parametrize("name", ["trained-rwkv4", "trained-rwkv7"])
@@ -63,8 +65,7 @@ def test_a_file_gives_its_settings(shared, name):
 def test_trained_models_give_their_published_logits(shared, name):
     folder = shared / "reference" / name
     tensors, expected = weights(folder / "weights.pth"), load_file(folder / "expected.safetensors")
-    model = RWKV(**mapping.read_settings(tensors))
-    model.network.load_state_dict(mapping.from_file(tensors))
+    model = from_weights(tensors)
 
     torch.testing.assert_close(model(expected["prompt"][None])[0, -1], expected["prompt_logits"], atol=1e-4, rtol=0)
     logits = model(expected["tokens"][:, :-1])[0]

@@ -7,11 +7,21 @@ import torch
 
 from lm_modules import RWKV, load
 from lm_modules.errors import UserError
-from lm_modules.models.rwkv import mapping
+from lm_modules.models.rwkv.convert import UNUSED_IN_V7
 from lm_modules.ops import loss
 from tests.harness import cli, loader, quiet_trainer, shifted
 
-from .tiny import BATCH, TOKENS, VARIANTS, assert_same_gradients, every_variant, gradients, noisy, package_logits
+from .tiny import (
+    BATCH,
+    TOKENS,
+    VARIANTS,
+    assert_same_gradients,
+    every_variant,
+    from_weights,
+    gradients,
+    noisy,
+    package_logits,
+)
 
 
 @every_variant
@@ -70,7 +80,7 @@ def test_half_precision_stays_close(variant, dtype, autocast):
 def test_the_whole_network_compiles_to_one_graph(variant, monkeypatch):
     monkeypatch.setattr(loss, "CPU_CHUNK", 25 * 50)
     torch.compiler.reset()
-    model = noisy(variant)
+    model = noisy(variant, n_layer=2 if variant in ("4 with extras", "7") else 1)  # Their block 0 is special.
     wanted = gradients(model)
     model.network.compile(backend="aot_eager", fullgraph=True)
     assert_same_gradients(gradients(model), wanted)
@@ -81,8 +91,7 @@ def test_weights_alone_rebuild_the_model(variant):
     model = noisy(variant, n_ffn=96)
     tensors = model.plain_weights(model.state_dict())
     assert ("copy_mask" in tensors) == (variant == "4 with extras")
-    rebuilt = RWKV(**mapping.read_settings(tensors), ctx_len=21)
-    rebuilt.network.load_state_dict(mapping.from_file(tensors))
+    rebuilt = from_weights(tensors, ctx_len=21)
     assert rebuilt.settings == model.settings
     assert torch.equal(rebuilt(TOKENS), model(TOKENS))
 
@@ -90,10 +99,8 @@ def test_weights_alone_rebuild_the_model(variant):
 @pytest.mark.parametrize("n_layer", [1, 2])
 def test_version_7_loads_without_the_tensors_that_it_never_uses(n_layer):
     model = noisy("7", n_layer=n_layer)
-    tensors = {name: x for name, x in model.network.state_dict().items() if name not in mapping.UNUSED7}
-    rebuilt = RWKV(**mapping.read_settings(tensors))
-    rebuilt.network.load_state_dict(mapping.from_file(tensors))
-    assert torch.equal(rebuilt(TOKENS), model(TOKENS))
+    tensors = {name: x for name, x in model.network.state_dict().items() if name not in UNUSED_IN_V7}
+    assert torch.equal(from_weights(tensors)(TOKENS), model(TOKENS))
 
 
 @pytest.mark.parametrize(
@@ -107,7 +114,7 @@ def test_version_7_loads_without_the_tensors_that_it_never_uses(n_layer):
 def test_other_files_are_refused(change, message):
     tensors = {name: change(name, x) for name, x in noisy("5").network.state_dict().items()}
     with pytest.raises(UserError, match=message):
-        mapping.read_settings({name: x for name, x in tensors.items() if x is not None})
+        from_weights({name: x for name, x in tensors.items() if x is not None})
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import torch
 
 from lm_modules import RWKV, NanoGPT, load
 from lm_modules.errors import UserError
-from lm_modules.models.rwkv.state import load_state, to_state_file
+from lm_modules.models.rwkv.state import load_state
 from tests.harness import cli
 
 from .tiny import TOKENS, noisy
@@ -29,7 +29,7 @@ def test_tuning_starts_from_the_weights_own_results_and_trains_the_state_alone(v
 def test_a_state_among_the_weights_or_beside_them_gives_the_same_model(variant, tmp_path):
     tuned = noisy(variant, state_tuning=True)
     tensors = tuned.plain_weights(tuned.state_dict())
-    state = to_state_file(tensors)
+    state = RWKV.spec.converter.tuned_state(tensors)
     torch.save(tensors, tmp_path / "merged.pth")
     torch.save({name: x for name, x in tensors.items() if name not in state}, tmp_path / "base.pth")
     assert torch.equal(load(tmp_path / "merged.pth")(TOKENS), tuned(TOKENS))
@@ -55,8 +55,13 @@ def test_a_state_that_does_not_fit_is_refused_and_changes_nothing(change, messag
     model, state = noisy("7"), {f"blocks.{index}.att.time_state": torch.ones(2, 32, 32) for index in (0, 1)}
     with pytest.raises(UserError, match=message):
         load_state(model, {name: x for name, x in (state | change).items() if x is not None})
-    with pytest.raises(UserError, match="no tuned RWKV state"):
-        to_state_file(model.network.state_dict())
+    assert not RWKV.spec.converter.tuned_state(model.network.state_dict())
+
+
+def test_weights_without_a_state_export_none(tmp_path):
+    torch.save(noisy("7").network.state_dict(), tmp_path / "model.pth")
+    command = ["export", "--weights", tmp_path / "model.pth", "--format", "state", "--out", tmp_path / "state.pth"]
+    assert "no tuned RWKV state" in cli(*command, status=2).err
 
 
 def test_other_models_take_no_state():

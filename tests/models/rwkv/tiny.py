@@ -21,13 +21,21 @@ TOKENS = torch.randint(50, (2, 22), generator=torch.Generator().manual_seed(0))
 BATCH = TOKENS[:, :-1], TOKENS[:, 1:]
 
 
-def noisy(variant, **settings):
+def noisy(variant, kind=RWKV, **settings):
     """A model in which no tensor is zero, so that every part counts."""
     torch.manual_seed(0)
-    model = RWKV(**{"vocab_size": 50, "n_layer": 2, "n_embd": 64, "ctx_len": 21} | VARIANTS[variant] | settings)
+    model = kind(**{"vocab_size": 50, "n_layer": 2, "n_embd": 64, "ctx_len": 21} | VARIANTS[variant] | settings)
     with torch.no_grad():
         for parameter in model.parameters():
             parameter += 0.05 * torch.randn_like(parameter)
+    return model
+
+
+def from_weights(tensors, **settings):
+    """The model that a file of RWKV-LM's holds."""
+    found, named = RWKV.spec.converter.from_upstream(tensors)
+    model = RWKV(**found | settings)
+    model.network.load_state_dict(named)
     return model
 
 
@@ -49,7 +57,7 @@ def loss_and_gradients(model, loss):
 
 LENGTHS = [[5, 1, 15], [21]]  # Of the documents in each row of `PACKED`.
 POSITIONS = torch.stack([torch.cat([torch.arange(length) for length in row]) for row in LENGTHS])
-PACKED = Batch(BATCH[0].clone(), BATCH[1], POSITIONS)  # The very inputs of a Batch bring its positions along.
+PACKED = Batch(*BATCH, POSITIONS)
 
 
 def unpacked_loss(model):

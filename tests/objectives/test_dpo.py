@@ -9,13 +9,13 @@ import torch
 
 from lm_modules import Batch, NanoGPT, load
 from lm_modules.errors import UserError
-from lm_modules.models.llama.hf_mapping import from_transformers
+from lm_modules.objectives import DPO
 from tests.data.templates import require_trl
 from tests.harness import cli, loader, quiet_trainer, read_rows
-from tests.models.test_network import NETWORKS, SIZES
-from tests.models.test_steps import padded
+from tests.models.tiny import NETWORKS, SIZES, padded
 from tests.strategies.ranks import on_ranks
 
+STRATEGIES = ["fsdp", "deepspeed_stage_3"]
 PAIRS = [([3, 4, 5], [6, 7, 2], [8, 2]), ([9], [10, 2], [11, 12, 13, 14, 2]), ([4, 4], [5, 2], [6, 2])]
 
 
@@ -42,7 +42,7 @@ def test_the_loss_gradients_and_metrics_are_trls(tmp_path):
     ours = load(tmp_path / "reference", objective="dpo", dpo_beta=0.3).train()
 
     def renamed(tensors):
-        return from_transformers(policy.config.to_dict(), tensors)[1]
+        return ours.spec.converter.from_hf(policy.config.to_dict(), tensors)[1]
 
     ours.network.load_state_dict(renamed(policy.state_dict()))
 
@@ -128,13 +128,36 @@ def test_the_overlay_logs_rewards_resumes_and_leaves_a_plain_model(preferences):
     assert load(folder / "whole").settings["objective"] == "lm"
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("strategy", ["fsdp", "deepspeed_stage_3"])
-def test_sharded_runs_give_the_margins_of_one_process(preferences, strategy):
-    """From the command line. strategies/test_variants.py trains DPO under every strategy."""
+@pytest.fixture(scope="module")
+def sharded(preferences):
+    """The folder of the runs with and without LoRA: in one process, and under each strategy in one start of ranks."""
     folder, command = preferences
-    flags = [f"--trainer.strategy={strategy}", "--data.micro_bsz=2"]
+    commands = []
     for rank in (0, 2):
         cli(*command(f"one-{rank}", 4, f"--model.lora_rank={rank}"))
-        on_ranks(2, _run, [command(f"{strategy}-{rank}", 4, f"--model.lora_rank={rank}", *flags)])
-        assert _margins(folder / f"{strategy}-{rank}") == pytest.approx(_margins(folder / f"one-{rank}"), abs=1e-5)
+        for strategy in STRATEGIES:
+            flags = [f"--model.lora_rank={rank}", f"--trainer.strategy={strategy}", "--data.micro_bsz=2"]
+            commands.append(command(f"{strategy}-{rank}", 4, *flags))
+    on_ranks(2, _run, commands)
+    return folder
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("rank", [0, 2])
+def test_sharded_runs_give_the_margins_of_one_process(sharded, strategy, rank):
+    """From the command line. The tests of the strategies train DPO under every one."""
+    assert _margins(sharded / f"{strategy}-{rank}") == pytest.approx(_margins(sharded / f"one-{rank}"), abs=1e-5)
+
+
+def test_the_object_and_the_name_are_one_objective_with_a_reference_under_its_stored_name():
+    models = []
+    for settings in ({"objective": DPO(beta=0.3)}, {"objective": "dpo", "dpo_beta": 0.3}):
+        models.append(NanoGPT(**SIZES | settings))
+        assert models[-1].objective.beta == 0.3
+    assert models[0].settings == models[1].settings
+    assert {name.partition(".")[0] for name in models[0].state_dict()} == {"network", "reference"}
+    with pytest.raises(UserError, match="dpo_beta is 0.2, and the objective has 0.3"):
+        NanoGPT(objective=DPO(beta=0.3), dpo_beta=0.2, **SIZES)
+    with pytest.raises(UserError, match="dpo_beta must be above 0"):
+        NanoGPT(objective=DPO(beta=0), **SIZES)

@@ -1,0 +1,235 @@
+"""A model's settings: a frozen dataclass whose fields hold their default, their help and what they affect."""
+
+import functools
+import inspect
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import MISSING, dataclass, field, fields
+from enum import Enum, auto
+from inspect import Parameter
+from typing import Any, Literal, get_type_hints
+
+import torch
+
+from ..errors import UserError, require_positive
+from .objective import Objective
+
+MOST_LAYERS = 2048  # Even without values, each takes some milliseconds to build.
+MOST_EXPERTS = 16_384
+MOST_LABELS = 100_000  # transformers names each.
+LARGEST_SIZE = 2**24  # Of any other count, such as a width, the vocabulary or the positions.
+
+# By the usual endings of the keys, since each family of models has names of its own.
+_LIMITS = {
+    re.compile(r"(^|_)(layers?|blocks)$"): MOST_LAYERS,
+    re.compile(r"(^|_)experts$"): MOST_EXPERTS,
+    re.compile(r"(^|_)labels$"): MOST_LABELS,
+    re.compile(r"(^|_)(size|dim|embd|heads?|positions|embeddings|ctx|inner|ffn)$|^d_"): LARGEST_SIZE,
+}
+_TORCH_OPTIMIZERS = {name.lower(): name for name, member in vars(torch.optim).items() if isinstance(member, type)}
+_UNFIT_OPTIMIZERS = {"LBFGS": "evaluates each batch several times", "SparseAdam": "takes only sparse gradients"}
+
+
+class Affects(Enum):
+    """What a setting changes, and so when it may change."""
+
+    WEIGHTS = auto()  # The function that the weights compute. Weights that exist settle it.
+    TRAINING = auto()  # How they are trained. A new run may choose it anew.
+    SPEED = auto()  # Only speed and memory. A run may change it when it resumes.
+
+
+WEIGHTS, TRAINING, SPEED = Affects
+
+
+def setting(default: Any, help: str, affects: Affects = WEIGHTS, inherited: bool = True, stored: bool = True) -> Any:
+    """A field of a config. A plain dataclass field is a setting too: it affects the weights and has no help.
+
+    Args:
+        default: None also stands for a value that the config works out from the others.
+        help: What `--help` says.
+        affects: What the setting changes.
+        inherited: Whether a model that is loaded from a run's weights takes the value of that run.
+        stored: Whether checkpoints record it. A shorthand for other settings is not stored.
+    """
+    metadata = {"help": help, "affects": affects, "inherited": inherited, "stored": stored}
+    return field(default=default, metadata=metadata)
+
+
+def run_setting(default: Any, help: str, affects: Affects = TRAINING) -> Any:
+    """A setting that belongs to one run, and that its weights do not pass on."""
+    return setting(default, help, affects, inherited=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig:
+    """The settings of every model. An architecture's config adds its own, and checks them in `__post_init__`."""
+
+    vocab_size: int = setting(0, "The number of token ids. On the command line, 0 takes it from the data or weights.")
+    ctx_len: int = setting(1024, "The sequence length of training. The command line takes it from the data.", TRAINING)
+    weight_decay: float = setting(0.1, "The weight decay, which reaches matrices only.", TRAINING)
+    betas: tuple[float, float] = setting((0.9, 0.95), "Adam's two averaging factors.", TRAINING)
+    adam_eps: float = setting(1e-8, "Adam's epsilon.", TRAINING)
+    optimizer: str | dict[str, Any] = setting(
+        "adamw",
+        "`adamw`; `muon`, for the blocks' matrices beside AdamW for the rest; or any optimiser's `class_path` and "
+        "`init_args`.",
+        TRAINING,
+    )
+    grad_cp: bool = setting(False, "Activation checkpointing: recompute each block in the backward pass.", SPEED)
+    compile: bool = run_setting(False, "Run the blocks through `torch.compile`.", SPEED)
+    lora_rank: int = run_setting(0, "Freeze the weights and train LoRA adapters of this rank. 0 trains the weights.")
+    lora_alpha: float = run_setting(16.0, "The adapters' output is scaled by `lora_alpha / lora_rank`.")
+    lora_targets: list[str] | None = run_setting(
+        None, "The projections that get adapters, by the ends of their names. By default, all in the blocks."
+    )
+    lora_dropout: float = run_setting(0.0, "The share of an adapter's input that training drops.")
+    frozen_dtype: Literal["bfloat16"] | None = run_setting(
+        None, "`bfloat16` halves the memory of the blocks' frozen matrices. It needs `bf16-mixed` precision."
+    )
+    added_tokens: list[str] | None = run_setting(
+        None, "Strings to add to the tokenizer of the weights, each as one token with an embedding of its own."
+    )
+    objective: Literal["lm", "dpo"] | Objective = run_setting(
+        "lm", "`lm` predicts each next token. `dpo` learns from a chosen and a rejected answer. Or any `Objective`."
+    )
+    dpo_beta: float = run_setting(0.1, "How strongly DPO holds the model to the weights that it started from.")
+    lora_tokens: list[int] | Literal["auto"] = run_setting(
+        "auto",
+        "The ids whose rows of the embedding and the head train beside the adapters. On the command line, `auto` takes "
+        "those of the data's tokens that the weights never learnt.",
+    )
+    allow_bf16_true: bool = run_setting(
+        False, "Train bfloat16 weights that have no float32 copy, though small updates are lost to rounding.", SPEED
+    )
+
+    def __post_init__(self) -> None:
+        self.resolve(betas=tuple(self.betas), optimizer=check_optimizer(self.optimizer), grad_cp=bool(self.grad_cp))
+        require_positive(vocab_size=self.vocab_size, ctx_len=self.ctx_len)
+        if len(self.betas) != 2 or not all(0 <= beta < 1 for beta in self.betas):
+            raise UserError(f"betas must be two numbers from 0 up to 1, not {list(self.betas)}.")
+        for name in ("weight_decay", "adam_eps", "lora_rank"):
+            if not getattr(self, name) >= 0:
+                raise UserError(f"{name} must not be negative, and is {getattr(self, name)}.")
+        for name in ("lora_alpha", "dpo_beta"):
+            if not getattr(self, name) > 0:
+                raise UserError(f"{name} must be above 0, not {getattr(self, name)}.")
+        self._check_lora()
+
+    def _check_lora(self) -> None:
+        require_share(lora_dropout=self.lora_dropout)
+        if self.frozen_dtype not in ("bfloat16", None):
+            raise UserError(f"frozen_dtype must be bfloat16 or None, not {self.frozen_dtype!r}.")
+        given = [name for name in ("lora_targets", "lora_dropout", "frozen_dtype") if getattr(self, name)]
+        ids, size = self.lora_tokens, self.vocab_size
+        if ids not in ("auto", []):
+            given.append("lora_tokens")
+            are_ids = isinstance(ids, list) and all(type(token) is int and 0 <= token < size for token in ids)
+            if not are_ids or len(set(ids)) != len(ids):
+                raise UserError(
+                    f"lora_tokens must be auto, or a list of different token ids below {size:,}, not {ids!r}."
+                )
+        if given and not self.lora_rank:
+            raise UserError(f"{given[0]} is a setting of LoRA, which is off. Set lora_rank, or add --config lora.yaml.")
+        if "lora_tokens" in given and self.added_tokens:
+            raise UserError("With added_tokens, all rows of the embedding and the head train. Leave lora_tokens out.")
+
+    def resolve(self, **values: Any) -> None:
+        """For `__post_init__` alone: give fields their final values."""
+        for name, value in values.items():
+            object.__setattr__(self, name, value)
+
+    def resolve_defaults(self, **values: Any) -> None:
+        """As `resolve`, for those of the fields that are None."""
+        self.resolve(**{name: value for name, value in values.items() if getattr(self, name) is None})
+
+    def to_dict(self) -> dict[str, Any]:
+        """The settings as checkpoints store them."""
+        names = [each.name for each in fields(self) if each.metadata.get("stored", True)]
+        return {name: getattr(self, name) for name in names} | {"betas": list(self.betas)}
+
+    @classmethod
+    def names(cls, *affects: Affects, inherited: bool | None = None) -> frozenset[str]:
+        """The fields that affect any of these, or all fields. `inherited` narrows them to those that are, or not."""
+        found = set()
+        for each in fields(cls):
+            is_of_kind = not affects or each.metadata.get("affects", WEIGHTS) in affects
+            if is_of_kind and inherited in (None, each.metadata.get("inherited", True)):
+                found.add(each.name)
+        return frozenset(found)
+
+
+def takes_settings(config_class: type[ModelConfig]) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Decorate a constructor with `**settings`, so that its signature and its docstring list the config's fields.
+
+    That is where `help` and jsonargparse look, and so how each field becomes a flag. The fields that the config's own
+    class declares may also be given by position.
+    """
+    hints, declared = get_type_hints(config_class), list(inspect.get_annotations(config_class))
+    parameters = {}
+    for each in fields(config_class):
+        parameter = Parameter(each.name, Parameter.KEYWORD_ONLY, annotation=hints[each.name])
+        default = each.default if each.default_factory is MISSING else each.default_factory()
+        if default is None:
+            parameter = parameter.replace(annotation=hints[each.name] | None)
+        if default is not MISSING:
+            parameter = parameter.replace(default=default)
+        parameters[each.name] = parameter
+    lines = [f"    {each.name}: {each.metadata.get('help', '')}" for each in fields(config_class)]
+
+    def decorate(init: Callable[..., None]) -> Callable[..., None]:
+        own = [each for each in inspect.signature(init).parameters.values() if each.name not in parameters]
+        optional = [name for name in declared if parameters[name].default is not Parameter.empty]
+        by_position = [parameters[name].replace(kind=Parameter.POSITIONAL_OR_KEYWORD) for name in optional]
+        by_name = [parameter for name, parameter in parameters.items() if name not in optional]
+        signature = inspect.Signature(sorted(own + by_position + by_name, key=lambda parameter: parameter.kind))
+        names = list(signature.parameters)[1:]
+
+        @functools.wraps(init)
+        def __init__(self: Any, *args: Any, **settings: Any) -> None:
+            signature.bind(self, *args, **settings)  # Refuses too many arguments, or one that is given twice.
+            init(self, **dict(zip(names, args, strict=False)), **settings)
+
+        __init__.__signature__ = signature  # type: ignore[attr-defined]
+        __init__.__doc__ = "\n".join(["Build the model.", "", "Args:", *lines])
+        return __init__
+
+    return decorate
+
+
+def check_optimizer(value: Any) -> str | dict[str, Any]:
+    """The `optimizer` setting in its one form: `adamw`, `muon`, or a class path with its arguments."""
+    if value in ("adamw", "muon"):
+        return value
+    choice = dict(value) if isinstance(value, Mapping) else {"class_path": value}
+    path = choice.pop("class_path", None)
+    arguments = choice.pop("init_args", None) or {}
+    if choice or not isinstance(path, str) or not isinstance(arguments, Mapping):
+        raise UserError(f"optimizer must be adamw, muon, or a class_path with its init_args, not {value!r}.")
+    if "." not in path:
+        if path.lower() not in _TORCH_OPTIMIZERS:
+            raise UserError(
+                f"There is no optimizer {path}. Choose adamw, muon, one of torch.optim, or give a class path."
+            )
+        path = f"torch.optim.{_TORCH_OPTIMIZERS[path.lower()]}"
+    name = path.rpartition(".")[2]
+    if path.startswith("torch.optim.") and name in _UNFIT_OPTIMIZERS:
+        raise UserError(f"The optimizer {path} {_UNFIT_OPTIMIZERS[name]}, so it cannot train this model.")
+    return {"class_path": path, "init_args": dict(arguments)}
+
+
+def require_share(**shares: float) -> None:
+    """Refuse a dropout rate outside [0, 1), by its name."""
+    for name, share in shares.items():
+        if not 0 <= share < 1:
+            raise UserError(f"{name} must be at least 0 and below 1, not {share}.")
+
+
+def check_sizes(config: Mapping[str, Any], where: str) -> None:
+    """Refuse an absurd count in a file's settings, ours or transformers', before anything is built from them."""
+    for key, value in config.items():
+        if isinstance(value, Mapping):
+            check_sizes(value, where)
+        elif isinstance(value, int | float):
+            for pattern, limit in _LIMITS.items():
+                if value > limit and pattern.search(str(key)):
+                    raise UserError(f"{where} has {key} = {value}, and the limit is {limit:,}.")
