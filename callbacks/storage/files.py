@@ -203,7 +203,7 @@ def explain_failure(path: Path) -> Iterator[None]:
     except (KeyboardInterrupt, SystemExit, RunError):
         raise
     except BaseException as error:  # The error of torch's sharded checkpoints is no Exception.
-        reason = _write_failure(error)
+        reason = write_failure(error)
         if reason is None:
             raise
         remedy = "Free some space or make the folder writable, then resume."
@@ -212,15 +212,15 @@ def explain_failure(path: Path) -> Iterator[None]:
         raise RunError(f"Could not write {path}: {reason}. Earlier checkpoints are whole. {remedy}") from error
 
 
-def _write_failure(error: BaseException | None) -> str | None:
+def write_failure(error: BaseException | None) -> str | None:
     """Why a write failed, from anywhere in an error's chain of causes. None if it is another kind of error."""
     while error is not None:
         if isinstance(error, OSError):
             return error.strerror or str(error)
         if "file write failed" in str(error) or "unexpected pos" in str(error):  # torch.save drops the errno.
-            return _write_failure(error.__context__) or "the write was cut short, as on a full disk"
+            return write_failure(error.__context__) or "the write was cut short, as on a full disk"
         for failure, _ in getattr(error, "failures", {}).values():  # One for each rank of a sharded save.
-            return _write_failure(failure)
+            return write_failure(failure)
         error = error.__cause__ or error.__context__
     return None
 
