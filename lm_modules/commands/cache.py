@@ -7,7 +7,7 @@ from tqdm import tqdm
 
 from ..data.files.cache import cache_folder, delete_entry, list_entries
 from ..errors import UserError
-from .run.parsing import run_function
+from .parsing import run_function
 
 
 def cache(keep_days: float | None = None, keep_gb: float | None = None) -> None:

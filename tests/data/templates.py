@@ -10,10 +10,9 @@ import numpy as np
 import tokenizers
 from tokenizers import pre_tokenizers
 
-from lm_modules import TokenData
 from tests.conftest import missing
 
-from .files import jsonl, write
+from .files import jsonl, scoring, write
 
 CHATML = (
     "{% if tools %}tools: {{ tools | tojson }}\n{% endif %}{% for m in messages %}<|im_start|>{{ m.role }}\n"
@@ -76,10 +75,9 @@ def tokenizer_for(template, base, folder, eos="</s>", starts=False):
 
 def opened(path, records=None, **settings):
     """All of a file as one split. The file is first written, if there are records."""
-    data = TokenData(path if records is None else write(path, jsonl(records)), **{"ctx_len": 4096, **settings})
-    data.score_all()
-    data.open()
-    return data
+    if records is not None:
+        write(path, jsonl(records))
+    return scoring(path, **{"ctx_len": 4096, **settings})
 
 
 def examples_of(data):

@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from ...errors import UserError
-from ..tokenizers.templates import PLAIN_CHAT, RWKV_CHAT
+from ..tokenizers.builtin import PLAIN_CHAT, RWKV_CHAT
 from ..tokenizers.tokenizer import ESCAPE, Tokenizer, any_of, as_list
 from .messages import STANDARD_KEYS, Conversation, Message, MessageParser, parse_tools
 from .names import ALIASES
@@ -55,7 +55,6 @@ class Chat:
         self.tokenizer, self._use = tokenizer, use
         self.template = tokenizer.chat_template or PLAIN_CHAT
         self.dropped: set[str] = set()
-        self.ignored = self.dropped  # SHIM: `prompt` raises instead
         self.bookkeeping: set[str] = set()
         self.wrote_calls_as_text = False
         self._default = self._for_tools = ChatTemplate(self.template, tokenizer)
@@ -66,7 +65,7 @@ class Chat:
     def prompt(self, messages: list[Message], **variables: Any) -> list[int]:
         """The ids that the next answer follows. `variables` go to the template, as `tools` does."""
         [ids] = self.tokenizer.encode_marked([self._marked_prompt(messages, variables)])
-        return self.tokenizer.started(as_list(ids))
+        return self.tokenizer.with_bos(as_list(ids))
 
     def prompt_text(self, messages: list[Message], **variables: Any) -> str:
         """The text of `prompt`. Unlike the ids, it cannot tell a special token from its string in a message."""
@@ -103,7 +102,7 @@ class Chat:
         if self.template not in (PLAIN_CHAT, RWKV_CHAT):
             with suppress(TemplateRefusal):
                 stops.append(self._turn(self._for_tools, "", self._for_tools.render(PROBE_WITH_CALL), "stop").stop)
-        tokens = [self._final_token(stop) or "" for stop in stops]
+        tokens = [self._final_token(stop) for stop in stops]
         return list(dict.fromkeys(token for token in tokens if token.strip()))
 
     @cached_property
@@ -150,9 +149,10 @@ class Chat:
             stop, trailing, has_stop_token = ending.stop, ending.trailing, bool(ending.stop_token)
         else:  # A tool call may end with a token of its own.
             trimmed = rendered_answer.rstrip()
-            token = self._final_token(trimmed)
-            stop = token if token and token in self.tokenizer.special_tokens else ""
-            trailing, has_stop_token = rendered_answer[len(trimmed) :], bool(stop)
+            stop, trailing = self._final_token(trimmed), rendered_answer[len(trimmed) :]
+            has_stop_token = stop in self.tokenizer.special_tokens
+            if not has_stop_token:
+                stop = ""
         text = rendered_answer.removesuffix(stop + trailing)
         if scored_ending == "none":
             return Turn(prompt, text)
@@ -162,10 +162,12 @@ class Chat:
             return Turn(prompt, text, stop + trailing)
         return Turn(prompt, text, stop)
 
-    def _final_token(self, text: str) -> str | None:
-        """The special or added token with which a marked text ends, if any."""
+    def _final_token(self, text: str) -> str:
+        """The special or added token with which a marked text ends. It is empty if there is none."""
         parts = self.tokenizer.cut_marked(text)  # Text and tokens in turn, with text first and last.
-        return parts[-2] if len(parts) > 1 and not parts[-1] else None
+        if len(parts) == 1 or parts[-1]:
+            return ""
+        return parts[-2]
 
     def _template_for(self, variables: Variables) -> ChatTemplate:
         return self._for_tools if "tools" in variables else self._default
@@ -175,8 +177,10 @@ class Chat:
         for message in messages:
             if self._use != "reading 1":
                 message = {key: value for key, value in message.items() if not is_missing(value)}
-            tokens = self._control_tokens_in_answers if message["role"] == "assistant" else self._control_tokens
-            result.append(escaped(message, tokens))
+            if message["role"] == "assistant":
+                result.append(escaped(message, self._control_tokens_in_answers))
+            else:
+                result.append(escaped(message, self._control_tokens))
         return result
 
     @cached_property
@@ -222,10 +226,11 @@ class Chat:
                 "For a file of prompts, name it in --ignore_keys."
             )
         else:
-            remedy = f", or leave that out with --data.ignore_keys '[{listed(keys)}]'" if keys else ""
+            remedy = "Give another in data.chat_template"
+            if keys:
+                remedy += f", or leave that out with --data.ignore_keys '[{listed(keys)}]'"
             raise UserError(
-                f"the chat template has no place for {what}, so the chat would be trained on without that. "
-                f"Give another in data.chat_template{remedy}."
+                f"the chat template has no place for {what}, so the chat would be trained on without that. {remedy}."
             )
 
     def _check_keys(self, template: ChatTemplate, messages: list[Message], variables: Variables) -> None:
@@ -252,19 +257,23 @@ class Chat:
 
         The chat is rendered with a marker in place of each text, once for each shape of chat.
         """
-        history = messages[:-1] if has_answer else messages
+        history, answer_shape = messages, None
+        if has_answer:
+            history, answer_shape = messages[:-1], _shape(messages[-1])
         latest = len(history)  # Where the messages since the previous answer start.
         while latest and history[latest - 1]["role"] != "assistant":
             latest -= 1
         # A template may forget earlier turns, as it then would in generation too.
         required = [i for i, message in enumerate(history) if i >= latest or message["role"] in ("system", "developer")]
         history_shape = tuple((i == 0, i >= latest, _shape(history[i])) for i in required)
-        answer_shape = _shape(messages[-1]) if has_answer else None
         shape = history_shape, latest > 0, answer_shape, frozenset(variables)
         if shape in self._checked_shapes:
             return
 
-        probe = [message | {"content": message["content"] and marker(10 + i)} for i, message in enumerate(messages)]
+        probe = [dict(message) for message in messages]
+        for i, message in enumerate(probe):
+            if message["content"]:
+                message["content"] = marker(10 + i)
         expected = {probe[i]["content"]: f"a {probe[i]['role']} message" for i in required}
         if has_answer:
             expected |= _mark_answer(probe[-1], has_reasoning=bool(_reasoning_of(messages[-1])))

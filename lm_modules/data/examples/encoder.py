@@ -12,10 +12,10 @@ import numpy as np
 from ...errors import UserError
 from ..files.records import place
 from ..files.source import Progress, Source
-from ..tokenizers.pieces import SIZE, cut
-from ..tokenizers.simple import ByteTokenizer, UnknownCharacter
+from ..tokenizers.builtin import ByteTokenizer, UnknownCharacter
+from ..tokenizers.chunks import CHUNK_CHARS, split_text
+from ..tokenizers.huggingface import END_OF_TEXT
 from ..tokenizers.tokenizer import Tokenizer, as_list, flatten, verbatim
-from ..tokenizers.training import END
 from .chat import Turn, unescaped
 from .loss_mask import ChunkedTurn, PromptChunker, TokenizedExample, align_pair, mask_turns
 from .reader import ExampleReader, holdout_key
@@ -36,10 +36,6 @@ class TokenBlock(NamedTuple):
     loss_mask: np.ndarray | None = None
     answer_starts: Sequence[int] = ()  # Where the first answer starts within each example. It is 0 for a document.
     same_record: Sequence[bool] = ()  # Whether each example comes from the same record as the one before.
-
-    scored = property(lambda self: self.loss_mask)  # SHIM
-    answers = property(lambda self: self.answer_starts)  # SHIM
-    joined = property(lambda self: self.same_record)  # SHIM
 
 
 class _DocumentChunk(NamedTuple):
@@ -117,11 +113,13 @@ class CorpusEncoder:
 
     def _text_chunks(self, source: Source, add_eos: bool) -> Iterator[tuple[str, _DocumentChunk]]:
         is_first = True
-        for text, overlap_chars, overlap_ids in cut(source.text(self._progress), self.tokenizer):
+        for text, overlap_chars, overlap_ids in split_text(source.text(self._progress), self.tokenizer):
             self._count(text[overlap_chars:], source, 0)
             yield text, _DocumentChunk(is_first, overlap_ids)
             is_first = False
-        ending = self.tokenizer.end_ids if add_eos and self.tokenizer.eos_id is not None else []
+        ending = []
+        if add_eos and self.tokenizer.eos_id is not None:
+            ending = self.tokenizer.end_ids
         yield "", _DocumentChunk(is_first, ending=ending)
 
     def _record_chunks(self, source: Source) -> Iterator[tuple[str, _DocumentChunk]]:
@@ -134,10 +132,10 @@ class CorpusEncoder:
             ending = self.tokenizer.end_ids
             if eos_text and text.endswith(eos_text) and self.tokenizer.encode(eos_text) == ending:
                 ending = []
-            if len(text) <= 2 * SIZE:
+            if len(text) <= 2 * CHUNK_CHARS:
                 yield text, _DocumentChunk(True, 0, ending, holdout_key(text))
                 continue
-            for i, (chunk, _, overlap_ids) in enumerate(cut([text], self.tokenizer)):
+            for i, (chunk, _, overlap_ids) in enumerate(split_text([text], self.tokenizer)):
                 yield chunk, _DocumentChunk(i == 0, overlap_ids)
             yield "", _DocumentChunk(False, 0, ending, holdout_key(text))
 
@@ -147,7 +145,7 @@ class CorpusEncoder:
         has_bos = bool(self.tokenizer.start_ids)
         for chunk, ids in zip(chunks, encoded, strict=True):
             if chunk.is_first and has_bos:
-                ids = self.tokenizer.started(as_list(ids))
+                ids = self.tokenizer.with_bos(as_list(ids))
             if chunk.overlap:
                 ids = ids[chunk.overlap :]
             parts.append(ids)
@@ -195,7 +193,7 @@ class CorpusEncoder:
 
     def _tokenized(self, record: _RecordTurns, encoded: Iterator[list[int]]) -> Iterator[TokenizedExample]:
         if not record.sides:
-            ids = self.tokenizer.started(next(encoded))
+            ids = self.tokenizer.with_bos(next(encoded))
             if len(ids) < 2 or ids[-1] != self.tokenizer.eos_id:
                 ids += self.tokenizer.end_ids
             yield TokenizedExample(ids, [True] * len(ids))
@@ -300,7 +298,9 @@ def _place_of_character(character: str, sources: Sequence[Source]) -> str:
             if character in block:
                 return place(source, line + block.count("\n", 0, block.index(character))) + ","
             line += block.count("\n")
-    return f"{sources[0]}, or a later file," if len(sources) > 1 else str(sources[0])
+    if len(sources) > 1:
+        return f"{sources[0]}, or a later file,"
+    return str(sources[0])
 
 
 def training_texts(
@@ -311,8 +311,8 @@ def training_texts(
     A record's last text is a line break, since a tokenizer without EOS ends it with a blank line.
     """
     template, tool_template = settings.load_chat_templates()
-    stand_in = ByteTokenizer().with_tokens([END])
-    stand_in = stand_in.with_chat(template=template, tool_template=tool_template, end_token=END)
+    stand_in = ByteTokenizer().with_tokens([END_OF_TEXT])
+    stand_in = stand_in.with_chat(template=template, tool_template=tool_template, end_token=END_OF_TEXT)
     reader = ExampleReader(settings, stand_in, progress)
     for source in sources:
         if source.format == "text":
@@ -334,11 +334,8 @@ def _without_repeated_history(turns: Iterable[Turn]) -> list[str]:
     for turn in turns:
         text = turn.prompt + turn.answer + turn.stop
         if previous and turn.prompt.startswith(previous):
-            texts.append(text[len(previous) - len(END) :])
+            texts.append(text[len(previous) - len(END_OF_TEXT) :])
         else:
             texts.append(text)
-        previous = text if turn.stop == END else ""
+        previous = text if turn.stop == END_OF_TEXT else ""
     return texts
-
-
-Encoder, Block, texts = CorpusEncoder, TokenBlock, training_texts  # SHIM

@@ -178,7 +178,9 @@ def prompt_of(record: DataRecord, as_chat: bool = False) -> str | Conversation:
         return record.text("prompt")
     else:
         prompt = _prompt_messages(record)
-        examples = [_with_context(record, Conversation(prompt, []))] if prompt else []
+        if not prompt:
+            return _empty_prompt(record)
+        examples = [_with_context(record, Conversation(prompt, []))]
     if not examples:
         return _empty_prompt(record)
     example = examples[0]
@@ -326,7 +328,9 @@ def _candidates(record: DataRecord) -> list[AliasedDict]:
     if not _is_list_of_objects(raw):
         return []
     candidates = [AliasedDict(candidate, "candidate", record.aliases) for candidate in raw]
-    return candidates if all(candidate.find("score") for candidate in candidates) else []
+    if not all(candidate.find("score") for candidate in candidates):
+        return []
+    return candidates
 
 
 def _candidates_in_last_message(record: DataRecord) -> Any:
@@ -383,7 +387,9 @@ def _pair_of_transcripts(record: DataRecord, texts: list[Any], options: ParseOpt
             raise UserError(f"there is no prompt for `{key}`, which a file of chats needs. Put it under `prompt`.")
         return _pair_of_chats(record, [record.parser.parse(_transcript_messages(text)) for text in texts])
     shared = commonprefix(texts)
-    start = _last_answer_start(texts[0], shared) if options.whole_answer else len(shared.removesuffix(" "))
+    start = len(shared.removesuffix(" "))
+    if options.whole_answer:
+        start = _last_answer_start(texts[0], shared)
     return [Completion(text[:start], text[start:]) for text in texts]
 
 

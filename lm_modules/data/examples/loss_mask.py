@@ -89,12 +89,12 @@ def mask_turns(
     for shared_chunks, new_chunks, turn in turns:
         chunk_ids[shared_chunks:] = [next(encoded)[:-1] for _ in new_chunks]
         history = list(chain.from_iterable(chunk_ids))
-        prompt = tokenizer.started(history + next(encoded))
-        ids = tokenizer.started(history + next(encoded))
+        prompt = tokenizer.with_bos(history + next(encoded))
+        ids = tokenizer.with_bos(history + next(encoded))
         answer_start = len(prompt)
         if ids[:answer_start] != prompt:  # One token spans the end of the prompt and the start of the answer.
-            answer = None if as_trl else _encode_answer_alone(turn.answer + turn.stop, tokenizer)
-            if answer:
+            answer = _encode_answer_alone(turn.answer + turn.stop, tokenizer)
+            if answer and not as_trl:
                 ids = prompt + answer  # The prompt keeps the tokens that it has in generation.
             else:
                 answer_start = len(commonprefix([prompt, ids]))

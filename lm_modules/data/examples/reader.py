@@ -12,10 +12,10 @@ from xxhash import xxh3_64_intdigest
 from ...errors import UserError
 from ..files.records import error_at
 from ..files.source import Progress, Source
-from ..tokenizers.templates import PLAIN_CHAT, RWKV_CHAT
+from ..tokenizers.builtin import PLAIN_CHAT, RWKV_CHAT
 from ..tokenizers.tokenizer import ESCAPE, Tokenizer, verbatim
 from .chat import Chat, ScoredEnding, Turn, escape_pattern, escaped
-from .forms import PAIR, Completion, DataRecord, Example, ParseOptions, single_turn
+from .forms import PAIR, Completion, DataRecord, Example, Form, ParseOptions, single_turn
 from .messages import STANDARD_KEYS, Conversation, refuse_media_and_masks
 from .names import ALIASES, folded
 from .settings import DECIDING_RECORDS, RecordSettings, label_key
@@ -80,10 +80,10 @@ class ExampleReader:
                 yield number, raw[self._text_key]
                 continue
             try:
-                form = self._form_name(raw, source)
+                form = self._form_of(raw, source)
                 if form:
                     raise UserError(
-                        f"{form} start here, after {DECIDING_RECORDS:,} documents. "
+                        f"{form.name} start here, after {DECIDING_RECORDS:,} documents. "
                         "Shuffle the file, or make it two files."
                     )
                 text = self._document(raw)
@@ -107,11 +107,11 @@ class ExampleReader:
                 raise error_at(source, number, error) from None
             yield number, content
 
-    def _form_name(self, raw: Any, source: Source) -> str | None:
+    def _form_of(self, raw: Any, source: Source) -> Form | None:
         if self._settings.text_key:
             return None
         record = self._settings.to_record(raw, source)
-        return record.form.name if record and record.form else None
+        return record.form if record else None
 
     def _is_always_a_document(self, raw: Any, source: Source) -> bool:
         """Whether any record with these keys is a document, whatever its values, and adds nothing to the report."""
@@ -119,7 +119,7 @@ class ExampleReader:
         if type(raw) is not dict or key != self._text_key or key not in raw:
             return False
         with_messages_everywhere = dict.fromkeys(raw, [{"role": "user", "content": ""}])
-        return raw.keys() <= self._fields_seen.keys() and not self._form_name(with_messages_everywhere, source)
+        return raw.keys() <= self._fields_seen.keys() and not self._form_of(with_messages_everywhere, source)
 
     def _document(self, raw: Any) -> str:
         text = raw
@@ -142,7 +142,9 @@ class ExampleReader:
         if self._settings.answer_template is not None:
             if record is None or not isinstance(raw, dict):
                 raise UserError(f"the record is {shown(raw)}, not an object with fields.")
-            examples = self._templated_examples(record, without_nulls(raw) if source.is_table else raw)
+            if source.is_table:
+                raw = without_nulls(raw)
+            examples = self._templated_examples(record, raw)
             self._note_fields("prompts and answers", raw, record.used)
             return self._rendered(record, examples, condense)
 
@@ -273,7 +275,9 @@ class ExampleReader:
 
     def _chat_template_note(self) -> str:
         built_in = {PLAIN_CHAT: "User:/Assistant: turns", RWKV_CHAT: "RWKV's chat format"}
-        origin = "data.chat_template" if self._settings.chat_template else "the tokenizer's chat template"
+        origin = "the tokenizer's chat template"
+        if self._settings.chat_template:
+            origin = "data.chat_template"
         note = built_in.get(self._chat.template, origin)
         if self._tokenizer.date:
             note += f", dated {self._tokenizer.date}"
@@ -285,8 +289,10 @@ class ExampleReader:
         tokens = self._chat.stop_tokens[:1] if self._has_chats else []
         if self._has_completions or _DOCUMENTS in self._forms or not tokens:
             eos = self._tokenizer.template_tokens.get("eos_token")
-            if eos is None:  # Only a tokenizer with special tokens has one that the user could name.
-                return ["no end token (data.end_token names one)"] if self._tokenizer.special_tokens else []
+            if eos is None and self._tokenizer.special_tokens:  # One of them may be meant as EOS.
+                return ["no end token (data.end_token names one)"]
+            if eos is None:
+                return []
             if (self._forms or self._settings.end_token) and eos not in tokens:
                 tokens.append(eos)
         return [f"end token {listed(tokens)}"] if tokens else []

@@ -18,8 +18,7 @@ from ..files.cache import CacheEntry, content_hash, digest
 from ..files.records import NumberedRecords, read_records
 from ..files.source import Progress, Source, decode_text
 from ..tokenizers import open_tokenizer, read_json
-from ..tokenizers.templates import named_template
-from ..tokenizers.tokenizer import Tokenizer
+from ..tokenizers.tokenizer import Tokenizer, named_template
 from . import reading_1
 from .chat import Chat
 from .forms import DataRecord, ParseOptions
@@ -86,8 +85,6 @@ class RecordSettings:
         if self.reading == 1:
             return reading_1.to_record(raw, source)
         return DataRecord(_normalised(raw, source), _aliases(self.ignore_keys))
-
-    records, record_of = raw_records, to_record  # SHIM
 
     def has_answers(self, source: Source) -> bool:
         """Whether a file holds examples with answers and not only documents, by the settings and its first records."""
@@ -157,8 +154,6 @@ class RecordSettings:
             tokenizer = tokenizer.with_chat(stops=chat.stop_tokens)
         return tokenizer
 
-    settle = configure_tokenizer  # SHIM
-
     def load_chat_templates(self) -> tuple[str | None, str | None]:
         """The Jinja text that `chat_template` is or names, and the template for chats with tools that goes with it."""
         if not self.chat_template:
@@ -198,7 +193,9 @@ def _normalised(raw: dict[str, Any], source: Source) -> dict[str, Any]:
         for key in groups.get("system", ()):
             fields[key] = _system_prompt_in_cell(fields[key])
     for key in groups.get("question", ()):  # OpenAI's pairs have their messages and tools under `input`.
-        inner = unstringified(fields[key]) if "chosen" in groups else fields[key]
+        inner = fields[key]
+        if "chosen" in groups:
+            inner = unstringified(inner)
         if isinstance(inner, dict) and "messages" in ALIASES.group("field", inner):
             return inner | {name: value for name, value in fields.items() if name != key and has_content(value)}
     return fields

@@ -20,7 +20,7 @@ from jinja2 import nodes, pass_context
 from jinja2.visitor import NodeTransformer
 
 from ...errors import UserError
-from ..tokenizers.templates import PLAIN_CHAT, RWKV_CHAT
+from ..tokenizers.builtin import PLAIN_CHAT, RWKV_CHAT
 from ..tokenizers.tokenizer import Tokenizer
 from .messages import Message
 from .values import as_json
@@ -146,7 +146,9 @@ class ChatTemplate:
         """None if the probe's answer cannot be found in its rendering."""
         eos = self.tokenizer.template_tokens.get("eos_token")
         built_in = {PLAIN_CHAT: eos or "\n\n", RWKV_CHAT: ""}
-        tail = built_in[self.source] if self.source in built_in else self._text_after(1, length=2)
+        tail = built_in.get(self.source)
+        if tail is None:
+            tail = self._text_after(1, length=2)
         if tail is None:
             return None
         tokens = self._tokens_in(tail)
@@ -262,8 +264,10 @@ class _AddLimits(NodeTransformer):
         elif isinstance(node, nodes.Macro):
             node.body.insert(0, nodes.ExprStmt(_filtered(nodes.Const(None), "_timed_call")))
         elif isinstance(node, nodes.Call | nodes.Filter):
-            name = node.name if isinstance(node, nodes.Filter) else getattr(node.node, "attr", None)
-            check = "_limited_width" if name in _PADDING_FUNCTIONS else "_limited_length"
+            filter_name, method_name = getattr(node, "name", None), getattr(node.node, "attr", None)
+            check = "_limited_length"
+            if (filter_name or method_name) in _PADDING_FUNCTIONS:
+                check = "_limited_width"
             node.args = [_filtered(argument, check) for argument in node.args]
             for keyword in node.kwargs:
                 keyword.value = _filtered(keyword.value, check)

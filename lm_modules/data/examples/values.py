@@ -11,7 +11,6 @@ from ...errors import UserError
 
 MAX_CHARACTERS = 1 << 22  # Of an example or a prompt: about a million tokens, which take a gigabyte to tokenize.
 MOST_NAMES = 12  # Of fields, in one message to the user.
-TOO_DEEP = "the JSON in one of its strings is nested too deep."  # SHIM: use files.records.at_record
 _SIZED = (str, list, dict)
 
 
@@ -95,7 +94,10 @@ def shown(value: Any) -> str:
 
 def listed(names: list[str]) -> str:
     """The first few names, shortened and safe to print, for a message."""
-    printable = [name[:40] if name.isprintable() and name else ascii(name[:40]) for name in names[:MOST_NAMES]]
+    printable = []
+    for name in names[:MOST_NAMES]:
+        is_readable = name and name.isprintable()
+        printable.append(name[:40] if is_readable else ascii(name[:40]))
     if len(names) > MOST_NAMES:
         return ", ".join(printable) + " and more"
     return ", ".join(printable)

@@ -16,8 +16,7 @@ from filelock import FileLock, Timeout
 from platformdirs import user_cache_path
 from xxhash import xxh3_64_intdigest as block_checksum
 
-from ...callbacks.storage import files
-from ...callbacks.storage.download import hash_file
+from ...callbacks.storage.files import atomic, hash_file
 from ...errors import UserError
 
 FORMAT_VERSION = 1  # Raise it when the entries of an earlier release can no longer be read.
@@ -89,7 +88,7 @@ class CacheEntry:
     def _build(self, build: Callable[[Path], Summary]) -> Summary:
         if self.folder.exists():
             warnings.warn(f"The cache entry {self.folder} is damaged, and is made again.", stacklevel=2)
-        with files.atomic(self.folder) as folder:
+        with atomic(self.folder) as folder:
             folder.mkdir()
             summary = build(folder)
             for file in list(folder.iterdir()):
@@ -175,7 +174,3 @@ def content_hash(path: Path) -> str:
         return hash_file(path)
     key = digest(*file_version(path))
     return CacheEntry("hashes", key, lambda _: {"sha256": hash_file(path)}).summary["sha256"]
-
-
-Entry = CacheEntry  # SHIM
-CacheEntry.checksums = CacheEntry.checksum_file  # type: ignore[attr-defined]  # SHIM

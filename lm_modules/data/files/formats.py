@@ -167,6 +167,3 @@ def _starts_with_json_record(head: str) -> bool:
         return match["array"] is not None or "\n" not in head.strip()  # The record may be longer than the head.
     following = head[end:].lstrip(" \t\r\n\ufeff")
     return following[:1] in ("", "{", ",", "]")
-
-
-check_names = check_format  # SHIM

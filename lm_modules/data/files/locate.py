@@ -89,7 +89,9 @@ class _Finder:
 
     def _add_local(self, path: Path) -> None:
         if path.is_file():
-            self._add_file(_tokens_of_index(path) if path.suffix.lower() == ".idx" else path)
+            if path.suffix.lower() == ".idx":
+                path = _tokens_of_index(path)
+            self._add_file(path)
             return
         binidx_tokens = sibling(path, path.name + ".bin")
         if binidx_tokens:
@@ -232,6 +234,3 @@ def _builtin_corpus() -> Path:
     name = "python-reference.txt"
     entry = CacheEntry("builtin", digest(text), lambda folder: {"bytes": (folder / name).write_bytes(text.encode())})
     return entry.folder / name
-
-
-Files, beside = SplitFiles, sibling  # SHIM

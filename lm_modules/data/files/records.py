@@ -117,8 +117,7 @@ def _json_values(source: Source, blocks: Iterator[str], is_message: Callable[[An
     def is_at_a_chat() -> bool:
         return is_message is not None and cursor.peek(skip=1) == "{" and is_message(cursor.peek_value(skip=1))
 
-    while cursor.peek():
-        character = cursor.peek()
+    for character in iter(cursor.peek, ""):
         if in_array and character in ",]":
             in_array = character == ","
             cursor.skip_character()
@@ -362,6 +361,3 @@ def _parse_json_cells(value: Any, arrow_type: Any) -> Any:
     if isinstance(value, dict):
         return {name: _parse_json_cells(item, arrow_type.field(name).type) for name, item in value.items()}
     return json.loads(value)
-
-
-lines_of = _split_lines  # SHIM

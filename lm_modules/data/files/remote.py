@@ -12,9 +12,8 @@ from urllib.parse import unquote, urlsplit
 from fsspec.utils import glob_translate
 
 from ...callbacks.errors import SettingError, StoreError
-from ...callbacks.storage.download import download, split_checksum, version_of
 from ...callbacks.storage.secrets import short_url
-from ...callbacks.storage.store import Store, check_url, is_on_web
+from ...callbacks.storage.store import Store, check_url, download, is_on_web, split_checksum, version_of
 from ...errors import UserError
 from .cache import CacheEntry, cache_folder, digest
 
@@ -190,7 +189,9 @@ def download_from_hub(name: str, revision: str | None, choose: Callable[[list[st
             snapshots = set(threads.map(download_to_snapshot, wanted))
     except Exception as error:
         cause = (str(error).strip() or type(error).__name__).splitlines()[0]
-        advice = "If it is gated, run `hf auth login`." if _http_status(error) in (401, 403) else "Run again."
+        advice = "Run again."
+        if _http_status(error) in (401, 403):
+            advice = "If it is gated, run `hf auth login`."
         raise UserError(f"{name} could not be downloaded. {advice} ({cause})") from error
     if len(snapshots) != 1:
         raise UserError(f"{name} changed on the hub while it was downloaded. Run again.")

@@ -45,18 +45,11 @@ class TokenFile:
     document_starts: "DocumentStarts | None" = field(default=None, compare=False)
     checksums: "BlockChecksums | None" = field(default=None, compare=False)
     hash_all: bool = True
-    borders: "DocumentStarts | None" = field(default=None, compare=False)  # SHIM: use document_starts
-    guard: "BlockChecksums | None" = field(default=None, compare=False)  # SHIM: use from_cache
     _version: tuple[int, int] = field(init=False)  # Keeps a file that was replaced from getting the old one's map.
 
     def __post_init__(self) -> None:
         status = self.path.stat()
         object.__setattr__(self, "_version", (status.st_ino, status.st_mtime_ns))
-        object.__setattr__(self, "document_starts", self.document_starts or self.borders)  # SHIM
-        object.__setattr__(self, "borders", self.document_starts)  # SHIM
-        object.__setattr__(self, "checksums", self.checksums or self.guard)  # SHIM
-        if self.guard:  # SHIM
-            self._mapped()  # SHIM
 
     @classmethod
     def from_cache(cls, entry: CacheEntry, name: str, dtype: np.dtype) -> "TokenFile":
@@ -76,8 +69,6 @@ class TokenFile:
         if self.checksums:
             self.checksums.verify(array, start, stop)
         return array[start:stop]
-
-    read = read_range  # SHIM
 
     def _mapped(self) -> np.ndarray:
         return _memory_map(self.path, self.dtype, self.count, self.offset, self._version)
@@ -122,8 +113,6 @@ class TokenFile:
             f"{where} is beyond the vocabulary of {vocab_size}. "
             "Check that data.tokenizer, data.vocab_size and data.format are those that the file was made with."
         )
-
-    check = check_ids  # SHIM
 
 
 @lru_cache(maxsize=128)  # Each map holds a file descriptor, and a corpus may have thousands of shards.
@@ -244,8 +233,6 @@ class TokenStream:
                 found.append(first + file.document_starts.between(start - first, min(stop - first, file.count)))
         return np.unique(np.concatenate(found)) - self._start
 
-    read, borders = read_range, document_starts  # SHIM
-
     def fingerprint(self) -> str:
         """A hash of the range and of each file's ids. On the way, sampled blocks are checked against the vocabulary."""
         hasher = hashlib.sha256(f"{self._start} {self._stop}".encode())
@@ -260,6 +247,3 @@ class TokenStream:
             if file.hash_all and file.count > blocks * _SAMPLE_BLOCK_TOKENS:
                 hasher.update(file.hash_of_ids().encode())
         return hasher.hexdigest()
-
-
-Stream, Borders, Guard = TokenStream, DocumentStarts, BlockChecksums  # SHIM

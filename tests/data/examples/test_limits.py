@@ -44,8 +44,8 @@ def long_chat(turns, words=1):
     ids=["ranges", "loops", "recursion", "repetition", "doubling", "output", "padding", "power"],
 )  # fmt: skip
 def test_a_template_is_bounded_in_time_and_size(tmp_path, monkeypatch, program, message):
-    if "range(99999) %}{% for" not in program:  # One case waits for the real limit.
-        monkeypatch.setattr("lm_modules.data.examples.template.MAX_SECONDS", 0.3)
+    if message == "runs for more than":
+        monkeypatch.setattr("lm_modules.data.examples.template.MAX_SECONDS", 0.05)
     path = write(tmp_path / "a.jsonl", jsonl([{"messages": long_chat(1)}]))
     template = write(tmp_path / "a.jinja", program + CHATML)
     assert f"the chat template {message}" in preview(path, "--data.chat_template", template, seconds=5)
@@ -78,11 +78,12 @@ def test_a_table_may_be_as_wide_as_a_spreadsheet_and_no_wider(tmp_path):
 
 @pytest.mark.parametrize(
     ("line", "megabytes", "message"),
-    [("a" * 1023 + "\n", 2000, "268,435,456 bytes"), ("\n", 2000, "10,000,000 lines"), ("a\n", 3, "1,000,000 prompts"),
+    [("a" * 1023 + "\n", 2000, "268,435,456 bytes"), ("\n", 2000, "10,000,000 lines"), ("a\n", 3, "50,000 prompts"),
      ("a", 5, "longer than 4,194,304 characters")],
     ids=["bytes", "lines", "prompts", "one prompt"],
 )  # fmt: skip
-def test_a_file_of_prompts_that_expands_hugely_is_refused(tmp_path, line, megabytes, message):
+def test_a_file_of_prompts_that_expands_hugely_is_refused(tmp_path, monkeypatch, line, megabytes, message):
+    monkeypatch.setattr("lm_modules.commands.generate.MAX_PROMPTS", 50_000)
     path = write(tmp_path / "prompts.txt.gz", gzip.compress(line.encode() * (2**20 // len(line))) * megabytes)
     weights = tiny.save_checkpoint(tiny.ours("nanogpt"), tmp_path / "a.ckpt")
     assert message in refusal("generate", "--weights", weights, "--prompts", path)

@@ -113,7 +113,8 @@ def test_truncated_examples_keep_an_answer_and_are_reported(tmp_path):
         data = scoring(tmp_path / "a.jsonl", ctx_len=10, overlong="truncate")
     assert [whole for whole, _ in rows] == ["0123456AB\n\n", "3456789AB\n\n", "56789ABCDEF", "0ABCDEFGHIJ"]
     assert "3 truncated" in data.describe()
-    assert data.open().val[0].targets == sum(len(answer) for _, answer in rows) == 24
+    scored = sum(int((targets >= 0).sum()) for _, targets in data.val_dataloader())
+    assert scored == sum(len(answer) for _, answer in rows) == 24
 
 
 def test_whole_examples_are_held_out(tmp_path):

@@ -72,8 +72,8 @@ def write_llmc(path, tokens, wide=False):
 
 
 def scoring(path, **settings):
-    data = TokenData(path, **settings)
-    data.score_all()
+    """The opened data, with all of `path` as its validation split."""
+    data = TokenData.for_command({"path": path, **settings}, score_all=True)
     data.open()
     return data
 

@@ -46,9 +46,9 @@ def test_the_fingerprint_and_the_cache_key_are_the_stored_ones(tmp_path, monkeyp
 
 def test_a_new_bpe_sees_a_text_cut_at_each_mebibyte_of_the_file(tmp_path):
     """Cutting after so many characters, or between words, would give a stored run another vocabulary."""
-    path = write(tmp_path / "a.txt", "é \r\n" * 209_714 + "straddling")
+    path = write(tmp_path / "a.txt", ("é" * 1000 + "\r\n") * 523 + "\n" * 1524 + "straddling")
     with pytest.warns(UserWarning, match="only enough different words"):
-        tokenizer = TokenData(path, tokenizer="bpe:300", val_fraction=0).tokenizer
+        tokenizer = TokenData(path, tokenizer="bpe:400", val_fraction=0).tokenizer
     assert [tokenizer.decode([index]) for index in tokenizer.encode("straddling")] == ["stradd", "ling"]
 
 
@@ -56,5 +56,5 @@ def test_a_run_on_utf16_without_a_mark_resumes_with_or_without_the_setting(tmp_p
     monkeypatch.chdir(write(tmp_path / "a.txt", TEXT.encode("utf-16le")).parent)
     command = ["fit", "--config=nanogpt.yaml", "--data.path=a.txt", "--n_layer=1", "--n_embd=16", "--ctx_len=8"]
     cli(*command, "--trainer.max_steps=1")
-    assert "Resuming from" in cli(*command, "--trainer.max_steps=2").out
-    assert "Resuming from" in cli(*command, "--trainer.max_steps=3", "--data.encoding=utf-16le").out
+    assert "Resuming from" in cli(*command, "--trainer.max_steps=2", "--data.encoding=utf-16le").out
+    assert "Resuming from" in cli(*command, "--trainer.max_steps=3").out

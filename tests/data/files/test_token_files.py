@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from lm_modules import TokenData
+from lm_modules.data.tokenizers.choice import WeightsVocabulary
 from lm_modules.errors import UserError
 from tests.data.files import batches_of, scoring, tokens_of, write, write_binidx, write_llmc, write_numpy, zipf_tokens
 
@@ -115,10 +116,11 @@ def test_a_large_file_is_not_scanned_and_its_ids_are_checked_in_the_batch(tmp_pa
     os.truncate(path, 2 * 10**9)
     with pytest.raises(UserError, match="2.0 GB is too much to scan.*data.vocab_size"):
         TokenData(path, format="uint16").open()
+    os.truncate(path, 4 * 10**7)  # The fingerprint reads all of it.
     data = scoring(path, format="uint16", vocab_size=50304)
     with pytest.raises(UserError, match="large.bin, position 50001: the token id 60000"):
         list(zip(range(5), data.val_dataloader(), strict=False))
-    assert TokenData(path, format="uint16", vocab_size=50304).train_tokens == 10**9 - 10**6
+    assert TokenData(path, format="uint16", vocab_size=50304).train_tokens == 2 * 10**7 - 10**6
 
 
 def test_the_vocabulary_comes_from_the_tokenizer_the_weights_or_a_scan(tmp_path):
@@ -127,8 +129,7 @@ def test_the_vocabulary_comes_from_the_tokenizer_the_weights_or_a_scan(tmp_path)
     assert TokenData(path, write_numpy(tmp_path / "v.npy", np.array([1, 777]))).vocab_size == 778
     assert TokenData(path, tokenizer="byte").vocab_size == 256
     assert TokenData(path, tokenizer="world").vocab_size == 65536
-    data = TokenData(path)
-    data.adopt(None, 320)
+    data = TokenData.for_command({"path": path}, weights=WeightsVocabulary(None, 320))
     assert (data.vocab_size, data.tokenizer) == (320, None)
 
 

@@ -1,1 +1,0 @@
-from .token_files import write_index  # noqa: F401  # SHIM

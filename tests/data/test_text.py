@@ -1,1 +1,0 @@
-from .files import zipped  # noqa: F401  # SHIM
