@@ -1,30 +1,63 @@
-"""`preview`: the first examples of a corpus, as they are trained on."""
+"""`preview`: the first examples of a corpus as they are trained on, with their loss masks."""
 
 import argparse
 import re
 from collections.abc import Iterator, Sequence
 from itertools import groupby, islice
+from typing import NamedTuple
 
 from ..batch import IGNORE
 from ..data.datamodule import TokenData
 from ..data.tokenizers import Tokenizer
-from ..data.tokenizers.training import bpe_size
+from ..data.tokenizers.choice import bpe_size
 from ..errors import UserError
-from .run.arguments import Arguments
-from .run.assembly import make_data
-from .run.parsing import short_errors
-from .run.program import Program
+from ..models.llama import LLaMA
+from .build import ModelChoice, choose_model, config_as_yaml, make_data
+from .command_line import read_command_line
+from .config import Config, exit_with_help, parse_config
+from .parsing import short_errors
 
-OPEN, CLOSE = "⟦", "⟧"
-_UNSEEN = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # A terminal would obey them.
-Example = list[tuple[int, bool]]  # Each id, and whether it is scored.
+_OPEN, _CLOSE = "⟦", "⟧"
+_CONTROL_CHARACTERS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # A terminal would obey them.
+
+
+class _Token(NamedTuple):
+    id: int
+    is_scored: bool  # Whether the loss counts it as a target.
 
 
 def main(argv: list[str]) -> None:
+    options, fit_argv = _parse_own_options(argv)
+    exit_with_help("fit", fit_argv)
+    command_line = read_command_line(fit_argv)
+    config = parse_config("fit", command_line)
+    if not config.data["path"]:
+        raise UserError("There is nothing to preview. Give --data.path.")
+    choice = choose_model(config, config.weights, default_class=LLaMA)  # The data does not depend on the class.
+    if command_line.print_config:
+        print(config_as_yaml(config, choice), end="")
+        return
+
+    data, pairs = _open_unpacked(config, choice), config.data["pairs"]
+    print(data.describe())
+    count = 2 * options.count if pairs else options.count
+    for i, example in enumerate(islice(_examples(data), count)):
+        title = f"example {i + 1}"
+        if pairs:
+            title = f"pair {i // 2 + 1}, {('chosen', 'rejected')[i % 2]}"
+        print(f"\n--- {title}: {len(example):,} tokens, {sum(token.is_scored for token in example):,} scored")
+        if options.tokens:
+            _print_tokens(example, data.tokenizer)
+        else:
+            _print_text(example, data.tokenizer)
+
+
+def _parse_own_options(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
+    """The options of `preview` itself, and the remaining arguments, which are those of `fit`."""
     parser = argparse.ArgumentParser(
         prog="lm-modules preview",
         usage="%(prog)s --data.path FILE [--data.tokenizer NAME | --weights SOURCE] [--name value] ...",
-        description=f"Print the first examples as they are trained on, with the scored tokens {OPEN}marked{CLOSE}.",
+        description=f"Print the first examples as they are trained on, with the scored tokens {_OPEN}marked{_CLOSE}.",
         epilog="It takes the configs and settings of `fit` too. `lm-modules fit --data.help` lists the data's.",
         exit_on_error=False,
         allow_abbrev=False,
@@ -35,73 +68,59 @@ def main(argv: list[str]) -> None:
         options, rest = parser.parse_known_args(argv)
     if options.count < 0:
         raise UserError(f"--count must be at least 0, not {options.count}.")
-    data = _open(rest)
-    tokenizer, pairs = data.tokenizer, data.settings.fields.pairs
-    print(data.describe())
-    for i, example in enumerate(islice(_examples(data), options.count * (1 + pairs))):
-        title = f"pair {i // 2 + 1}, {('chosen', 'rejected')[i % 2]}" if pairs else f"example {i + 1}"
-        print(f"\n--- {title}: {len(example):,} tokens, {sum(scored for _, scored in example):,} scored")
-        print(_by_token(example, tokenizer) if options.tokens else _marked(example, tokenizer))
+    return options, rest
 
 
-def _open(argv: list[str]) -> TokenData:
-    """The data that `fit` would open with these arguments, unpacked and in the files' order."""
-    program = Program("fit", argv if _names_model(Arguments.split(argv)) else ["--model=LLaMA", *argv], _weights_of)
-    settings = program.config.data.as_dict() | {"pack": False, "micro_bsz": 1}
+def _open_unpacked(config: Config, choice: ModelChoice) -> TokenData:
+    """The data that `fit` would open, but with one example a row and in the order of the files."""
+    settings = {**config.data, "pack": False, "micro_bsz": 1}
     settings["overlong"] = settings["overlong"] or "drop"  # The examples that fit are worth seeing either way.
-    data = make_data(settings, program)
-    if not program.arguments.given("data.ctx_len"):
-        data.hold_every_example()
-    if program.choice.weights:
-        data.limit_context_to(program.choice.weights.layout())
-    if not bpe_size(data.settings.tokenizer):  # That vocabulary depends on the split.
-        data.score_all()
-    return data
-
-
-def _names_model(arguments: Arguments) -> bool:
-    """`fit` insists on a model. The data does not depend on one, unless it has weights."""
-    files = [file.settings for file in arguments.files]
-    sections = [settings.get("model") or {} for settings in files]
-    return (
-        any(map(arguments.typed, ("weights", "model", "model.class_path")))
-        or any(settings.get("weights") for settings in files)
-        or any(not isinstance(section, dict) or "class_path" in section for section in sections)
+    return make_data(
+        settings,
+        choice,
+        hold_every_example="ctx_len" not in config.data_overrides,
+        score_all=not bpe_size(settings["tokenizer"]),  # A new BPE is trained on the training split, so that must stay.
     )
 
 
-def _weights_of(program: Program) -> str | None:
-    if not program.config.data.path:
-        raise UserError("There is nothing to preview. Give --data.path.")
-    return program.config.weights
+def _examples(data: TokenData) -> Iterator[list[_Token]]:
+    splits = data.open()
+    for rows in splits.train or splits.val:
+        for index in range(len(rows)):
+            row = rows[index]
+            ids, loss_mask = row.inputs.tolist(), [False, *(row.targets != IGNORE).tolist()]
+            if loss_mask[-1]:  # The last token is no input, and is known only if it is a target.
+                ids.append(int(row.targets[-1]))
+            yield list(map(_Token, ids, loss_mask))
 
 
-def _examples(data: TokenData) -> Iterator[Example]:
-    corpus = data.open()
-    for rows in corpus.train or corpus.val:
-        for inputs, targets, *_ in map(rows.__getitem__, range(len(rows))):
-            scored = [False, *(targets != IGNORE).tolist()]
-            ids = [*inputs.tolist(), int(targets[-1])] if scored[-1] else inputs.tolist()
-            yield list(zip(ids, scored, strict=False))
-
-
-def _marked(example: Example, tokenizer: Tokenizer | None) -> str:
+def _print_text(example: list[_Token], tokenizer: Tokenizer | None) -> None:
     parts = []
-    for scored, run in groupby(example, lambda token: token[1]):
-        text = _UNSEEN.sub(lambda match: ascii(match[0])[1:-1], _text([index for index, _ in run], tokenizer))
-        parts.append(f"{OPEN}{text}{CLOSE}" if scored else text)
-    return "".join(parts)
+    for is_scored, run in groupby(example, lambda token: token.is_scored):
+        text = _decode([token.id for token in run], tokenizer)
+        text = _CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], text)
+        parts.append(f"{_OPEN}{text}{_CLOSE}" if is_scored else text)
+    print("".join(parts))
 
 
-def _by_token(example: Example, tokenizer: Tokenizer | None) -> str:
-    texts = ((index, scored, repr(_text([index], tokenizer))) for index, scored in example)
-    return "\n".join(f"{index:>7} {f'{OPEN}{text}{CLOSE}' if scored else f' {text}'}" for index, scored, text in texts)
+def _print_tokens(example: list[_Token], tokenizer: Tokenizer | None) -> None:
+    for token in example:
+        text = repr(_decode([token.id], tokenizer))
+        if token.is_scored:
+            print(f"{token.id:>7} {_OPEN}{text}{_CLOSE}")
+        else:
+            print(f"{token.id:>7}  {text}")
 
 
-def _text(ids: Sequence[int], tokenizer: Tokenizer | None) -> str:
-    """With special tokens by name. Ids that no tokenizer explains stand as numbers."""
+def _decode(ids: Sequence[int], tokenizer: Tokenizer | None) -> str:
+    """The text of these ids, with special tokens by name. An id that no tokenizer explains stands as a number."""
     if tokenizer is None:
         return "".join(f" {index}" for index in ids)
     names = {index: name.encode() for name, index in tokenizer.named_ids.items()}
-    pieces = (tokenizer.pieces[i] or names.get(i, b"") if i < tokenizer.vocab_size else b"<%d>" % i for i in ids)
+    pieces = []
+    for index in ids:
+        if index < tokenizer.vocab_size:
+            pieces.append(tokenizer.pieces[index] or names.get(index, b""))
+        else:
+            pieces.append(f"<{index}>".encode())
     return b"".join(pieces).decode(errors="backslashreplace")
