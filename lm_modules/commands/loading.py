@@ -9,7 +9,8 @@ from typing import Any, Literal
 
 import torch
 
-from ..callbacks._shared.output import say
+from ..callbacks.core.console import say
+from ..callbacks.storage.checkpoints import WEIGHTS, peek
 from ..callbacks.storage.secrets import without_secrets
 from ..data.tokenizers.choice import choose_tokenizer
 from ..errors import UserError
@@ -21,7 +22,6 @@ from ..weights.loading import open_weights
 from ..weights.resolve import is_local
 from ..weights.tensor_files import read_state_dict
 from .model_settings import find_class
-from .run.identity import small_state
 
 Dtype = Literal["float32", "bfloat16", "float16"]
 
@@ -90,14 +90,14 @@ def _describe_checkpoint(weights: LoadedCheckpoint) -> str:
     if not is_local(weights.source):
         return f"Opened step {weights.step:,}, from {without_secrets(weights.source)}."
     checkpoint = weights.path
-    if checkpoint.name == "weights.ckpt":  # A sharded checkpoint is the folder around this file.
+    if checkpoint.name == WEIGHTS:  # A sharded checkpoint is the folder around this file.
         checkpoint = checkpoint.parent
     opened = f"Opened step {weights.step:,}, from {checkpoint}."
     if not weights.run_dir:
         return opened
 
     best = checkpoint.with_name("best.ckpt")
-    best_step = small_state(best).get("global_step")
+    best_step = peek(best).get("global_step")
     if best_step is None:
         return opened
     if best_step == weights.step:

@@ -19,7 +19,7 @@ from ..data.examples.chat import Chat
 from ..data.examples.messages import Message
 from ..errors import UserError, require_positive
 from ..models.module import LanguageModel
-from .generation import LogitsProcessor, Request, context_window, device_of, run_requests
+from .generation import LogitsProcessor, Request, device_of, run_requests
 from .likelihood import LogLikelihood, Pair, log_likelihoods
 from .text import TextGenerator, document_separator, tokenizer_of
 
@@ -67,7 +67,7 @@ class LMEvalAdapter(TemplateLM):
         require_positive(batch_size=batch_size)
         if max_length is not None:
             require_positive(max_length=max_length)
-            window = context_window(model)
+            window = model.context_window
             if window and max_length > window:
                 raise UserError(f"max_length is {max_length:,}, and this model has only {window:,} positions.")
         self.model = model
@@ -245,12 +245,12 @@ class DistributedAdapter(LMEvalAdapter):
 
 def _default_max_length(model: LanguageModel) -> int | None:
     """The context window. A transformers model that has none, such as Mamba, gets the length that lm-eval gives it."""
-    window = context_window(model)
-    if window or model.architecture != "huggingface":
-        return window
+    config = model.network.transformers_config
+    if model.context_window or config is None:
+        return model.context_window
     tokenizer_config = (model.tokenizer_record or {}).get("config") or {}
     tokenizer = SimpleNamespace(model_max_length=tokenizer_config.get("model_max_length"))
-    return resolve_max_length(model.network.model.config, tokenizer)
+    return resolve_max_length(config, tokenizer)
 
 
 def _merge_generation_settings(generation_config: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:

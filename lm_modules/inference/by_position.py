@@ -11,14 +11,13 @@ from ..batch import IGNORE, Batch
 from ..errors import UserError
 from ..models.module import LanguageModel
 from ..models.network import Scores
-from ..models.rwkv.network import RWKVNetwork
 
 _SPAN_COUNT = 40  # Span n holds the context lengths above 2ⁿ⁻¹, up to 2ⁿ.
 
 
 def read_any_length(model: LanguageModel, chunk_len: int) -> None:
-    """Have an RWKV carry its state through rows of any length, `chunk_len` tokens at a time unless it has its own."""
-    if not isinstance(model.network, RWKVNetwork):
+    """Let a recurrent model score rows of any length, in chunks of `chunk_len` tokens unless it has its own size."""
+    if not model.network.is_recurrent:
         raise UserError(
             f"Only RWKV has a state to carry through whole documents, and this is a {type(model).__name__}. "
             "For longer windows, raise --data.ctx_len."

@@ -12,16 +12,15 @@ from pytorch_lightning import LightningModule, Trainer
 from tqdm import tqdm
 
 from ..batch import IGNORE, Batch
-from ..callbacks._shared.base import Callback, report, warn
-from ..callbacks._shared.internals import run_ends
-from ..callbacks._shared.meter import off_the_clock
-from ..callbacks._shared.ranks import from_all, largest
-from ..callbacks._shared.rows import add_row, add_text
+from ..callbacks.core.base import Callback
+from ..callbacks.core.console import report, warn
+from ..callbacks.core.internals import run_ends
+from ..callbacks.core.metrics import add_row, add_text
+from ..callbacks.core.ranks import all_gather, on_any_rank
 from ..data.examples.chat import Chat
 from ..data.tokenizers import Tokenizer
 from ..errors import UserError, require_positive
 from ..models.module import LanguageModel
-from ..models.network import State
 from .generation import prefill
 from .sampling import SamplingParams
 from .tasks import Tasks, check_limit_and_fewshot
@@ -111,7 +110,7 @@ class Benchmarks(Callback):
         adapter = DistributedAdapter(model, self.max_length, self.batch_size, partial(map_over_ranks, trainer, model))
         options = {"limit": 2} if trainer.fast_dev_run else {}  # type: ignore[attr-defined]
         try:
-            with off_the_clock(trainer):
+            with self.clock.paused():
                 results = self.check(model).run_quietly(adapter, **options)["results"]
         except (UserError, OverflowError) as error:  # A diverged model raises these. Training goes on.
             warn(trainer, f"There are no benchmark scores for step {self.clock.step}: {error}")
@@ -174,7 +173,7 @@ class Samples(Callback):
             return [sample_text(model, prompt, self.max_tokens, self.temperature) for prompt in prompts]
 
         try:
-            with off_the_clock(trainer):
+            with self.clock.paused():
                 [text] = map_over_ranks(trainer, model, sample_each, [self._prompt_or_batch], groups=[0])
         except UserError as error:
             warn(trainer, f"There is no sample for step {self.clock.step}: {error}")
@@ -254,7 +253,7 @@ def map_over_ranks(
             outcome = error
 
     results: dict[int, Result] = {}
-    for rank_outcome in from_all(trainer, outcome):
+    for rank_outcome in all_gather(trainer, outcome):
         if isinstance(rank_outcome, UserError):
             raise rank_outcome
         results = rank_outcome | results  # Where tensor-parallel ranks overlap, the lowest counts.
@@ -271,9 +270,9 @@ def rank_sync(trainer: Trainer, model: LanguageModel) -> Iterator[None]:
     """
 
     def announce_busy(*_: object) -> None:
-        largest(trainer, 1)
+        on_any_rank(trainer, True)
 
     with model.network.register_forward_pre_hook(announce_busy, prepend=True):
         yield
-    while largest(trainer, 0):
-        prefill(model, [[0]], State())
+    while on_any_rank(trainer, False):
+        prefill(model, [[0]], model.new_state())

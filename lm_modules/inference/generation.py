@@ -12,6 +12,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from ..batch import BatchContext
 from ..errors import UserError
 from ..models.module import LanguageModel
 from ..models.network import State
@@ -45,7 +46,7 @@ class Request:
         self.stopped = False
         self.logits_processors: list[LogitsProcessor] = []
 
-        self._window = context_window(model)
+        self._window = model.context_window
         self.context_start = 0
         if self._window and len(prompt) > self._window:
             self.context_start = len(prompt) - self._window
@@ -124,7 +125,7 @@ def run_requests(
         # Left padding works by starting a new document, which would also forget a prefix.
         can_pad = model.network.separates_documents and prefix_state is None
         for batch in _batches_by_length(unfinished, batch_size, can_pad):
-            state = State()
+            state = model.new_state()
             if prefix_state is not None:
                 state = select_rows(model, prefix_state, [0] * len(batch))
             yield from _run_batch(model, batch, state)
@@ -205,11 +206,6 @@ def select_rows(model: LanguageModel, state: State, rows: Sequence[int]) -> Stat
     return state.select(torch.tensor(rows, device=device_of(model)))
 
 
-def context_window(model: LanguageModel) -> int | None:
-    """The most tokens that a transformer may look back on. A recurrent model has no limit."""
-    return model.network.max_positions or model.settings.get("n_positions")
-
-
 def device_of(model: LanguageModel) -> torch.device:
     return next(model.network.parameters()).device
 
@@ -226,7 +222,9 @@ def eval_mode(model: LanguageModel) -> Iterator[None]:
         with ExitStack() as stack:
             # Not `inference_mode`: FSDP and ZeRO keep tensors that are made here, and go on to train with them.
             stack.enter_context(torch.no_grad())
-            if model.settings["compile"]:
+            # An objective may sample inside its loss, where the training batch's position ids must not apply.
+            stack.enter_context(BatchContext())
+            if model.config.compile:
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             yield
     finally:

@@ -13,7 +13,7 @@ import torch
 from ..batch import IGNORE
 from ..models.module import LanguageModel
 from ..models.network import State
-from .generation import context_window, device_of, eval_mode, prefill, select_rows
+from .generation import device_of, eval_mode, prefill, select_rows
 
 # The most tokens in a batch, padding included. A CPU is as fast with few, and an accelerator needs more to be busy.
 CPU_BATCH_TOKENS = 2048
@@ -83,7 +83,7 @@ class _Scorer:
         needs_padding = len(questions[-1][0].context) < width
         if needs_padding and not self.model.network.separates_documents:
             return False
-        window = context_window(self.model)
+        window = self.model.context_window
         if window is not None:
             for question in questions:
                 if any(width + len(pair.continuation) - 1 > window for pair in question):  # Padding takes positions.
@@ -92,7 +92,7 @@ class _Scorer:
 
     def _score_questions(self, questions: list[list[Pair]]) -> dict[Pair, LogLikelihood]:
         """Prefill each context once, and score its continuations from copies of its row of the state."""
-        state = State()
+        state = self.model.new_state()
         contexts = [question[0].context for question in questions]
         log_probs = prefill(self.model, contexts, state).float().log_softmax(-1)  # [questions, vocab]
         rows: dict[Pair, int] = {}

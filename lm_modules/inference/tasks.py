@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from ..callbacks._shared.random_state import get_random_state, set_random_state
+from ..callbacks.core.run_state import get_random_state, set_random_state
 from ..errors import NEAR, UserError
 from ..models.module import LanguageModel
 

@@ -14,7 +14,7 @@ from ..data.tokenizers import Tokenizer, from_record
 from ..errors import UserError, require_positive
 from ..models.module import LanguageModel
 from ..models.network import State
-from .generation import Request, context_window, prefill, run_requests
+from .generation import Request, prefill, run_requests
 from .sampling import SamplingParams, with_model_defaults
 
 Prompt = str | list[Message]
@@ -153,7 +153,7 @@ class TextGenerator:
     def request(self, prompt: Prompt, template_kwargs: Mapping[str, Any] | None = None) -> TextRequest:
         """A request to continue a text, or to reply to a chat. The arguments are those of `encode`."""
         ids = self.encode(prompt, template_kwargs)
-        window = context_window(self.model)
+        window = self.model.context_window
         if window and len(ids) > window:
             warnings.warn(f"A prompt is longer than the model's {window:,} positions. Its start is cut.", stacklevel=1)
         return self.request_from_ids(ids, is_reply=not isinstance(prompt, str))
@@ -222,7 +222,7 @@ class Conversation:
         self._generator = TextGenerator(model, max_tokens, **settings)
         self._generator.chat.check_variables(self._generator.template_kwargs)  # Or every turn would be refused.
         # The state holds prompts only. A reply may have other tokens in the next prompt than it was sampled with.
-        self._state = State()
+        self._state = model.new_state()
         self._cached_tokens: list[int] = []
 
     def reply(self, text: str) -> str:
@@ -242,7 +242,7 @@ class Conversation:
 
     def _truncate(self, messages: list[Message]) -> list[Message]:
         """Drop the oldest exchanges until the context window has room for a reply. The system prompt stays."""
-        window = context_window(self.model)
+        window = self.model.context_window
         if window is None:
             return messages
         max_prompt_length = window - min(self._generator.params.max_tokens, window // 4)
@@ -264,7 +264,7 @@ class Conversation:
         """Make the state hold exactly `tokens`. If they go on from what it holds, only the rest is prefilled."""
         cached = self._cached_tokens
         if not cached or tokens[: len(cached)] != cached:
-            self._state = State()
+            self._state = self.model.new_state()
             cached = []
         self._cached_tokens = []  # Should Ctrl-C interrupt the prefill, the next turn starts from an empty state.
         if len(tokens) > len(cached):

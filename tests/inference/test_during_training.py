@@ -9,7 +9,7 @@ from pytorch_lightning import Callback
 from lm_modules import load
 from lm_modules.batch import IGNORE
 from lm_modules.callbacks import FileLog, RunCheckpoint
-from lm_modules.callbacks._shared.gather import full_state_dict
+from lm_modules.callbacks.core.ranks import full_state_dict
 from lm_modules.errors import UserError
 from lm_modules.inference.during_training import Benchmarks, Samples, sample_text
 from lm_modules.inference.tasks import evaluate

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from lm_modules import Batch
 from lm_modules.errors import UserError
 from lm_modules.inference import generation
 from lm_modules.inference.generation import Request, generate, prefill, run_requests
@@ -96,3 +97,10 @@ def test_a_group_of_samples_shares_one_prefill_of_its_prompt(kind):
     assert [request.completion for request in requests] == expected
     assert [(len(rows), len(rows[0])) for rows in passes] == [(1, 4)] + [(3, 1)] * 6
     assert state.position == 4
+
+
+def test_sampling_inside_the_loss_of_a_packed_batch_ignores_its_documents():
+    model, inputs = tiny.ours("llama"), torch.tensor([PROMPT])
+    expected = list(generate(model, PROMPT, 4, temperature=0))
+    with Batch(inputs, inputs, torch.tensor([[0, 1, 2, 0, 1]])).context:
+        assert list(generate(model, PROMPT, 4, temperature=0)) == expected

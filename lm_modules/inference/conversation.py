@@ -1,1 +1,0 @@
-from .text import Conversation as Conversation  # SHIM
