@@ -15,7 +15,7 @@ from pytorch_lightning import LightningDataModule, Trainer
 from ..callbacks.storage.secrets import short_url
 from ..errors import UserError, require_positive
 from ..safe_loading import SafeLoading
-from .batches.auto import TrainingStep, choose_passes, choose_row_format, model_limit
+from .batches.auto import TrainingStep, choose_row_format, model_limit
 from .batches.corpus import Corpus
 from .batches.loader import EvaluationLoader, SampleCursor, Sampler, TrainLoader, data_parallel_rank
 from .batches.settings import DEFAULT_CTX_LEN, DataSettings, LengthLimit, RowFormat
@@ -195,48 +195,17 @@ class TokenData(SafeLoading, LightningDataModule):
         return {"data": dict(super().hparams_initial)}
 
     # SHIMS BEGIN
-    _stored: Mapping[str, Any] = {}  # SHIM
-
     def _change(self, **settings: Any) -> None:  # SHIM
         self.settings, self._corpus, self._splits = replace(self.settings, **settings), None, None
 
     def adopt(self, tokenizer_record: dict[str, Any] | None, vocab_size: int) -> None:  # SHIM: use for_command
         self._change(weights=WeightsVocabulary(tokenizer_record, vocab_size))
 
-    def add_tokens(self, tokens: Sequence[str]) -> None:  # SHIM: use for_command
-        self._change(added_tokens=tuple(tokens))
-
     def score_all(self) -> None:  # SHIM: use for_command
         self._change(score_all=True)
 
-    def score_documents(self) -> None:  # SHIM: use for_command
-        self._change(score_documents=True)
-
     def hold_every_example(self) -> None:  # SHIM: use for_command
         self._change(hold_every_example=True)
-
-    def limit_context(self, tokens: int | None, reason: str) -> None:  # SHIM: use choose_row_format
-        if tokens and tokens < (self.settings.max_ctx_len or math.inf) and "ctx_len" not in self._stored:
-            self._change(limit=LengthLimit(tokens, reason))
-            self._row_format = None
-
-    def limit_context_to(self, model: Any) -> None:  # SHIM: use for_command
-        self.limit_context(*(model_limit(model) or (None, "")))
-
-    def keep(self, chosen: Mapping[str, Any]) -> None:  # SHIM: use choose_row_format
-        self._stored = chosen
-        self.set_row_format(choose_row_format(self.corpus, stored=chosen))
-
-    def choose_packing(self, model: Any, samples: int, device_type: str) -> None:  # SHIM: use choose_row_format
-        step = TrainingStep(model, self.micro_bsz, samples, device_type)
-        self.set_row_format(choose_row_format(self.corpus, stored=self._stored, step=step))
-
-    def choose_passes(self, samples_per_step: int) -> float:  # SHIM: use auto.choose_passes
-        return choose_passes(self.open(), samples_per_step)
-
-    @property
-    def chosen(self) -> dict[str, Any]:  # SHIM: use auto_values
-        return self.auto_values
 
     # SHIMS END
     # Opening.

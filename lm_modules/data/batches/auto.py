@@ -75,11 +75,13 @@ def choose_row_format(
         step: How the data will be trained on. Without it, `pack: auto` does not pack.
     """
     settings, stored = corpus.settings, stored or {}
-    if limit is None or settings.ctx_len != "auto" or (settings.limit and settings.limit.tokens <= limit.tokens):
-        limit = settings.limit
+    limits = [settings.limit]
+    if settings.ctx_len == "auto":
+        limits.append(limit)
+    limit = min(filter(None, limits), key=lambda each: each.tokens, default=None)
     longest = limit.tokens if limit else math.inf
 
-    may_lengthen = False
+    may_lengthen = False  # Whether packed rows may be longer than the examples need.
     if settings.hold_every_example:
         shortest = DEFAULT_CTX_LEN if settings.ctx_len == "auto" else settings.ctx_len
         ctx_len = max(shortest, int(min(record_lengths(corpus).max(initial=0), longest)))
@@ -96,8 +98,10 @@ def choose_row_format(
     if "pack" in stored:
         return RowFormat(ctx_len, stored["pack"], limit)
     unpacked = RowFormat(ctx_len, False, limit)
-    only_examples = all(isinstance(rows, Examples) for rows in corpus.all_rows)
-    if not (step and step.allows_packing and corpus.train and only_examples) or settings.fields.pairs:
+    if step is None or not step.allows_packing or not corpus.train:
+        return unpacked
+    # Packing would change the loss of plain text, and the sides of a pair need a row each.
+    if settings.fields.pairs or not all(isinstance(rows, Examples) for rows in corpus.all_rows):
         return unpacked
     return _packed_if_faster(Splits(corpus, unpacked), step, may_lengthen)
 

@@ -95,18 +95,6 @@ class DataSettings:
         """The settings that are given as `auto`."""
         return [name for name in ("ctx_len", "pack") if getattr(self, name) == "auto"]
 
-    @property
-    def ctx_rule(self) -> str:  # SHIM: use ctx_len == "auto"
-        return "auto" if self.ctx_len == "auto" else "fixed"
-
-    @property
-    def max_ctx_len(self) -> int | None:  # SHIM: use data.row_format.limited_by
-        return self.limit.tokens if self.limit else None
-
-    @property
-    def limited_by(self) -> str:  # SHIM: use data.row_format.limited_by
-        return self.limit.reason if self.limit else ""
-
     def check(self) -> None:
         """Refuse values that are out of range or contradict each other."""
         if not self.paths:

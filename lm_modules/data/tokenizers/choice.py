@@ -9,6 +9,7 @@ from . import Tokenizer, from_record, open_tokenizer
 from .huggingface import TRAINED_AS
 
 _BPE_SIZES = range(257, (1 << 20) + 1)  # The smallest has the bytes and EOS alone.
+_GUESS_NOTE = "These weights have {size:,} ids and carry no tokenizer, so they get RWKV's World tokenizer."
 _GPT2 = "openai-community/gpt2"
 _USUAL_TOKENIZERS = {256: "byte", 50257: _GPT2, 50304: _GPT2, 50277: "EleutherAI/gpt-neox-20b", 65536: "world"}
 
@@ -127,8 +128,7 @@ def choose_tokenizer(
         chosen = candidates[0]
     elif weights and weights.guess and not name and (required or not corpus):
         chosen = Candidate(from_record(weights.guess), "the weights' tokenizer")
-        note = f"These weights have {weights.vocab_size:,} ids and carry no tokenizer, "
-        note += "so they get RWKV's World tokenizer."
+        note = _GUESS_NOTE.format(size=weights.vocab_size)
     elif corpus and corpus.has_text and not corpus.token_file and not weights:
         chosen = Candidate(corpus.make_tokenizer(bpe_size(name)), f"{setting} ({name or 'char'})")
     elif required:
@@ -198,8 +198,10 @@ def _check_settings(name: str | None, weights: WeightsVocabulary | None, corpus:
 
 def _check_agreement(candidates: Sequence[Candidate], setting: str) -> None:
     """Refuse a candidate whose ids mean other text than those of the first."""
+    if not candidates:
+        return
+    first = candidates[0]
     for other in candidates[1:]:
-        first = candidates[0]
         if other.tokenizer.record() == first.tokenizer.record() or other.tokenizer.agrees_with(first.tokenizer):
             continue
         remedy = f"Leave {setting} out." if first.origin.startswith(setting) else "Tokenize the text again."
@@ -215,11 +217,9 @@ def _why_a_tokenizer_is_needed(setting: str, weights: WeightsVocabulary | None, 
         f"The weights carry no tokenizer. Set {setting} to the one that they were trained with: world, byte, "
         "a hub name, or a tokenizer.json, tokenizer.model, vocab.json or meta.pkl."
     )
-    return message + guess_from_size(weights.vocab_size)
-
-
-def guess_from_size(size: int) -> str:  # SHIM: inline into _why_a_tokenizer_is_needed
-    return f" With {size:,} ids, that is probably {_USUAL_TOKENIZERS[size]}." if size in _USUAL_TOKENIZERS else ""
+    if weights.vocab_size in _USUAL_TOKENIZERS:
+        message += f" With {weights.vocab_size:,} ids, that is probably {_USUAL_TOKENIZERS[weights.vocab_size]}."
+    return message
 
 
 def _size_of_new_model(tokenizer: Tokenizer, origin: str, corpus: CorpusVocabulary) -> int:

@@ -36,17 +36,17 @@ def split_text(blocks: Iterable[str], tokenizer: Tokenizer) -> Iterator[Chunk]:
                 search_from += CHUNK_CHARS
                 continue
             # A megabyte without a safe cut is cut anywhere. No text is lost, but a token or two may differ.
-            end, overlap_tokens = cut or (search_from, 0)
+            end, next_chars, next_tokens = cut or (search_from, 0, 0)
             yield Chunk(text[start:end], repeated_chars, repeated_tokens)
-            repeated_chars, repeated_tokens = _OVERLAP if cut else 0, overlap_tokens
+            repeated_chars, repeated_tokens = next_chars, next_tokens
             start, search_from = end - repeated_chars, end + CHUNK_CHARS
         text, search_from = text[start:], search_from - start
     if text:
         yield Chunk(text, repeated_chars, repeated_tokens)
 
 
-def _find_safe_cut(text: str, start: int, tokenizer: Tokenizer) -> tuple[int, int] | None:
-    """A position soon after `start` where what follows changes no earlier token, and the tokens in the overlap."""
+def _find_safe_cut(text: str, start: int, tokenizer: Tokenizer) -> tuple[int, int, int] | None:
+    """A cut soon after `start` that changes no token, with the characters and the tokens of the overlap."""
     gaps = (match.start() for match in _BETWEEN_WORDS.finditer(text, start, start + 3 * _OVERLAP))
     for end in [*islice(gaps, 8), *range(start, start + 16)]:
         before = tokenizer.encode(text[end - _OVERLAP : end])
@@ -56,5 +56,5 @@ def _find_safe_cut(text: str, start: int, tokenizer: Tokenizer) -> tuple[int, in
         # Nor may what follows depend on where the overlap starts, as it does in a long run of one character.
         wider = text[end - 3 * _OVERLAP - 1 : end + _OVERLAP]
         if tokenizer.encode(wider) == tokenizer.encode(wider[:-_OVERLAP]) + around[len(before) :]:
-            return end, len(before)
+            return end, _OVERLAP, len(before)
     return None

@@ -267,9 +267,6 @@ class Tokenizer:
         """The same vocabulary as a new `tokenizers.Tokenizer`, and the content of its `tokenizer_config.json`."""
         raise NotImplementedError
 
-    def converted(self) -> tuple[Any, dict[str, Any]]:  # SHIM: use to_huggingface
-        return self.to_huggingface()
-
     def save_pretrained(self, folder: str | Path) -> None:
         """Write the files that transformers' `AutoTokenizer` loads, with the chat template and EOS as trained."""
         backend, own_config = self.to_huggingface()

@@ -1,1 +1,0 @@
-from .tokenizer import ExtendedTokenizer as ExtendedTokenizer  # SHIM

@@ -1,1 +1,0 @@
-from .builtin import WorldTokenizer as WorldTokenizer  # SHIM
