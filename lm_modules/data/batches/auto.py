@@ -54,8 +54,7 @@ class TrainingStep:
 
 def model_limit(model: Any) -> LengthLimit | None:
     """The positions that one of our models has, or was trained for. None for any other module."""
-    network = getattr(model, "network", None)
-    positions = getattr(network, "max_positions", None) or getattr(network, "n_positions", None)
+    positions = getattr(model, "context_window", None)
     return LengthLimit(positions, "the model's limit") if positions else None
 
 
