@@ -194,20 +194,6 @@ class TokenData(SafeLoading, LightningDataModule):
         """What loggers get. Lightning merges it with the module's, which has a vocab_size and a ctx_len of its own."""
         return {"data": dict(super().hparams_initial)}
 
-    # SHIMS BEGIN
-    def _change(self, **settings: Any) -> None:  # SHIM
-        self.settings, self._corpus, self._splits = replace(self.settings, **settings), None, None
-
-    def adopt(self, tokenizer_record: dict[str, Any] | None, vocab_size: int) -> None:  # SHIM: use for_command
-        self._change(weights=WeightsVocabulary(tokenizer_record, vocab_size))
-
-    def score_all(self) -> None:  # SHIM: use for_command
-        self._change(score_all=True)
-
-    def hold_every_example(self) -> None:  # SHIM: use for_command
-        self._change(hold_every_example=True)
-
-    # SHIMS END
     # Opening.
 
     @property

@@ -307,10 +307,6 @@ class Examples:
     def input_tokens(self) -> int:
         return int(self.span_lengths.sum())
 
-    @property
-    def targets(self) -> int:  # SHIM: only tests/data/test_answers.py uses it
-        return sum(int(block.is_target.sum()) for block in self.masked_tokens())
-
     def masked_tokens(self) -> Iterator[MaskedTokens]:
         """Blocks that cover all rows."""
         after_gaps = np.flatnonzero(self.spans[1:, 0] - self.spans[:-1, 1] > _LONGEST_GAP) + 1

@@ -130,9 +130,6 @@ class Tokenizer:
             skipped += len(start)
         return start + ids[skipped:]
 
-    def started(self, ids: list[int]) -> list[int]:  # SHIM: use with_bos
-        return self.with_bos(ids)
-
     def cut_marked(self, text: str) -> list[str]:
         """Split marked text into [text, token name, text, ..., text], and remove the escapes."""
         parts, done = [""], 0
