@@ -132,3 +132,37 @@ class At(pl.Callback):
     def on_train_batch_start(self, trainer, *_):
         if trainer.fit_loop.total_batch_idx + 1 == self.batch:
             self.action(trainer)
+
+
+def steps(*numbers):
+    return sorted(f"step-{number}.ckpt" for number in numbers)
+
+
+def step_of(path):
+    return torch.load(path, weights_only=True)["global_step"]
+
+
+class Bigram(pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.table = torch.nn.Embedding(5, 5)
+
+    def flops_per_token(self, ctx_len):
+        return 1e9 * ctx_len
+
+    def training_step(self, batch):
+        loss = torch.nn.functional.cross_entropy(self.table(batch["input_ids"]).transpose(1, 2), batch["input_ids"])
+        self.log("train/loss", loss)
+        return loss
+
+    def validation_step(self, batch):
+        self.log("val/loss", 1.0, batch_size=1)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+
+def texts(batches=200):
+    """Batches of 2 x 8 tokens, behind a tensor of another shape."""
+    batch = {"weight": torch.ones(3), "input_ids": torch.arange(16).view(2, 8) % 5}
+    return DataLoader([batch] * batches, batch_size=None)

@@ -89,22 +89,57 @@ def test_the_documented_classifier_learns_and_continues_after_ctrl_c(tmp_path, m
     assert rows(tmp_path / "stripes", "val_accuracy")[-1]["val_accuracy"] > 0.95
 
 
-PROJECT = """
-import importlib, json, sys
-package, ours, *order = sys.argv[1:]
-sys.argv[1:] = []
-for name in order:
-    if name.startswith("without:"):
-        sys.modules[name.removeprefix("without:")] = None
-    else:
-        importlib.import_module(name)
-loaded = [name for name in sys.modules if name.startswith("lm_modules.") and not name.startswith(ours)]
-loaded += [name for name in ("wandb", "deepspeed") if name in sys.modules]
-boring = importlib.import_module(package + ".demos.boring_classes")
-cli = importlib.import_module(package + ".cli")
-cli.LightningCLI(boring.BoringModel, args=["fit", "--config", "project.yaml"])
-print(json.dumps(loaded))
+# The order of imports is the subject, so each project is forked from an interpreter that has loaded no Lightning.
+PROJECTS = """
+import importlib, json, os, sys, traceback
+import jsonargparse, matplotlib.figure, torch._dynamo, torchmetrics, wandb
+
+def run(package, ours, order):
+    wandbs = {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] == "wandb"}
+    assert not {"lightning", "pytorch_lightning", "lm_modules"} & set(sys.modules)
+    for name in order:
+        if name.startswith("without:"):
+            sys.modules[name.removeprefix("without:")] = None
+        else:
+            importlib.import_module(name)
+    loaded = [name for name in sys.modules if name.startswith("lm_modules.") and not name.startswith(ours)]
+    loaded += [name for name in ("wandb", "deepspeed") if name in sys.modules]
+    sys.modules.update(wandbs)
+    boring = importlib.import_module(package + ".demos.boring_classes")
+    cli = importlib.import_module(package + ".cli")
+    cli.LightningCLI(boring.BoringModel, args=["fit", "--config", "project.yaml"])
+    wandb.teardown()
+    return loaded
+
+for line in sys.stdin:
+    folder, path, *arguments = json.loads(line)
+    if not os.fork():
+        answer = os.fdopen(os.dup(1), "w")
+        os.dup2(2, 1)
+        os.chdir(folder)
+        sys.path.insert(0, path)
+        try:
+            print(json.dumps(run(*arguments)), file=answer, flush=True)
+            os._exit(0)
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
+    if os.wait()[1]:
+        print(json.dumps("It failed."), flush=True)
 """
+
+
+@pytest.fixture(scope="module")
+def run_project(tmp_path_factory):
+    """Runs a project's LightningCLI in a new process, and returns the needless modules that its imports loaded."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", PROJECTS], cwd=tmp_path_factory.mktemp("empty"), **pipes) as server:
+
+        def run(*arguments):
+            print(json.dumps(arguments, default=str), file=server.stdin, flush=True)
+            return json.loads(server.stdout.readline())
+
+        yield run
 
 
 @pytest.mark.slow
@@ -118,21 +153,16 @@ print(json.dumps(loaded))
     ],
     ids=["ours first", "a copy, lightning alone", "a copy, pytorch_lightning alone", "ours last"],
 )
-def test_a_projects_own_command_line_takes_them_from_yaml(tmp_path, monkeypatch, package, ours, order):
+def test_a_projects_own_command_line_takes_them_from_yaml(tmp_path, run_project, package, ours, order):
     if ours == "copied":
         shutil.copytree(ROOT / "callbacks", tmp_path / ours)
-    else:
-        monkeypatch.setenv("PYTHONPATH", str(ROOT))
     config = yaml.safe_load(example("yaml").replace("lm_modules.callbacks", ours))
     listed = [entry["class_path"] for entry in config["trainer"]["callbacks"]]
     others = [f"{ours}.{name}" for name in callbacks.__all__ if f"{ours}.{name}" not in listed]
     config["trainer"]["callbacks"] += [{"class_path": path} for path in others]
     config["trainer"] |= {"accelerator": "cpu", "max_steps": 20, "log_every_n_steps": 10}
     (tmp_path / "project.yaml").write_text(yaml.safe_dump(config))
-    command = [sys.executable, "-c", PROJECT, package, ours, *order]
-    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    assert json.loads(result.stdout.splitlines()[-1]) == []
+    assert run_project(tmp_path, tmp_path if ours == "copied" else ROOT, package, ours, order) == []
     assert column(tmp_path, "lr")[-1] == pytest.approx(1e-4) and saved(tmp_path) == ["step-20.ckpt"]
     assert all(any(tmp_path.glob(name)) for name in ("loss.png", "boringmodel-0.pth", "wandb/offline-run-*"))
 

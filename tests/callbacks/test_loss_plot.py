@@ -1,13 +1,15 @@
-"""What LossPlot draws of a project's own metrics."""
+"""What LossPlot draws, and when."""
+
+from functools import partial
+from itertools import count
 
 import pytest
 from matplotlib.figure import Figure
 
-from lm_modules.callbacks import LossPlot, RunCheckpoint, loss_plot
+from lm_modules.callbacks import FileLog, LossPlot, RunCheckpoint, loss_plot
+from tests.callbacks.strangers import At, Regressor, fit, points, rows
 from tests.commands.tiny import fit_args, write_corpus
 from tests.harness import cli, read_rows
-
-from .strangers import Regressor, fit, points
 
 MSE = {5: 0.9, 10: 0.2, 15: 0.4, 20: 0.6}  # By step.
 R2 = {5: 0.1, 10: 0.3, 15: 0.8, 20: 0.5}
@@ -69,3 +71,36 @@ def test_a_run_of_ours_has_no_panel_for_bits_passes_or_speed(tmp_path, drawn):
     best = min(read_rows(tmp_path / "run", "val/loss"), key=lambda row: row["val/loss"])
     assert list(drawn) == ["loss", "learning rate"]
     assert f"best: {best['val/loss']:.4g} at step {best['step']}" in drawn["loss"]
+
+
+def test_the_plot_is_drawn_during_the_run_and_spans_a_resume(tmp_path, monkeypatch):
+    from matplotlib.figure import Figure
+
+    drawn, savefig = [], Figure.savefig
+
+    def note(figure, *args, **kwargs):
+        drawn.append([line.get_xydata().tolist() for axes in figure.axes for line in axes.lines])
+        savefig(figure, *args, **kwargs)
+
+    def run(max_steps, *more):
+        saver = RunCheckpoint(tmp_path)
+        used = [LossPlot(), FileLog(), saver, *more]
+        fit(tmp_path, used, val=points, max_steps=max_steps, ckpt_path=saver.latest())
+
+    monkeypatch.setattr(Figure, "savefig", note)
+    ticks = count(step=loss_plot.REDRAW_SECONDS / 4)
+    monkeypatch.setattr(loss_plot, "time", type("Clock", (), {"monotonic": partial(next, ticks)}))
+    seen = []
+    run(6, At(5, lambda _: seen.append((tmp_path / "loss.png").read_bytes()[:4])))
+    assert seen == [b"\x89PNG"]
+    run(7)
+    keys = ("train/loss", "val_loss", "lr")
+    assert drawn[-1] == [[[row["step"], row[key]] for row in rows(tmp_path, key)] for key in keys]
+
+
+def test_a_long_curve_is_thinned_evenly():
+    curve = []
+    for step in range(1, 7001):
+        curve = loss_plot._thinned([*curve, (step, float(step))])
+    assert len(curve) <= loss_plot.MAX_POINTS and curve[0][0] < 10 and curve[-1][0] == 7000
+    assert all(0 <= step - value < 10 for step, value in curve)

@@ -189,6 +189,7 @@ def test_without_a_login_or_a_service_it_warns_once_and_goes_on_offline(
 ):
     if key:
         monkeypatch.setenv("WANDB_API_KEY", key)
+    monkeypatch.setattr("wandb.sdk.lib.identity._RESOLVE_TIMEOUT_SECONDS", 0.2)  # Its wait for the user's name.
     service.fault = fault
     fit(tmp_path, [WandbLog(project="trial", timeout=2), FileLog()], max_steps=3)
     [message] = about_wandb(recwarn)
@@ -198,9 +199,13 @@ def test_without_a_login_or_a_service_it_warns_once_and_goes_on_offline(
 
 
 def test_a_service_that_fails_during_the_run_holds_up_nothing(tmp_path, monkeypatch, service, recwarn):
+    import wandb
+
     monkeypatch.setenv("WANDB_API_KEY", KEY)
+    usual = wandb.Settings  # The timeout is short for the sake of the end. A busy machine needs longer to start.
+    monkeypatch.setattr(wandb, "Settings", lambda **settings: usual(**settings | {"init_timeout": 30}))
     outage = At(2, lambda _: setattr(service, "fault", 500))
-    fit(tmp_path, [WandbLog(project="trial", timeout=5), FileLog(), outage], max_steps=3)
+    fit(tmp_path, [WandbLog(project="trial", timeout=1), FileLog(), outage], max_steps=3)
     [message] = about_wandb(recwarn)
     assert "did not take every row" in message
     [(_, history)] = on_disk(tmp_path, "run-*")

@@ -3,15 +3,19 @@
 import io
 import logging
 import socket
-import sys
 import threading
 from contextlib import contextmanager
 from email.utils import formatdate
+from functools import cache
+from pathlib import Path
 
+import botocore.loaders
+import certifi
 import fsspec
 from werkzeug.serving import make_server
 
 SECRET = "dummy-secret-of-the-store"
+shared_loader = cache(botocore.loaders.create_loader)
 
 
 @contextmanager
@@ -40,17 +44,15 @@ def use_s3_at(endpoint, monkeypatch, tmp_path):
     settings = {"ACCESS_KEY_ID": "dummy", "SECRET_ACCESS_KEY": SECRET, "EC2_METADATA_DISABLED": "true"}
     settings |= {"ENDPOINT_URL": endpoint, "DEFAULT_REGION": "us-east-1", "MAX_ATTEMPTS": "1"}
     settings |= dict.fromkeys(["CONFIG_FILE", "SHARED_CREDENTIALS_FILE"], str(tmp_path / "none"))
+    # Each new client would spend a third of a second on parsing S3's description and all of certifi's certificates.
+    monkeypatch.setattr("botocore.session.create_loader", shared_loader)
+    end = "-----END CERTIFICATE-----\n"
+    (tmp_path / ".one.pem").write_text(Path(certifi.where()).read_text().partition(end)[0] + end)
+    settings["CA_BUNDLE"] = str(tmp_path / ".one.pem")
     for name, value in settings.items():
         monkeypatch.setenv(f"AWS_{name}", value)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     fsspec.get_filesystem_class("s3").clear_instance_cache()
-
-
-def set_limit(monkeypatch, name, value):
-    """Change one of the callbacks' constants, in whichever module has it."""
-    for path, module in list(sys.modules.items()):
-        if path.startswith("lm_modules.callbacks") and name in vars(module):
-            monkeypatch.setattr(module, name, value)
 
 
 class S3:

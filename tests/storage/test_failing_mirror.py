@@ -13,12 +13,13 @@ import pytest
 
 from lm_modules.callbacks import EpochCheckpoint, GracefulStop, RunCheckpoint
 from lm_modules.callbacks.errors import RunError
+from lm_modules.callbacks.storage import retries
 from tests.callbacks import strangers
 from tests.callbacks.strangers import At
 from tests.harness import cli, read_rows
 from tests.test_formats import FINE_TUNE, FIXTURES
 
-from .servers import S3, SECRET, closed_port, serving, set_limit, use_s3_at
+from .servers import S3, SECRET, closed_port, serving, use_s3_at
 
 pytestmark = pytest.mark.slow
 
@@ -96,10 +97,10 @@ def test_a_failed_listing_is_not_an_empty_store(s3):
         RunCheckpoint("b", mirror=URL).latest()
 
 
-def test_a_mirror_without_its_record_stops_an_empty_machine_and_is_mended_by_its_own(fit):
-    mirrored, record = ["--checkpoint.mirror=store", "--run_dir=run"], Path("store/.lineage.json")
+def test_a_mirror_without_its_history_stops_an_empty_machine_and_is_mended_by_its_own(fit):
+    mirrored, history = ["--checkpoint.mirror=store", "--run_dir=run"], Path("store/.lineage.json")
     fit(*mirrored)
-    for damage in (lambda: record.write_text(""), record.unlink):
+    for damage in (lambda: history.write_text(""), history.unlink):
         damage()
         assert ".lineage.json" in fit(*mirrored, "--run_dir=empty", status=1).err
         assert held("store") == held("run") and not held("empty")
@@ -107,10 +108,10 @@ def test_a_mirror_without_its_record_stops_an_empty_machine_and_is_mended_by_its
     assert "is complete" in fit(*mirrored, "--run_dir=empty").out
 
 
-def test_checkpoints_count_that_a_record_does_not_list_yet(fit):
+def test_checkpoints_count_that_a_history_does_not_list_yet(fit):
     fit("--checkpoint.mirror=store", "--run_dir=a")
-    record = Path("store/.lineage.json")
-    record.write_text(json.dumps(json.loads(record.read_text()) | {"files": {}, "tip": None}))
+    history = Path("store/.lineage.json")
+    history.write_text(json.dumps(json.loads(history.read_text()) | {"files": {}, "tip": None}))
     resumed = fit("--checkpoint.mirror=store", "--run_dir=b", "--trainer.max_steps=5")
     assert "from b/checkpoints/step-4.ckpt" in resumed.out
 
@@ -148,7 +149,7 @@ def test_the_status_is_0_only_once_the_last_checkpoint_is_in_the_store(fit, s3):
     assert "is complete" in fit(*MIRRORED).out
 
 
-def test_a_finished_run_without_a_record_is_sent(fit):
+def test_a_finished_run_without_a_history_is_sent(fit):
     fit("--run_dir=a")
     os.remove("a/.lineage.json")
     fit("--checkpoint.mirror=store", "--run_dir=a")
@@ -264,11 +265,11 @@ def test_an_upload_that_reports_no_progress_finishes_while_the_store_answers(s3,
         if path.endswith(".probe"):
             probed.set()
         if method == "PUT" and path.endswith("step-2.ckpt"):
-            set_limit(monkeypatch, "PROBE_AFTER", 0)
+            monkeypatch.setattr(retries, "PROBE_AFTER", 0)
             probed.wait(10)
-            set_limit(monkeypatch, "PATIENCE", 1.5)
+            monkeypatch.setattr(retries, "PATIENCE", 1.5)
             time.sleep(2)
-            set_limit(monkeypatch, "PATIENCE", 60)
+            monkeypatch.setattr(retries, "PATIENCE", 60)
 
     class Padded(strangers.Regressor):
         def on_save_checkpoint(self, checkpoint):

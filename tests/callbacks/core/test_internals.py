@@ -17,7 +17,7 @@ import lightning_fabric
 import pytest
 import pytorch_lightning as pl
 
-from ..conftest import ROOT
+from tests.conftest import ROOT
 
 INTERNALS = [ROOT / "callbacks/core/internals.py", ROOT / "lm_modules/strategies/internals.py"]
 

@@ -9,10 +9,8 @@ from fsspec.implementations.local import LocalFileSystem
 from lm_modules.callbacks import EpochCheckpoint, FileLog, RunCheckpoint
 from lm_modules.callbacks.errors import RunError, SettingError
 from lm_modules.callbacks.storage import retries
-
-from .damage import flip
-from .strangers import At, column, fit, points, same_weights, saved
-from .test_checkpoints import steps
+from tests.callbacks.damage import flip
+from tests.callbacks.strangers import At, column, fit, points, same_weights, saved, steps
 
 
 @pytest.fixture
@@ -63,7 +61,7 @@ def test_the_mirror_mends_a_damaged_local_checkpoint(tmp_path, run):
     assert trained(run("a", 5)) == 1
 
 
-def test_what_a_run_sets_aside_is_set_aside_in_the_mirror(tmp_path, run):
+def test_what_a_run_archives_is_archived_in_the_mirror(tmp_path, run):
     run("a", 4)
     before = (tmp_path / "store/checkpoints/step-4.ckpt").read_bytes()
     run("a", 3, ckpt_path=tmp_path / "a/checkpoints/step-2.ckpt")
@@ -96,11 +94,11 @@ def test_a_store_that_hangs_holds_up_neither_training_nor_its_end(tmp_path, run,
     assert saved(tmp_path / "a") == steps(4, 6)
 
 
-def test_a_record_in_a_mirror_cannot_name_a_file_outside_the_folder(tmp_path, run):
+def test_a_history_in_a_mirror_cannot_name_a_file_outside_the_folder(tmp_path, run):
     run("a", 2)
-    record = json.loads((path := tmp_path / "store/.lineage.json").read_text())
-    record["files"]["../outside.pth"] = record["files"]["regressor-0.pth"] | {"step": 9}
-    path.write_text(json.dumps(record))
+    history = json.loads((path := tmp_path / "store/.lineage.json").read_text())
+    history["files"]["../outside.pth"] = history["files"]["regressor-0.pth"] | {"step": 9}
+    path.write_text(json.dumps(history))
     with pytest.raises(RunError, match="damaged"):
         RunCheckpoint(tmp_path / "b", mirror=path.parent.as_uri()).latest()
 

@@ -1,70 +1,18 @@
-"""How checkpoints are written: through a plugin, in the background, without frozen weights, or not at all."""
+"""How checkpoints are written: through a plugin, in the background, or without frozen weights."""
 
 import signal
 import threading
 from functools import partial
 
 import pytest
-import pytorch_lightning as pl
 import torch
 from pytorch_lightning.plugins import AsyncCheckpointIO, TorchCheckpointIO
 
-from lm_modules.callbacks import EpochCheckpoint, FileLog, GracefulStop, RunCheckpoint
+from lm_modules.callbacks import GracefulStop, RunCheckpoint
 from lm_modules.callbacks.core import writer
 from lm_modules.callbacks.errors import RunError, SettingError
-
-from .damage import flip, room_for
-from .strangers import At, Regressor, fit, points, same_weights, saved
-from .test_checkpoints import step_of, steps
-
-
-class Classifier(Regressor):
-    """Its accuracy is highest after step 10. A second loader's loss is lowest after step 15."""
-
-    def validation_step(self, batch, batch_idx, dataloader_idx=0):
-        self.log("val_acc", 1 - abs(self.global_step - 10) / 10)
-        if len(self.trainer.num_val_batches) > 1:
-            self.log("val_loss", abs(self.global_step - 5.0 - 10 * dataloader_idx))
-
-
-def test_the_highest_value_can_be_the_best_also_across_a_resume(tmp_path):
-    for epochs in (2, 3):
-        saver = RunCheckpoint(tmp_path, monitor="val_acc", mode="max")
-        fit(tmp_path, [saver], Classifier, val=points, max_epochs=epochs, ckpt_path=saver.latest())
-    assert step_of(tmp_path / "checkpoints/best.ckpt") == 10
-    with pytest.raises(SettingError, match="min or max"):
-        RunCheckpoint(mode="highest")
-
-
-@pytest.mark.parametrize(("monitor", "best"), [(None, 5), ("val_loss", 5), ("val_loss/dataloader_idx_1", 15)])
-def test_of_two_validation_loaders_the_first_marks_the_best_unless_another_is_named(tmp_path, monitor, best):
-    fit(tmp_path, [RunCheckpoint(monitor=monitor)], Classifier, val=lambda: [points(), points()], max_epochs=3)
-    assert step_of(tmp_path / "checkpoints/best.ckpt") == best
-
-
-def test_nothing_to_monitor_warns(tmp_path):
-    with pytest.warns(UserWarning, match=r"nothing to monitor.*val_acc"):
-        fit(tmp_path / "a", [RunCheckpoint()], Classifier, val=points, max_epochs=1)
-    with pytest.warns(UserWarning, match="no validation ran"):
-        fit(tmp_path / "b", [RunCheckpoint(monitor="val_acc")], max_epochs=1)
-
-
-def test_a_strangers_record_is_no_hook(tmp_path):
-    class Recorder(Regressor):
-        def record(self, name, value):
-            raise AssertionError
-
-        def plain_weights(self):
-            raise AssertionError
-
-    fit(tmp_path, [EpochCheckpoint()], Recorder, max_steps=1)
-    assert [path.name for path in tmp_path.glob("[!.]*")] == ["recorder-0.pth"]
-
-
-def test_a_fast_dev_run_keeps_nothing(tmp_path):
-    used = [RunCheckpoint(every_n_steps=1), EpochCheckpoint(final=True), GracefulStop(), FileLog()]
-    assert fit(tmp_path / "run", used, val=points, fast_dev_run=3).global_step == 3
-    assert not list(tmp_path.iterdir())
+from tests.callbacks.damage import flip, room_for
+from tests.callbacks.strangers import At, Regressor, fit, points, same_weights, saved, steps
 
 
 class Reversing(TorchCheckpointIO):
@@ -182,51 +130,3 @@ def test_frozen_weights_are_written_once_and_follow_their_checkpoints(tmp_path):
     flip(frozen)
     with pytest.raises(SettingError, match="frozen-.*which is damaged"):
         RunCheckpoint(tmp_path).latest()
-
-
-def weights_in(folder):
-    return {path.name: path.read_bytes() for path in folder.glob("*.pth")}
-
-
-def test_old_epochs_are_pruned_but_only_the_runs_own(tmp_path):
-    (tmp_path / "other-0.pth").write_text("the user's")
-    for epochs in (3, 4):
-        saver, pruner = RunCheckpoint(tmp_path), EpochCheckpoint(prefix="m", keep_last=2, final=True)
-        fit(tmp_path, [saver, pruner], max_epochs=epochs, ckpt_path=saver.latest())
-    found = weights_in(tmp_path)
-    assert sorted(found) == ["m-2.pth", "m-3.pth", "m-final.pth", "other-0.pth"]
-    assert found["m-final.pth"] == found["m-3.pth"] and not list(tmp_path.glob("earlier-*"))
-
-
-def test_a_second_run_keeps_the_first_ones_weights(tmp_path):
-    fit(tmp_path, [EpochCheckpoint()], max_epochs=2)
-    first = weights_in(tmp_path)
-    with pytest.warns(UserWarning, match="earlier-1"):
-        fit(tmp_path, [EpochCheckpoint()], max_epochs=1, seed=1)
-    assert weights_in(tmp_path / "earlier-1") == first and list(weights_in(tmp_path)) == ["regressor-0.pth"]
-
-
-def test_going_back_through_a_stock_checkpoint_keeps_the_later_weights(tmp_path):
-    def run(**more):
-        stock = pl.callbacks.ModelCheckpoint(tmp_path / "stock", "{epoch}", save_top_k=-1)
-        fit(tmp_path, [stock, EpochCheckpoint()], max_epochs=3, enable_checkpointing=True, **more)
-
-    run()
-    first = weights_in(tmp_path)
-    run(ckpt_path=tmp_path / "stock/epoch=0.ckpt", train=partial(points, 2))
-    assert weights_in(tmp_path / "earlier-1") == {name: first[name] for name in ("regressor-1.pth", "regressor-2.pth")}
-    assert weights_in(tmp_path)["regressor-0.pth"] == first["regressor-0.pth"]
-
-
-def test_a_file_that_appears_during_the_run_is_not_replaced(tmp_path):
-    theirs = At(2, lambda _: (tmp_path / "regressor-0.pth").write_text("the user's"))
-    fit(tmp_path, [EpochCheckpoint(), theirs], max_epochs=1)
-    assert weights_in(tmp_path / "earlier-1") == {"regressor-0.pth": b"the user's"}
-
-
-def test_after_a_crash_the_run_writes_its_own_files_again_and_sets_nothing_aside(tmp_path):
-    saver = RunCheckpoint(tmp_path, every_n_steps=4)
-    with pytest.raises(ZeroDivisionError):
-        fit(tmp_path, [saver, EpochCheckpoint(), At(7, lambda _: 1 / 0)], val=points, max_epochs=2)
-    fit(tmp_path, [saver, EpochCheckpoint()], val=points, max_epochs=2, ckpt_path=saver.latest())
-    assert len(weights_in(tmp_path)) == 2 and not list(tmp_path.glob("earlier-*"))

@@ -11,9 +11,19 @@ from torch.utils.data import DataLoader
 from lm_modules.callbacks import FileLog, LRSchedule, RunCheckpoint
 from lm_modules.callbacks.core.base import UpdateClock, find
 from lm_modules.callbacks.errors import SettingError
-from lm_modules.commands.fit import FinalValidation
-
-from .strangers import At, Regressor, Stream, TwoOptimizers, column, fit, points, rows, same_weights, saved
+from lm_modules.commands.fit_callbacks import FinalValidation
+from tests.callbacks.strangers import (
+    At,
+    Regressor,
+    Stream,
+    TwoOptimizers,
+    column,
+    fit,
+    points,
+    rows,
+    same_weights,
+    saved,
+)
 
 noisy = partial(Regressor, dropout=0.3)
 shuffled = partial(points, shuffle=True)
@@ -77,16 +87,17 @@ def timeless(folder):
 @pytest.mark.slow
 @pytest.mark.parametrize("options", CASES.values(), ids=CASES)
 def test_resuming_from_any_step_gives_the_unbroken_run(tmp_path, options, recwarn):
-    def run(folder, **more):
-        callbacks = [RunCheckpoint(every_n_steps=1, keep_last=None), FileLog()]  # The saver first, to test the order.
+    def run(folder, every_n_steps, **more):
+        saver = RunCheckpoint(every_n_steps=every_n_steps, keep_last=None)
+        callbacks = [saver, FileLog()]  # The saver first, to test the order.
         return fit(folder, callbacks, **{"model": noisy, "train": shuffled, "val": points, **options, **more})
 
-    whole = run(tmp_path / "whole", logger=Steps())
+    whole = run(tmp_path / "whole", 1, logger=Steps())
     last = find(whole, UpdateClock)[0].step
     assert len(saved(tmp_path / "whole")) == last + 1
     for step in range(1, last):
         folder = shutil.copytree(tmp_path / "whole", tmp_path / str(step))
-        resumed = run(folder, ckpt_path=folder / f"checkpoints/step-{step}.ckpt", logger=Steps())
+        resumed = run(folder, step + 1, ckpt_path=folder / f"checkpoints/step-{step}.ckpt", logger=Steps())
         assert same_weights(whole, resumed), step
         assert timeless(folder) == timeless(tmp_path / "whole"), step
         assert resumed.current_epoch == whole.current_epoch
@@ -142,3 +153,9 @@ def test_a_newer_format_is_refused(tmp_path):
     torch.save(checkpoint, saver.latest())
     with pytest.raises(SettingError, match="newer release"):
         fit(tmp_path, [saver], ckpt_path=saver.latest(), max_steps=4)
+
+
+def test_checkpoints_keep_the_callbacks_state_keys_of_earlier_releases(tmp_path):
+    saver = RunCheckpoint()
+    fit(tmp_path, [saver, FileLog()], max_steps=1)
+    assert set(torch.load(saver.latest())["callbacks"]) == {"UpdateClock", "RowRecorder", "Descent", "RunCheckpoint"}

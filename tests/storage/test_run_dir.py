@@ -1,4 +1,4 @@
-"""A run's own files: the frozen weights, the cost of its record, and what the storage layer imports."""
+"""A run's folder: its latest checkpoint, its frozen weights and its history."""
 
 import json
 import os
@@ -11,8 +11,59 @@ import pytest
 import pytorch_lightning as pl
 
 from lm_modules.callbacks import EpochCheckpoint, RunCheckpoint
+from lm_modules.callbacks.storage.run_dir import RunDir
 from tests.callbacks import strangers
+from tests.callbacks.damage import flip
 from tests.conftest import ROOT
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """A run with the checkpoints of steps 2, 4 and 6, and the weights of two epochs."""
+    callbacks = [RunCheckpoint(every_n_steps=2, keep_last=None), EpochCheckpoint()]
+    strangers.fit(tmp_path / "run", callbacks, max_steps=6)
+    return tmp_path / "run"
+
+
+def test_a_snapshot_has_the_checkpoints_in_order_and_the_latest_valid_one(folder):
+    flip(folder / "checkpoints/step-6.ckpt")
+    assert RunDir(folder).snapshot(verify=False).latest is None
+    with pytest.warns(UserWarning, match="step-6.ckpt is damaged"):
+        snapshot = RunDir(folder).snapshot()
+    assert [path.name for path in snapshot.checkpoints] == ["step-6.ckpt", "step-4.ckpt", "step-2.ckpt"]
+    assert snapshot.latest == folder / "checkpoints/step-4.ckpt"
+    assert snapshot.weights == (folder / "regressor-0.pth", folder / "regressor-1.pth")
+
+
+def test_a_url_gives_what_the_path_gives(folder):
+    local, remote = RunDir(folder), RunDir(folder.as_uri())
+    assert remote.checkpoints() == local.checkpoints() and remote.history() == local.history()
+    assert remote.stamp("regressor-0.pth") == local.history().files["regressor-0.pth"].stamp
+
+    def load(name):
+        if "step-6" in name:
+            raise FileNotFoundError
+        return folder / name
+
+    with pytest.warns(UserWarning, match="file://.*step-6.ckpt is missing"):
+        assert remote.latest_checkpoint(load) == folder / "checkpoints/step-4.ckpt"
+
+
+def test_a_folder_without_a_history_is_migrated_on_reading_and_its_run_prunes_as_before(folder):
+    (folder / ".lineage.json").unlink()
+    assert sorted(RunDir(folder).history().files) == [f"checkpoints/step-{step}.ckpt" for step in (2, 4, 6)]
+    assert not (folder / ".lineage.json").exists()
+    saver = RunCheckpoint(folder, every_n_steps=2)
+    strangers.fit(folder, [saver], max_steps=8, ckpt_path=saver.latest())
+    assert strangers.saved(folder) == strangers.steps(6, 8) and not list(folder.glob("earlier-*"))
+
+
+def test_another_runs_checkpoint_claims_nothing_in_a_folder_without_a_history(folder, tmp_path):
+    (folder / ".lineage.json").unlink()
+    other = RunCheckpoint(tmp_path / "other", every_n_steps=2, keep_last=None)
+    strangers.fit(tmp_path, [other], max_steps=6, seed=1)
+    strangers.fit(folder, [RunCheckpoint(keep_last=1)], max_steps=7, ckpt_path=other.latest())
+    assert strangers.saved(folder / "earlier-1") == strangers.steps(2, 4, 6)
 
 
 def test_a_run_without_its_frozen_weights_is_refused_until_they_are_back(fit):
@@ -55,18 +106,18 @@ class CallCounter(pl.Callback):
 
 
 def test_an_epochs_saves_cost_the_same_however_many_epochs_came_before(tmp_path):
-    """The record grows to the 525 entries of a long run, without the wait for 525 epochs."""
+    """The history grows to the 525 entries of a long run, without the wait for 525 epochs."""
 
     def calls_with(files):
         folder, counter = tmp_path / str(files), CallCounter(3)
 
         def add_entries(_):
-            record = json.loads((folder / ".lineage.json").read_text())
-            entry = record["files"]["regressor-0.pth"]
+            history = json.loads((folder / ".lineage.json").read_text())
+            entry = history["files"]["regressor-0.pth"]
             for number in range(files):
                 os.link(folder / "regressor-0.pth", folder / f"regressor-{1000 + number}.pth")
-                record["files"][f"regressor-{1000 + number}.pth"] = entry
-            (folder / ".lineage.json").write_text(json.dumps(record))
+                history["files"][f"regressor-{1000 + number}.pth"] = entry
+            (folder / ".lineage.json").write_text(json.dumps(history))
 
         callbacks = [RunCheckpoint(), EpochCheckpoint(), strangers.At(2, add_entries), counter]
         strangers.fit(folder, callbacks, train=lambda: strangers.points(batch_size=20), max_epochs=5)

@@ -1,20 +1,16 @@
-"""GracefulStop and DivergenceGuard."""
+"""Saving and stopping on a signal."""
 
-import math
 import os
 import signal
+import time
 from functools import partial
 
 import pytest
-import pytorch_lightning as pl
-import torch
-from pytorch_lightning.plugins import MixedPrecision
 from pytorch_lightning.plugins.environments import SLURMEnvironment
 
-from lm_modules.callbacks import DivergenceGuard, EpochCheckpoint, FileLog, GracefulStop, RunCheckpoint
+from lm_modules.callbacks import FileLog, GracefulStop, RunCheckpoint
 from lm_modules.callbacks.errors import RunError
-
-from .strangers import At, Regressor, TwoOptimizers, column, fit, points, same_weights, saved
+from tests.callbacks.strangers import At, Regressor, column, fit, points, same_weights, saved
 
 RUN = {
     "model": partial(Regressor, dropout=0.3),
@@ -91,51 +87,20 @@ def test_slurm_requeues_after_the_save_and_the_job_resumes_exactly(tmp_path, mon
     assert not list(tmp_path.glob("hpc_ckpt_*"))  # The next job must not take it for its own.
 
 
-def spoil_weights(batch):
-    return At(batch, lambda trainer: trainer.lightning_module.net[3].bias.data.fill_(math.nan))
+def test_a_folder_that_is_moved_stops_the_run_and_loses_nothing(tmp_path):
+    old, new, store = tmp_path / "old", tmp_path / "new", tmp_path / "store"
 
+    def used(folder):
+        return [RunCheckpoint(folder, every_n_steps=2, keep_last=1, mirror=str(store)), GracefulStop()]
 
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*.*") if path.is_file()}
+    def move(_):
+        while not (store / ".lineage.json").exists() or (old / ".mirroring").exists():
+            time.sleep(0.01)
+        old.rename(new)
 
-
-@pytest.mark.parametrize(("log_every", "save_every"), [(3, 6), (1000, 6), (1000, 3)])
-def test_a_nan_loss_ends_the_run_and_replaces_no_checkpoint(tmp_path, log_every, save_every):
-    before = {}
-    saver = RunCheckpoint(every_n_steps=save_every, keep_last=1)
-    used = [saver, EpochCheckpoint(), DivergenceGuard(), At(8, lambda _: before.update(contents(tmp_path)))]
-    with pytest.raises(RunError, match=r"loss became nan at step 8\. The last good checkpoint is .*step-6\.ckpt"):
-        fit(tmp_path, [*used, spoil_weights(8)], val=points, max_steps=20, log_every_n_steps=log_every)
-    assert contents(tmp_path) == before
-
-
-def test_the_guard_works_alone_and_names_the_update(tmp_path):
-    with pytest.raises(RunError, match="nan at step 3. No checkpoint was saved"):
-        fit(tmp_path, [DivergenceGuard(), spoil_weights(10)], log_every_n_steps=50, **RUN)
-
-
-def test_the_guard_finds_bad_weights_where_no_loss_is_returned(tmp_path):
-    with pytest.raises(RunError, match="weights are not finite after step 4"):
-        fit(tmp_path, [DivergenceGuard(), spoil_weights(3)], TwoOptimizers, max_epochs=2, log_every_n_steps=2)
-
-
-def test_a_bad_gradient_is_caught_before_the_projects_own_checkpoint(tmp_path):
-    overflow = At(5, lambda trainer: trainer.lightning_module.net[3].bias.register_hook(lambda grad: grad * math.inf))
-    theirs = pl.callbacks.ModelCheckpoint(tmp_path / "checkpoints", "{step}", every_n_train_steps=1)
-    with pytest.raises(RunError, match=r"weights are not finite after step 5\. .*step=4\.ckpt"):
-        fit(tmp_path, [theirs, DivergenceGuard(), overflow], max_steps=9, enable_checkpointing=True)
-    assert saved(tmp_path) == ["step=4.ckpt"]
-
-
-def test_without_the_guard_bad_weights_still_replace_nothing(tmp_path):
-    with pytest.warns(UserWarning, match="keeps its earlier checkpoints"):
-        fit(tmp_path, [RunCheckpoint(every_n_steps=1, keep_last=1), spoil_weights(3)], max_steps=4)
-    assert saved(tmp_path) == ["step-2.ckpt"]
-
-
-def test_updates_that_fp16_skips_do_not_end_the_run(tmp_path):
-    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**22)
-    used = [DivergenceGuard(), RunCheckpoint(every_n_steps=1)]
-    trainer = fit(tmp_path, used, max_steps=12, plugins=[MixedPrecision("16-mixed", "cpu", scaler)])
-    taken = next(iter(trainer.optimizers[0].state.values()))["step"]
-    assert 0 < taken < 10 and saved(tmp_path) == ["step-11.ckpt", "step-12.ckpt"]
+    with pytest.raises(RunError, match=r"old was moved or deleted.* after step 3. Saved .*old/checkpoints/step-3.ckpt"):
+        fit(tmp_path, [*used(old), At(10, move)], **RUN)
+    assert saved(new) == saved(store) == ["step-2.ckpt"]
+    resumed = fit(tmp_path, used(new), ckpt_path=old / "checkpoints/step-3.ckpt", **RUN)
+    assert len(resumed.lightning_module.losses) == 20 and same_weights(resumed, fit(tmp_path, [], **RUN))
+    assert saved(store) == ["best.ckpt", "step-8.ckpt"]
