@@ -19,7 +19,7 @@ import pytorch_lightning as pl
 
 from tests.conftest import ROOT
 
-INTERNALS = [ROOT / "callbacks/core/internals.py", ROOT / "lm_modules/strategies/internals.py"]
+INTERNALS = [ROOT / "callbacks/core/internals.py", *ROOT.glob("lm_modules/strategies/*internals.py")]
 
 
 def private(name):
@@ -63,7 +63,7 @@ def inherited(path):
     return names
 
 
-@pytest.mark.parametrize("path", INTERNALS, ids=["callbacks", "package"])
+@pytest.mark.parametrize("path", INTERNALS, ids=lambda path: path.parent.name)
 def test_lightning_has_every_private_name_that_is_used(path, lightnings):
     methods = set(re.findall(r"(?:    def |self\.)(_[a-z]\w*)", path.read_text()))
     assert (used := reached(path) | methods) and used <= lightnings, used - lightnings
