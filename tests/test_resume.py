@@ -15,7 +15,7 @@ from pytorch_lightning import Callback, seed_everything
 
 from lm_modules import RWKV, LLaMA, NanoGPT, TokenData
 from lm_modules.callbacks import EpochCheckpoint, FileLog, LRSchedule, RunCheckpoint
-from lm_modules.callbacks._shared.internals import start_at
+from lm_modules.callbacks.core.internals import start_at
 from lm_modules.commands import fit
 from lm_modules.commands.main import main
 from lm_modules.strategies import cpu_heap

@@ -172,9 +172,7 @@ def make_data(
     """
     limit = None
     if choice.weights:
-        vocabulary = WeightsVocabulary(
-            choice.weights.tokenizer_record, choice.weights.settings["vocab_size"], choice.weights.default_tokenizer
-        )
+        vocabulary = choice.weights.vocabulary
         if settings["ctx_len"] == "auto" or options.get("hold_every_example"):
             limit = model_limit(choice.weights.meta_model())
     arguments = {**settings, "vocab_size": settings["vocab_size"] or choice.settings.get("vocab_size", 0)}

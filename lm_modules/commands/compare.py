@@ -15,9 +15,8 @@ from urllib.parse import quote
 
 import lm_modules
 
-from ..callbacks._shared.output import output_may_be_lost
-from ..callbacks.storage.files import atomic, explain_failure
-from ..callbacks.storage.lock import local_folder
+from ..callbacks.core.console import output_may_be_lost
+from ..callbacks.storage.files import atomic, explain_failure, local_folder, write_text
 from ..callbacks.storage.secrets import without_secrets
 from ..errors import UserError, require_positive
 from .command_line import read_command_line
@@ -225,8 +224,7 @@ def _write_report(contenders: list[_Contender], folder: Path) -> str:
     widths = [max(len(row[column]) for row in rows) for column in range(len(head))]
     rows.insert(1, ["-" * width for width in widths])
     table = "".join("| " + " | ".join(map(str.ljust, row, widths)) + " |\n" for row in rows)
-    with explain_failure(folder), atomic(folder / "comparison.md") as file:
-        file.write_text(table, encoding="utf-8")
+    write_text(folder / "comparison.md", table)
     with explain_failure(folder), atomic(folder / "comparison.png") as file:
         _plot(runs, file)
     return table

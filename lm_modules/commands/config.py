@@ -21,7 +21,7 @@ from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.cli import LightningArgumentParser, LightningCLI
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
-from ..callbacks.storage.lock import local_folder
+from ..callbacks.storage.files import local_folder
 from ..callbacks.storage.secrets import HIDDEN
 from ..data.datamodule import TokenData
 from ..errors import UserError

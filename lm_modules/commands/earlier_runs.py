@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ..callbacks.storage.run_dir import RunDir
 from ..data.earlier_data import EARLIER_DATA_DEFAULTS
 from ..errors import UserError
 from ..models.huggingface.module import HuggingFaceLM
@@ -74,7 +75,7 @@ def _may_read_the_same(config: Config, folder: Path | None) -> bool:
     """Whether a stored run may be on the command's data. To tell for certain means tokenizing by the earlier rules."""
     if folder is None or config.run_dir or config.ckpt_path:
         return True
-    theirs = (stored_runs.read_settings(folder).get("data") or {}).get("path")
+    theirs = (RunDir(folder).config().get("data") or {}).get("path")
     return theirs is None or _file_names(theirs) == _file_names(config.data["path"])
 
 

@@ -2,9 +2,9 @@
 
 from pytorch_lightning import Trainer
 
-from ..callbacks._shared.base import FolderCallback, find, stock_names
-from ..callbacks._shared.internals import start_at
-from ..callbacks._shared.output import output_may_be_lost
+from ..callbacks.core.base import find
+from ..callbacks.core.console import output_may_be_lost
+from ..callbacks.core.internals import start_at
 from ..errors import UserError
 from ..inference.during_training import sample_text
 from ..strategies import cpu_heap
@@ -13,14 +13,14 @@ from .build import choose_model, config_as_yaml
 from .command_line import read_command_line
 from .config import Config, exit_with_help, parse_config
 from .earlier_runs import find_earlier_run
-from .fit_callbacks import FinalValidation, FoundLearningRate, StepProgressBar, ValidationHistory
+from .fit_callbacks import FinalValidation, StepProgressBar, ValidationHistory
 from .memory import check_memory, memory_errors
 from .resolve import Run, resolve_run, with_starting_weights
 from .resume import Branch, Complete, Resume, ResumePlan, RunInfo
 from .run_folder import MetadataWriter, claim_folder, preview_plan, write_initial_weights
 from .stored_runs import follow_moved_run
 from .summary import summary
-from .trainer import early_stop_reason, lightning_errors, loop_arguments, make_trainer, user_callbacks
+from .trainer import early_stop_reason, lightning_errors, loop_arguments, make_trainer
 
 # The closing sample is drawn on the CPU in one process, so a larger model gets a shorter one, or none.
 SAMPLE_TOKENS = 300
@@ -96,17 +96,17 @@ def _build_trainer(run: Run) -> Trainer:
     history = ValidationHistory(run.data.fingerprint, from_start=config.validations is not None)
     callbacks = [MetadataWriter(run.folder), *run.callbacks.values(), history, FinalValidation()]
     if trial_steps:
-        callbacks = [callback for callback in callbacks if not isinstance(callback, FolderCallback)]
-    theirs = user_callbacks(run.trainer_arguments)
-    for finder in [callback for callback in theirs if "LearningRateFinder" in stock_names(callback)]:
-        theirs.remove(finder)
-        callbacks.insert(1, FoundLearningRate(finder, schedule))
+        callbacks = [callback for callback in callbacks if not callback.writes_files]
     bar = StepProgressBar(min(trial_steps, length.epoch_steps) or run.last_step)
 
     if run.placement.device.type == "cpu" and run.layout.engine in ("single", "ddp"):
         cpu_heap.keep_freed_blocks()
-    arguments = {**run.trainer_arguments, **loop_arguments(config, length, run.progress), "callbacks": theirs}
-    trainer = make_trainer(arguments | {"default_root_dir": run.folder}, run.model, callbacks, bar, training=True)
+    arguments = {
+        **run.trainer_arguments,
+        **loop_arguments(config, length, run.progress),
+        "default_root_dir": run.folder,
+    }
+    trainer = make_trainer(arguments, run.model, callbacks, bar, training=True)
     # Both make Lightning cut an epoch to some micro-batches, which need not be whole updates.
     if trial_steps or config.trainer["overfit_batches"]:
         trainer.limit_train_batches = (trial_steps or length.epoch_steps) * trainer.accumulate_grad_batches

@@ -8,11 +8,10 @@ from pytorch_lightning import LightningModule, Trainer
 from pytorch_lightning.callbacks import ProgressBar
 from tqdm import tqdm
 
-from ..callbacks import LRSchedule
-from ..callbacks._shared.base import Callback, report
-from ..callbacks._shared.internals import current_metrics, force_validation, run_ends, validation_follows
-from ..callbacks._shared.random_state import get_random_state, set_random_state
-from ..callbacks._shared.rows import add_row
+from ..callbacks.core.base import Callback
+from ..callbacks.core.internals import current_metrics, force_validation, run_ends, validation_follows
+from ..callbacks.core.metrics import add_row
+from ..callbacks.core.run_state import get_random_state, set_random_state
 
 
 class FinalValidation(Callback):
@@ -173,36 +172,3 @@ def _latest_metrics(trainer: Trainer) -> str:
     if "tokens_per_s" in metrics:
         figures.append(f"{float(metrics['tokens_per_s']):,.0f} tokens/s")
     return ", ".join([*figures, f"epoch {trainer.current_epoch}"])
-
-
-class FoundLearningRate(Callback):
-    """Run a LearningRateFinder once in a run's life, and make what it finds the schedule's peak.
-
-    On its own it would search again at every resume, and give all parameter groups one learning rate, which the
-    schedule would then replace.
-    """
-
-    def __init__(self, finder: Any, schedule: LRSchedule | None) -> None:
-        self.finder, self.schedule = finder, schedule
-        self.found: float | None = None
-
-    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
-        before, rates = pl_module.learning_rate, [group["lr"] for group in trainer.optimizers[0].param_groups]
-        if trainer.ckpt_path is None:
-            self.finder.on_fit_start(trainer, pl_module)
-            if self.finder.optimal_lr and (suggestion := self.finder.optimal_lr.suggestion()):
-                report(trainer, f"LearningRateFinder suggests a learning rate of {suggestion:.3g}.")
-            self.found = None if pl_module.learning_rate == before else pl_module.learning_rate
-        if self.found is None:
-            return
-        for group, rate in zip(trainer.optimizers[0].param_groups, rates, strict=True):
-            group["lr"] = rate * self.found / before
-        if schedule := self.schedule:
-            schedule.final = schedule.final and schedule.final * self.found / (schedule.init or before)
-            schedule.init = self.found
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"found": self.found}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.found = state_dict["found"]

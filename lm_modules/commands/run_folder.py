@@ -11,15 +11,13 @@ from typing import Any
 import yaml
 from pytorch_lightning import LightningModule, Trainer
 
-from ..callbacks._shared.keeper import Keeper
-from ..callbacks._shared.output import say
-from ..callbacks._shared.ranks import from_all, on_rank_zero
+from ..callbacks.core.base import Callback, Priority
+from ..callbacks.core.ranks import broadcast, on_rank_zero
+from ..callbacks.core.run_state import RunState
 from ..callbacks.storage import files
-from ..callbacks.storage.checkpoint_files import FROZEN, save_file, step_of
-from ..callbacks.storage.lineage import editing, stamp_of
-from ..callbacks.storage.lock import FolderLock
+from ..callbacks.storage.checkpoints import save_file, stamp_of
 from ..callbacks.storage.mirror import Mirror
-from ..callbacks.storage.restore import restore
+from ..callbacks.storage.run_dir import RunDir
 from ..errors import UserError
 from ..models.module import LanguageModel
 from . import stored_runs
@@ -74,7 +72,7 @@ def claim_folder(run: Run, trainer: Trainer) -> Iterator[tuple[ResumePlan, RunIn
             trainer.strategy.setup_environment()
             decision = []
             on_rank_zero(trainer, lambda: decision.append(_take_folder(run, lock)))
-            return from_all(trainer, decision)[0][0]
+            return broadcast(trainer, decision)[0]
 
         if trainer.world_size == 1 or launcher is None or spawns:
             decision = _take_folder(run, lock)
@@ -88,13 +86,14 @@ def claim_folder(run: Run, trainer: Trainer) -> Iterator[tuple[ResumePlan, RunIn
 def _take_folder(run: Run, lock: ExitStack) -> tuple[ResumePlan, RunInfo]:
     if not run.config.mirror or stored_runs.read_run_info(run.folder) is None:
         check_plan(run)  # Taking the lock makes the folder, and a refused run writes nothing.
-    lock.enter_context(FolderLock(run.folder))
-    files.recover(run.folder)
+    run_dir = RunDir(run.folder)
+    lock.enter_context(run_dir.lock())
+    run_dir.recover()
     files.recover(run.save_dir / "checkpoints")
     mirror = None
     if run.config.mirror:
-        mirror = Mirror(run.config.mirror)
-        restore(mirror.store, run.folder, say, lambda logs: _check_mirrored_run(run, logs))
+        mirror = Mirror(run.config.mirror, run.folder)
+        mirror.restore(lambda logs: _check_mirrored_run(run, logs))
 
     state = _read_state(run)
     plan, info = plan_resume(state, run.command), next_run_info(state, run.command)
@@ -103,16 +102,16 @@ def _take_folder(run: Run, lock: ExitStack) -> tuple[ResumePlan, RunInfo]:
     _check_length(run, state)
     if isinstance(plan, Complete):
         if mirror:
-            _complete_mirror(run, plan.checkpoint, mirror)
+            mirror.finish()
         return plan, info
     if mirror:
-        mirror.check(run.folder)
+        mirror.check()
     if not run.command.is_run(state.info):
         if not run.command.names_folder:
             _warn_of_changed_reading(run)
-        lost_only_run_json = isinstance(plan, Resume) and stored_runs.is_inside(plan.checkpoint, run.folder)
+        lost_only_run_json = isinstance(plan, Resume) and run_dir.contains(plan.checkpoint)
         if not lost_only_run_json:
-            _clear(run.folder)
+            run_dir.archive_previous_run()
         _write_metadata(run.folder, info, run.stored_settings(info))
     return plan, info
 
@@ -149,33 +148,13 @@ def _warn_of_changed_reading(run: Run) -> None:
             warnings.warn(f"This run does not go on from {folder}. {note}", stacklevel=2)
 
 
-def _complete_mirror(run: Run, checkpoint: Path | None, mirror: Mirror) -> None:
-    if checkpoint and checkpoint.parent == run.save_dir / "checkpoints" and (step := step_of(checkpoint)):
-        with editing(run.folder) as record:
-            if record.name_of(checkpoint) not in record.files:
-                record.enter(checkpoint, step, stored_runs.small_state(checkpoint).get(FROZEN, {}).get("file"))
-    mirror.finish(run.folder)
-
-
-def _clear(folder: Path) -> None:
-    with editing(folder) as record:
-        saved = [*folder.glob("checkpoints/step-*.ckpt"), *folder.glob("checkpoints/best.ckpt")]
-        names = {*map(record.name_of, saved), *(name for name in record.present if name.endswith(".ckpt"))}
-        if names or any((folder / name).exists() for name in ("config.yaml", "metrics.jsonl", "run.json")):
-            record.set_aside(names)
-            record.tip = None
-
-
 def _write_metadata(folder: Path, info: RunInfo, settings: dict[str, Any] | None = None) -> None:
-    texts = {"run.json": stored_runs.format_run_info(info)}
+    files.write_text(folder / "run.json", stored_runs.format_run_info(info))
     if settings is not None:
-        texts["config.yaml"] = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
-    for name, text in texts.items():
-        with files.explain_failure(folder / name), files.atomic(folder / name) as partial:
-            partial.write_text(text, encoding="utf-8")
+        files.write_text(folder / "config.yaml", yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
 
 
-class MetadataWriter(Keeper):
+class MetadataWriter(Callback):
     """Write `run.json` and `config.yaml` when training starts, and record in the first that the run has ended.
 
     Attributes:
@@ -183,11 +162,19 @@ class MetadataWriter(Keeper):
         settings: The content of `config.yaml`, likewise.
     """
 
+    priority = Priority.EARLY
+    writes_files = True
+    keeps_history = True
+
     info: RunInfo
     settings: dict[str, Any]
 
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        self.run_state = RunState.of(trainer)
+
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        super().on_train_start(trainer, pl_module)  # First the old ones are copied, along with anything archived.
+        self.run_state.begin(trainer)  # Any archive that this makes gets copies of the old files.
         on_rank_zero(trainer, lambda: _write_metadata(self.folder, self.info, self.settings))
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -200,11 +187,10 @@ class MetadataWriter(Keeper):
 def write_initial_weights(model: LanguageModel, folder: Path) -> Path:
     """Write the untrained weights with their settings, as RWKV-LM's `--train_stage 1` does."""
     path = folder / f"{type(model).__name__.lower()}-init.pth"
-    with FolderLock(folder), files.explain_failure(path), files.atomic(path) as partial:
+    with RunDir(folder).lock(), files.explain_failure(path), files.atomic(path) as partial:
         model.materialize()
         save_file(model.plain_weights(model.state_dict()), partial)
         if path.exists() and stamp_of(path) != stamp_of(partial):
             raise UserError(f"{path} already holds other weights. Choose another folder, or delete the file.")
-        with files.atomic(path.with_suffix(".json")) as record:
-            record.write_text(json.dumps(model.record(), indent=1), encoding="utf-8")
+        files.write_text(path.with_suffix(".json"), json.dumps(model.record(), indent=1))
     return path

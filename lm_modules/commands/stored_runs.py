@@ -8,19 +8,14 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-import torch
-import yaml
-
-from ..callbacks.storage.checkpoint_files import is_whole, newest_whole, saved_steps, step_of
-from ..callbacks.storage.lineage import MANIFEST, Record
-from ..callbacks.storage.lock import local_folder
+from ..callbacks.storage.checkpoints import BEST, has_checksums, peek, step_of
+from ..callbacks.storage.files import local_folder
 from ..callbacks.storage.run_dir import RunDir
 from ..data.tokenizers.choice import WeightsVocabulary
 from ..errors import UserError
 from ..models.module import RECORD_KEY
 from ..models.settings import SPEED_SETTINGS
 from ..weights.hub import hub_name
-from ..weights.resolve import run_folder
 from .command_line import CommandLine
 from .config import Config
 from .resume import Checkpoint, Command, FolderState, RunInfo, Settings, checkpoint_requested, digest
@@ -30,36 +25,16 @@ FORMAT_VERSION = 1
 RUNS = Path("runs")  # Where the default folders lie.
 
 
-def read_settings(folder: Path) -> dict[str, Any]:
-    try:
-        return dict(yaml.safe_load((folder / "config.yaml").read_bytes()))
-    except (OSError, ValueError, TypeError, yaml.YAMLError):
-        return {}
-
-
-def small_state(checkpoint: Path) -> dict[str, Any]:
-    try:
-        path = checkpoint / "meta.pt" if checkpoint.is_dir() else checkpoint
-        return dict(torch.load(path, map_location="cpu", weights_only=True, mmap=True))
-    except Exception:  # A damaged pickle can raise any class.
-        return {}
-
-
-def is_inside(checkpoint: Path, folder: Path) -> bool:
-    home = checkpoint.resolve().parent
-    home = home.parent if home.name == "checkpoints" else home
-    return folder.resolve() == (home.parent if home.name.startswith("earlier-") else home)
-
-
 def read_run_info(folder: Path) -> RunInfo | None:
     """The folder's `run.json` in today's form, whichever release wrote it. None if there is none."""
-    if not (folder / "run.json").is_file():
+    text = RunDir(folder).read("run.json")
+    if text is None:
         return None
-    info = parse_run_info((folder / "run.json").read_bytes(), str(folder))
+    info = parse_run_info(text, str(folder))
     if info.run_dir is not None:
         return info
     try:  # Release 0.1 recorded only the identity.
-        return replace(info, hyperparameters=hyperparameters_of(read_settings(folder)))
+        return replace(info, hyperparameters=hyperparameters_of(RunDir(folder).config()))
     except (KeyError, TypeError, AttributeError):
         return info
 
@@ -118,6 +93,11 @@ def _runs_in(folders: Iterable[Path]) -> Iterator[tuple[Path, RunInfo]]:
             yield folder, info
 
 
+def _step_checkpoints(folder: Path) -> list[Path]:
+    """A run's step checkpoints, the newest first. They are not verified."""
+    return [folder / name for name in RunDir(folder).checkpoints()]
+
+
 def follow_moved_run(command_line: CommandLine) -> CommandLine:
     """Where the run's folder comes from the `config.yaml` of a copied or moved run, make that name its new place."""
     files = list(command_line.files)
@@ -158,9 +138,9 @@ def candidate_runs(config: Config) -> Iterator[tuple[Path | None, RunInfo]]:
         text = RunDir(config.mirror).read("run.json")
         if text is not None:
             yield None, parse_run_info(text, config.mirror)
-    if config.ckpt_path:
-        parent = run_folder(Path(config.ckpt_path).expanduser())
-        yield from _runs_in([parent] if parent else [])
+    trunk = RunDir.of(Path(config.ckpt_path).expanduser()) if config.ckpt_path else None
+    if trunk:
+        yield from _runs_in([trunk.path])
 
 
 def recipe_name(config: Config) -> str | None:
@@ -194,9 +174,9 @@ def newest_rwkv_weights(folder: Path) -> tuple[Path, int] | None:
     newest, next_epoch = folder / "rwkv-init.pth", 0
     if epochs:
         newest, next_epoch = folder / f"rwkv-{max(epochs)}.pth", max(epochs) + 1
-    info, source = read_run_info(folder), read_settings(folder).get("weights")
-    if info and source and saved_steps(folder):
-        first, first_epoch, history = folder / Path(source).name, info.identity["epoch_begin"], Record.read(folder)
+    info, source = read_run_info(folder), RunDir(folder).config().get("weights")
+    if info and source and _step_checkpoints(folder):
+        first, first_epoch, history = folder / Path(source).name, info.identity["epoch_begin"], RunDir(folder).history()
         # RWKV-LM itself may have trained on since.
         is_overtaken = history.starts and next_epoch > first_epoch and newest.name not in history.files
         if first.is_file() and not is_overtaken:
@@ -222,7 +202,7 @@ def stored_lora_tokens(config: Config) -> list[int] | None:
     """The `lora_tokens` of the checkpoint that the run goes on from. It keeps them, also as a branch on other data."""
     checkpoints = [Path(config.ckpt_path).expanduser()] if config.ckpt_path else []
     if config.named_folder:
-        checkpoints += saved_steps(config.named_folder)
+        checkpoints += _step_checkpoints(config.named_folder)
     for record in _model_records(checkpoints):
         if record["settings"]["lora_rank"]:
             return record["settings"].get("lora_tokens", [])
@@ -237,11 +217,11 @@ def branch_vocabulary(config: Config) -> WeightsVocabulary | None:
     checkpoints = []
     if config.ckpt_path and config.ckpt_path not in ("last", "best"):
         requested = Path(config.ckpt_path).expanduser()
-        if not is_inside(requested, folder):
+        if not RunDir(folder).contains(requested):
             checkpoints.append(requested)
     info = read_run_info(folder)
     if info and info.origin.get("foreign"):
-        checkpoints += saved_steps(folder)
+        checkpoints += _step_checkpoints(folder)
     record = next(_model_records(checkpoints), None)
     if record is None or not record["tokenizer"]:
         return None
@@ -249,7 +229,7 @@ def branch_vocabulary(config: Config) -> WeightsVocabulary | None:
 
 
 def _model_records(checkpoints: Iterable[Path]) -> Iterator[dict[str, Any]]:
-    for content in map(small_state, checkpoints):
+    for content in map(peek, checkpoints):
         if RECORD_KEY in content:
             yield content[RECORD_KEY]
 
@@ -259,7 +239,7 @@ def default_folder(first: Path, command: Command) -> Path:
     beside = sorted(first.parent.glob(f"{glob.escape(first.name)}-*"))
     if command.ckpt_path:
         for folder in (first, *beside):
-            if is_inside(Path(command.ckpt_path).expanduser(), folder):
+            if RunDir(folder).contains(Path(command.ckpt_path).expanduser()):
                 return folder
     for folder in beside:
         info = read_run_info(folder)
@@ -268,7 +248,7 @@ def default_folder(first: Path, command: Command) -> Path:
     info = read_run_info(first)
     if info is None or command.ckpt_path not in (None, "last") or not command.changes(info):
         return first
-    checkpoints, limit = saved_steps(first), command.length.step_limit
+    checkpoints, limit = _step_checkpoints(first), command.length.step_limit
     if checkpoints:
         is_finished = limit is not None and (step_of(checkpoints[0]) or 0) >= limit
     else:
@@ -287,7 +267,7 @@ def read_state(folder: Path, save_dir: Path, command: Command, verify: bool) -> 
         command: The command, which says which checkpoints matter.
         verify: Whether to read all of those, to test their checksums. Otherwise only the run's progress is reliable.
     """
-    info, steps = read_run_info(folder), saved_steps(save_dir)
+    info, steps = read_run_info(folder), _step_checkpoints(save_dir)
     latest = None
     if command.is_run(info) or (info is None and command.ckpt_path == "last"):
         latest = _latest_checkpoint(save_dir, verify)
@@ -298,7 +278,7 @@ def read_state(folder: Path, save_dir: Path, command: Command, verify: bool) -> 
     requested = None
     stock_last = save_dir / "checkpoints/last.ckpt"  # As Lightning's ModelCheckpoint names it.
     if command.ckpt_path == "best":
-        requested = _peek_checkpoint(save_dir / "checkpoints/best.ckpt", save_dir)
+        requested = _peek_checkpoint(save_dir / BEST, save_dir)
     elif command.ckpt_path and command.ckpt_path != "last":
         requested = _peek_checkpoint(Path(command.ckpt_path).expanduser(), save_dir)
     elif command.ckpt_path and not steps and stock_last.exists():
@@ -327,9 +307,9 @@ def read_state(folder: Path, save_dir: Path, command: Command, verify: bool) -> 
 
 def _latest_checkpoint(save_dir: Path, verify: bool) -> Checkpoint | None:
     if verify:
-        path = newest_whole(save_dir / "checkpoints")
+        path = RunDir(save_dir).latest_checkpoint()
         return _peek_checkpoint(path, save_dir) if path else None
-    for path in saved_steps(save_dir):
+    for path in _step_checkpoints(save_dir):
         checkpoint = _peek_checkpoint(path, save_dir)
         if checkpoint.samples is not None:
             return checkpoint
@@ -337,7 +317,7 @@ def _latest_checkpoint(save_dir: Path, verify: bool) -> Checkpoint | None:
 
 
 def _peek_checkpoint(path: Path, save_dir: Path) -> Checkpoint:
-    content = small_state(path)
+    content = peek(path)
     data, record = content.get("TokenData", {}), content.get(RECORD_KEY)
     model = None
     if record:
@@ -348,7 +328,7 @@ def _peek_checkpoint(path: Path, save_dir: Path) -> Checkpoint:
         samples=data.get("sample"),
         data=data.get("fingerprint"),
         model=model,
-        is_foreign=not is_inside(path, save_dir),
+        is_foreign=not RunDir(save_dir).contains(path),
         exists=path.exists(),
     )
 
@@ -356,16 +336,13 @@ def _peek_checkpoint(path: Path, save_dir: Path) -> Checkpoint:
 def _verified(checkpoint: Checkpoint) -> Checkpoint:
     """A checkpoint that `--ckpt_path` names, with the result of its checksums and with the run that wrote it."""
     path = checkpoint.path
-    entry = Record.read(path.parent.parent).files.get(f"checkpoints/{path.name}")
-    if checkpoint.model is None and entry and entry.by_plugin:
+    folder, run = RunDir(path.parent.parent), RunDir.of(path)
+    saved = folder.history().files.get(f"checkpoints/{path.name}")
+    if checkpoint.model is None and saved and saved.by_plugin:
         checkpoint = replace(checkpoint, model={})
-    has_checksums = path.is_file() or (path / MANIFEST).exists()
-    home = run_folder(path)
-    return replace(
-        checkpoint,
-        is_damaged=has_checksums and not is_whole(path, entry),
-        run=read_run_info(home) if home else None,
-    )
+    can_tell = path.is_file() or has_checksums(path)
+    is_damaged = can_tell and not folder.is_valid(path)
+    return replace(checkpoint, is_damaged=is_damaged, run=read_run_info(run.path) if run else None)
 
 
 def _runs_from_same_source(folder: Path, command: Command) -> tuple[tuple[RunInfo, Path], ...]:
@@ -377,8 +354,8 @@ def _runs_from_same_source(folder: Path, command: Command) -> tuple[tuple[RunInf
         folders = sorted(folder.parent.glob(f"{glob.escape(folder.name.rpartition('-')[0])}-*"))
     found = []
     for other, info in _runs_in(folders):
-        checkpoints = saved_steps(other)
-        if checkpoints and read_settings(other).get("weights") in names:
+        checkpoints = _step_checkpoints(other)
+        if checkpoints and RunDir(other).config().get("weights") in names:
             found.append((info, checkpoints[0]))
     return tuple(found)
 
@@ -387,6 +364,6 @@ def runs_on_same_file(folder: Path, data_path: Any) -> Iterator[tuple[Path, RunI
     """The runs of release 0.1 beside `folder` whose data had this file name."""
     for other, info in _runs_in(path.parent for path in folder.parent.glob("*/run.json")):
         if info.run_dir is None:
-            their_path = (read_settings(other).get("data") or {}).get("path")
+            their_path = (RunDir(other).config().get("data") or {}).get("path")
             if Path(str(their_path)).name == Path(str(data_path)).name:
                 yield other, info

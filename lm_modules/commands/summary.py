@@ -152,7 +152,7 @@ def _faster_settings(run: Run) -> str:
         has_bf16 = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
     else:
         is_wide = run.model.network.head.weight.shape[1] >= _WIDE
-        has_bf16 = device == "cpu" and is_wide and cpu.has("avx512_bf16")
+        has_bf16 = device == "cpu" and is_wide and cpu.has_feature("avx512_bf16")
     flags = []
     if has_bf16 and run.placement.precision == "32-true":
         flags.append("--precision bf16")

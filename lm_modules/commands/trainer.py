@@ -10,7 +10,7 @@ from pytorch_lightning import Trainer
 from pytorch_lightning.callbacks import Checkpoint, ProgressBar
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
-from ..callbacks._shared.base import stock_names
+from ..callbacks.core.base import stock_names
 from ..callbacks.errors import RunError
 from ..errors import UserError
 from ..models.module import LanguageModel
@@ -38,7 +38,7 @@ _REFUSED_CALLBACKS = {
 _NEED_A_LOGGER = {"DeviceStatsMonitor", "LearningRateMonitor", "ThroughputMonitor"}
 
 
-def user_callbacks(arguments: Mapping[str, Any]) -> list[Any]:
+def _user_callbacks(arguments: Mapping[str, Any]) -> list[Any]:
     """`trainer.callbacks` as a list."""
     callbacks = arguments["callbacks"] or []
     return list(callbacks) if isinstance(callbacks, list) else [callbacks]
@@ -50,7 +50,7 @@ def check_for_training(arguments: dict[str, Any], our_callbacks: Mapping[str, An
         if arguments[name]:
             raise UserError(f"trainer.{name} cannot be used: {reason}.")
     has_logger = arguments["logger"] or arguments["logger"] is None  # None is Lightning's default logger.
-    for callback in user_callbacks(arguments):
+    for callback in _user_callbacks(arguments):
         name, stock = type(callback).__name__, stock_names(callback)
         refused = stock & _REFUSED_CALLBACKS.keys()
         if refused:
@@ -61,6 +61,8 @@ def check_for_training(arguments: dict[str, Any], our_callbacks: Mapping[str, An
             raise UserError(f"{name} needs a Lightning logger, so add --trainer.logger true.")
         if "LearningRateFinder" in stock and read_layout(arguments).engine not in ("single", "ddp"):
             raise UserError("LearningRateFinder cannot be used with FSDP or DeepSpeed: use one device, or ddp.")
+        if "LearningRateFinder" in stock and "lr" not in our_callbacks:
+            raise UserError("LearningRateFinder gives its result to the schedule, so leave `lr` on.")
 
 
 def loop_arguments(config: Config, length: Length, progress: Progress) -> dict[str, Any]:
@@ -103,7 +105,7 @@ def make_trainer(
     arguments: Mapping[str, Any], model: LanguageModel, our_callbacks: list[Any], bar: ProgressBar, training: bool
 ) -> Trainer:
     """A Trainer with our strategy for the name in `arguments`, and with our callbacks before the user's."""
-    callbacks = [*our_callbacks, *user_callbacks(arguments)]
+    callbacks = [*our_callbacks, *_user_callbacks(arguments)]
     has_bar = any("ProgressBar" in stock_names(callback) for callback in callbacks)
     if arguments["enable_progress_bar"] is not False and not has_bar:
         callbacks.append(bar)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..callbacks.storage.lineage import read_identity
+from ..callbacks.storage.run_dir import RunDir
 from ..callbacks.storage.secrets import without_secrets
 from ..data.batches.settings import DEFAULT_CTX_LEN
 from ..data.datamodule import READING_SETTINGS, TokenData
@@ -141,7 +141,7 @@ def _make_data(config: Config, choice: ModelChoice, names_corpus: bool) -> Token
         hold_every_example=scores_all and "ctx_len" not in given and not config.whole_documents,
     )
     is_runs_split = not scores_all and all(settings[key] == of_run[key] for key in of_run.keys() - _BATCHING)
-    identity = read_identity(weights.run_dir) if is_runs_split else None
+    identity = RunDir(weights.run_dir).identity() if weights.run_dir and is_runs_split else None
     if identity and identity["data"] != data.fingerprint:
         warnings.warn(
             f"The data has changed since {weights.run_dir} was trained on it. So this is not the split that the "

@@ -17,14 +17,13 @@ import yaml
 from pytorch_lightning import Callback, Trainer
 
 from lm_modules import load
-from lm_modules.callbacks._shared import resume_point
+from lm_modules.callbacks.core import writer
 from lm_modules.commands.main import main
 from lm_modules.commands.trainer import early_stop_reason
 from lm_modules.errors import UserError
-from tests.callbacks.test_checkpoints import room_for
-from tests.callbacks.test_checksums import flip
+from tests.callbacks.damage import flip, room_for
 from tests.commands.tiny import TINY, write_corpus
-from tests.data.test_stores import SECRET, s3  # noqa: F401
+from tests.data.files.test_remote import SECRET, s3  # noqa: F401
 from tests.harness import cli, read_rows
 from tests.strategies.ranks import run_ranks
 
@@ -155,12 +154,12 @@ def test_the_config_of_a_copy_trains_in_the_copy(run, finished):
     assert cli("fit", "--config=run/config.yaml", "--dry_run").out.split()[-1] == "edited"
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells an open folder's new name")
-def test_a_folder_that_is_renamed_gets_a_last_save(fit, finished):
+def test_a_run_whose_folder_is_renamed_stops_and_loses_nothing(fit, finished):
     error = fit("--run_dir=old", *act("rename"), status=1).err
-    assert "old was renamed to" in error and "new/checkpoints/step-3.ckpt" in error and os.listdir() == ["new"]
-    fit("--run_dir=new")
-    assert column("new") == column(finished)
+    assert "old was moved or deleted" in error and "Saved old/checkpoints/step-3.ckpt" in error
+    fit("--run_dir=new", "--ckpt_path=old/checkpoints/step-3.ckpt")
+    assert mark(load("new")) == mark(load(finished))
+    assert sorted(column("old") + column("new")) == sorted(column(finished))
 
 
 def test_a_missing_run_json_is_named_and_can_be_written_again(fit, run):
@@ -270,7 +269,7 @@ def test_under_slurm_only_our_choice_of_checkpoint_counts(fit, run, monkeypatch,
 
 
 def _on_its_own_disk(argv, root):
-    resume_point.SEEN_WITHIN = 0.3
+    writer.SEEN_WITHIN = 0.3
     (disk := Path(root, os.environ["LOCAL_RANK"])).mkdir()
     os.chdir(disk)
     return main(argv)

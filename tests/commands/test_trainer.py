@@ -300,6 +300,10 @@ def test_the_learning_rate_that_was_found_keeps_the_groups_ratios_and_outlasts_a
     assert again.probe.rates == [rates]
 
 
+def test_the_finder_needs_the_schedule(fit):
+    assert "leave `lr` on" in fit(RUNS["finder"], "--lr=null", status=2).err
+
+
 @pytest.mark.slow
 def test_a_debugging_run_leaves_nothing_for_the_real_one(fit, tmp_path):
     def default_folder(*flags):

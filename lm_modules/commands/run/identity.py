@@ -1,1 +1,1 @@
-from ..stored_runs import small_state as small_state  # SHIM
+from ...callbacks.storage.checkpoints import peek as small_state  # noqa: F401  # SHIM
