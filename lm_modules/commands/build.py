@@ -10,18 +10,17 @@ from typing import Any
 import yaml
 from jsonargparse import ArgumentParser
 
+from .. import objectives
 from ..data.batches.auto import model_limit
 from ..data.datamodule import TokenData
 from ..data.tokenizers.choice import WeightsVocabulary
 from ..errors import UserError
 from ..local_paths import without_absolute_paths
-from ..models.config_checks import MOST_LAYERS
+from ..models.config import MOST_LAYERS, check_optimizer
 from ..models.conversion import with_tensors
 from ..models.filling import empty
 from ..models.module import LanguageModel
-from ..models.optimizer import check_optimizer
 from ..models.rwkv.state import load_state
-from ..models.settings import TRAINING_SETTINGS
 from ..weights.checkpoint import LoadedCheckpoint
 from ..weights.loading import open_weights
 from ..weights.tensor_files import read_state_dict
@@ -81,13 +80,8 @@ def choose_model(config: Config, source: str | None, default_class: type[Languag
     return ModelChoice(model_class, _check_types(model_class, settings), weights, tuple(overruled))
 
 
-def _recipe_shape(given: ModelSettings) -> frozenset[str]:
-    """The sizes that a bundled recipe gives its own small model. They say nothing of any weights."""
-    return given.from_recipes - TRAINING_SETTINGS
-
-
 def _open_for(given: ModelSettings, source: str) -> LoadedCheckpoint:
-    hints = {key: value for key, value in given.from_files.items() if key not in _recipe_shape(given)}
+    hints = {key: value for key, value in given.from_files.items() if key not in given.recipe_shape}
     required_class = given.model_class if given.class_is_binding else None
     return open_weights(source, required_class, **hints | dict(given.overrides))
 
@@ -102,7 +96,7 @@ def _overrule(given: ModelSettings, weights: LoadedCheckpoint, partial: bool) ->
     for key, value in settings.items():
         if key in fixed and key not in given.overrides and value not in (None, weights.settings[key]):
             overruled.append(f"{key} {weights.settings[key]}")
-    dropped = fixed | _recipe_shape(given)
+    dropped = fixed | given.recipe_shape
     return {key: value for key, value in settings.items() if key not in dropped}, overruled
 
 
@@ -116,7 +110,9 @@ def _with_item(name: str, whole: Any, item: str, value: Any) -> Any:
             raise UserError(
                 f"The optimizer {whole} takes no {item}. Use --lr.init, --model.betas or --model.weight_decay."
             )
-        return whole | {"init_args": whole["init_args"] | {item: value}}
+    if name in MODEL_PARTS:
+        spec = whole if isinstance(whole, dict) else {"class_path": whole}
+        return spec | {"init_args": {**(spec.get("init_args") or {}), item: value}}
     if isinstance(whole, dict):
         return whole | {item: value}
     if isinstance(whole, list | tuple) and item in map(str, range(len(whole))):
@@ -197,6 +193,8 @@ def make_model(config: Config, choice: ModelChoice, data: TokenData, **derived: 
         warnings.warn(f"{conflict}, so it is raised to that.", stacklevel=2)
     if weights is None or "ctx_len" not in weights.fixed_settings:
         settings["ctx_len"] = max(settings.get("ctx_len", 0), data.ctx_len)
+    if "objective" in settings:
+        settings["objective"] = objectives.instantiate(settings["objective"])
 
     model = _instantiate(choice, settings, config.load_partial)
     if needed_ids > model.vocab_size:

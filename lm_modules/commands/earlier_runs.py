@@ -9,8 +9,8 @@ from typing import Any
 from ..callbacks.storage.run_dir import RunDir
 from ..data.earlier_data import EARLIER_DATA_DEFAULTS
 from ..errors import UserError
-from ..models.huggingface.module import HuggingFaceLM
-from ..models.llama.module import LLaMA
+from ..models.huggingface import HuggingFaceLM
+from ..models.llama import LLaMA
 from ..weights.loading import open_weights
 from . import stored_runs
 from .build import choose_model

@@ -111,7 +111,7 @@ def _build_trainer(run: Run) -> Trainer:
     if trial_steps or config.trainer["overfit_batches"]:
         trainer.limit_train_batches = (trial_steps or length.epoch_steps) * trainer.accumulate_grad_batches
 
-    row_tokens = min(run.tokens_per_sample, run.model.settings.get("chunk_len") or run.tokens_per_sample)
+    row_tokens = min(run.tokens_per_sample, run.model.network.chunk_len or run.tokens_per_sample)
     check_memory(run.model, run.placement, run.layout, row_tokens * run.data.micro_bsz)
     return trainer
 

@@ -67,7 +67,7 @@ def check_memory(model: LanguageModel, plan: Plan, layout: Layout, tokens: int |
     if not tokens:
         return
     blocks = len(model.network.blocks)
-    vectors = blocks + _VECTORS_PER_BLOCK if model.settings["grad_cp"] else blocks * _VECTORS_PER_BLOCK
+    vectors = blocks + _VECTORS_PER_BLOCK if model.config.grad_cp else blocks * _VECTORS_PER_BLOCK
     bytes_per_vector = model.network.head.weight.shape[1] * (2 if "16" in plan.precision else 4)
     activations = tokens * vectors * bytes_per_vector / layout.tensor_parallel_size
     if held + activations > capacity:
@@ -84,13 +84,13 @@ def most_tokens(model: LanguageModel, plan: Plan, layout: Layout) -> int | None:
     the weights fit, which `check_memory` reports, or if the model reads a row in chunks.
     """
     room = _USABLE * _device_memory(plan, layout)[0] - sum(plan.bytes_per_device.values())
-    if room <= 0 or model.settings.get("chunk_len"):
+    if room <= 0 or model.network.chunk_len:
         return None
     network = model.network
     shapes = [whole_shape(weight) for name, weight in network.blocks.named_parameters() if not lora.is_adapter(name)]
     numbers = sum(sum(shape) for shape in shapes if len(shape) == 2) / layout.tensor_parallel_size
     vocab_size, width = whole_shape(network.head.weight)
-    if model.settings["grad_cp"]:
+    if model.config.grad_cp:
         numbers = numbers / len(network.blocks) + len(network.blocks) * width
     if not isinstance(network.head, Head):  # It holds all the logits, their softmax and their gradient.
         numbers += 3 * vocab_size

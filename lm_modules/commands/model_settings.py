@@ -8,6 +8,7 @@ from typing import Any
 import lm_modules
 
 from ..errors import UserError
+from ..models.config import Affects
 from ..models.module import LanguageModel
 from .command_line import CommandLine, flag_value
 from .settings import MODEL_KEYS, MODEL_PARTS
@@ -21,7 +22,7 @@ class ModelSettings:
         model_class: The last class that a file or a flag names.
         class_is_binding: Whether weights of another class are refused. Otherwise their class replaces this one.
         from_files: The settings of the config files, layered.
-        from_recipes: The names among those whose value is a bundled config's.
+        recipe_shape: The names among those that give a bundled config's model its shape. They say nothing of weights.
         overrides: The settings of the flags. `betas.0` or `optimizer.momentum` names one item of a setting.
         possible_names: The settings of every class that the model may turn out to have.
     """
@@ -29,7 +30,7 @@ class ModelSettings:
     model_class: type[LanguageModel] | None
     class_is_binding: bool
     from_files: Mapping[str, Any]
-    from_recipes: frozenset[str]
+    recipe_shape: frozenset[str]
     overrides: Mapping[str, Any]
     possible_names: tuple[str, ...]
 
@@ -79,6 +80,7 @@ def read_model_settings(command_line: CommandLine) -> ModelSettings:
     possible_names: dict[str, Any] = {}
     for candidate in (*reversed(named), *model_classes().values()):
         possible_names |= candidate.defaults()
+        from_recipes -= candidate.setting_names(Affects.TRAINING, Affects.SPEED)
     is_binding = flag_name is not None or not is_native
     return ModelSettings(model_class, is_binding, from_files, frozenset(from_recipes), overrides, tuple(possible_names))
 

@@ -10,7 +10,6 @@ from typing import Any
 from jsonargparse import ArgumentParser
 
 from ..errors import UserError
-from ..models.config_checks import LARGEST_SIZE
 
 Flag = tuple[str, str]  # A setting's dotted name, and its value as text.
 
@@ -23,12 +22,11 @@ MAX_WORKERS = 1024
 MAX_EPOCH_STEPS = 10**12
 MAX_ACCUMULATION = 10**6  # Times the steps, it is the length of a loader.
 
-# torch fails where the product of a few dimensions passes 2**63.
-_TENSOR_SIZES = ("vocab_size", "n_embd", "n_ffn", "n_head", "n_kv_head", "head_size", "head_qk", "lora_rank", "ranks")
+# Settings that become a tensor's dimensions. torch fails where the product of a few passes 2**63.
+_MODEL_SIZES = ("vocab_size", "n_embd", "n_ffn", "n_head", "n_kv_head", "head_size", "head_qk", "lora_rank", "ranks")
+_BATCH_SIZES = ("micro_bsz", "num_nodes")
 # By a setting's name, without its section.
-_LARGEST = dict.fromkeys(_TENSOR_SIZES, LARGEST_SIZE) | {
-    "micro_bsz": LARGEST_SIZE,
-    "num_nodes": LARGEST_SIZE,
+_LARGEST = {
     "seed": MAX_SEED,
     "max_passes": MAX_NUMBER,
     "workers": MAX_WORKERS,
@@ -76,6 +74,10 @@ def _check_number(value: float, name: str) -> None:
     if isinstance(value, float) and not math.isfinite(value):
         raise UserError(f"{name} must be a finite number, not {value}.")
     largest = _LARGEST.get(setting, MAX_REAL if isinstance(value, float) else MAX_NUMBER)
+    if setting in _MODEL_SIZES or setting in _BATCH_SIZES:
+        from ..models.config import LARGEST_SIZE  # Not at the top, since `--help` and `cache` need no torch.
+
+        largest = LARGEST_SIZE
     shown = f"{value:,}"[:60]
     if value < -largest:
         raise UserError(f"{name} {shown} is past the limit of {largest:,} on a number's size.")

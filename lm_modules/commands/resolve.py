@@ -105,7 +105,10 @@ class Run:
             if settings[key].get("include_path"):
                 settings[key] = settings[key] | {"include_path": _absolute(settings[key]["include_path"])}
         data = settings["data"] | {key: _absolute(settings["data"][key]) for key in PATH_SETTINGS}
-        model = {"class_path": class_path(type(self.model)), "init_args": dict(self.model.settings)}
+        arguments = dict(self.model.settings)
+        if "objective" in self.choice.settings:  # The model records no import path.
+            arguments["objective"] = self.choice.settings["objective"]
+        model = {"class_path": class_path(type(self.model)), "init_args": arguments}
         return {"model": model} | without_secrets(settings) | {"data": data}
 
 
@@ -206,8 +209,9 @@ def _check_model(config: Config, model: LanguageModel) -> None:
     for name in ("lora_rank", "state_tuning"):
         if model.settings.get(name) and not config.weights:
             warnings.warn(f"model.{name} freezes the weights, which are random without --weights.", stacklevel=2)
-    if model.settings["objective"] == "dpo" and not config.data["pairs"]:
-        raise UserError("model.objective dpo trains on pairs of answers. Add --data.pairs true, as dpo.yaml does.")
+    if model.objective.data_form == "pairs" and not config.data["pairs"]:
+        name = type(model.objective).__name__
+        raise UserError(f"The objective {name} trains on pairs of answers. Add --data.pairs true, as dpo.yaml does.")
     if config.data["pairs"] and model.reports_likelihood:
         raise UserError(
             "With data.pairs, this model would learn the rejected answers like the chosen ones. "
@@ -225,7 +229,9 @@ def _stored_auto_values(config: Config, choice: ModelChoice, data: TokenData) ->
     # The choice is made for the data, the weights and the model. It holds on any machine, and with any batch.
     rows = [config.data[name] for name in ("ctx_len", "pack", "overlong")]
     weights = choice.weights.fingerprint if choice.weights else None
-    inputs = digest([data.open().unpacked_fingerprint, rows, weights, model_identity(choice.settings)], 16)
+    inputs = digest(
+        [data.open().unpacked_fingerprint, rows, weights, model_identity(choice.settings, choice.model_class)], 16
+    )
     return stored_runs.stored_auto_values(config, inputs) | {"inputs": inputs}
 
 
@@ -319,7 +325,7 @@ def _describe_command(
     overfit = {"trainer.overfit_batches": config.trainer["overfit_batches"] or 0}
     overlong = {"data.overlong": _overlong(data) if has_data else None}
     tokenizer = {"tokenizer": digest(identity_of(model.tokenizer_record), 16)}
-    identity = inputs | model_identity(model.settings) | tokenizer | overfit | overlong
+    identity = inputs | model_identity(model.settings, choice.model_class) | tokenizer | overfit | overlong
 
     hyperparameters = stored_runs.hyperparameters_of(config.as_dict())
     hyperparameters["samples in an update"] = length.samples_per_step
@@ -332,8 +338,8 @@ def _describe_command(
         info = replace(info, pin={"weights": pinned, "command": stored_runs.command_digest(config)})
 
     # Only what was chosen enters the folder's name, so that a setting added in a later release renames no folder.
-    defaults = model_identity(model.defaults()) | dict.fromkeys(overfit, 0)
-    given = model_identity(choice.settings) | overfit
+    defaults = model_identity(model.defaults(), choice.model_class) | dict.fromkeys(overfit, 0)
+    given = model_identity(choice.settings, choice.model_class) | overfit
     chosen = {key: value for key, value in given.items() if value != defaults.get(key)}
     hashed = inputs | chosen
     if overlong["data.overlong"] == "drop":

@@ -168,6 +168,7 @@ _SHORT_HELP = {
             "lr.warmup_steps N": "Updates of linear warm-up",
             "lr.decay KIND": "cosine, linear, exp, wsd or constant",
             "optimizer NAME": "adamw, muon, or a class of torch.optim. Its arguments go in --optimizer.NAME",
+            "objective NAME": "lm, dpo, or the import path of your own. Its arguments go in --objective.NAME",
             "trainer.accumulate_grad_batches N": "Micro-batches in an update",
         },
         "Devices": {

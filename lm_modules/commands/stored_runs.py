@@ -13,8 +13,8 @@ from ..callbacks.storage.files import local_folder
 from ..callbacks.storage.run_dir import RunDir
 from ..data.tokenizers.choice import WeightsVocabulary
 from ..errors import UserError
-from ..models.module import RECORD_KEY
-from ..models.settings import SPEED_SETTINGS
+from ..models.config import Affects
+from ..models.module import RECORD_KEY, LanguageModel
 from ..weights.hub import hub_name
 from .command_line import CommandLine
 from .config import Config
@@ -76,10 +76,11 @@ def hyperparameters_of(settings: Mapping[str, Any]) -> Settings:
     return found
 
 
-def model_identity(settings: Mapping[str, Any]) -> Settings:
-    """A model's settings as a run's identity has them. Those that change only the speed are left out."""
+def model_identity(settings: Mapping[str, Any], model_class: type[LanguageModel] = LanguageModel) -> Settings:
+    """A model's settings as a run's identity has them. Those that change only the class's speed are left out."""
     plain = json.loads(json.dumps(dict(settings), default=str))
-    return {f"model.{key}": value for key, value in plain.items() if key not in SPEED_SETTINGS}
+    speed = model_class.setting_names(Affects.SPEED)
+    return {f"model.{key}": value for key, value in plain.items() if key not in speed}
 
 
 def _runs_in(folders: Iterable[Path]) -> Iterator[tuple[Path, RunInfo]]:

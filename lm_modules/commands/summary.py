@@ -9,11 +9,12 @@ import torch
 from .. import __version__
 from ..callbacks.storage.secrets import without_secrets
 from ..data.batches.auto import MOST_TEXT_TOKENS, PASSES
-from ..models.settings import TRAINING_SETTINGS
+from ..models.config import Affects
 from ..ops import cpu
 from .memory import format_bytes
 from .resolve import Run
 from .resume import Branch, Complete, Refuse, Resume, ResumePlan
+from .settings import MODEL_PARTS
 
 _WIDE = 512  # On a CPU, a narrower model gains little from bfloat16.
 _TOKENS_SHOWN = 6
@@ -57,14 +58,15 @@ def _model_settings(run: Run) -> str:
     for name in settings:
         if name in chosen and name not in names and chosen[name] != defaults.get(name):
             names.append(name)
+    training = run.model.setting_names(Affects.TRAINING, Affects.SPEED)
     words = []
-    for name in sorted(names, key=lambda name: name in TRAINING_SETTINGS):
-        value = chosen.get(name)
+    for name in sorted(names, key=lambda name: name in training):
+        value = chosen[name] if name in MODEL_PARTS else settings[name]
         if isinstance(value, dict) and "class_path" in value:
-            arguments = ", ".join(f"{key}={item}" for key, item in value["init_args"].items())
+            arguments = ", ".join(f"{key}={item}" for key, item in (value.get("init_args") or {}).items())
             words.append(f"{name} {value['class_path']}({arguments})")
-        elif not isinstance(settings[name], dict):
-            words.append(f"{name} {settings[name]}")
+        elif not isinstance(value, dict):
+            words.append(f"{name} {value}")
     return ", ".join(words)
 
 
@@ -87,7 +89,7 @@ def _weights(run: Run, checkpoint: Path | None) -> str:
 def _parameters(run: Run) -> str:
     trainable = sum(weight.numel() for weight in run.model.parameters() if weight.requires_grad)
     counts = f"{trainable:,} trainable, {run.parameters - trainable:,} frozen"
-    ids = run.model.settings["lora_tokens"]
+    ids = run.model.config.lora_tokens
     if ids in ("auto", []):
         return counts
     names = {}
@@ -156,7 +158,7 @@ def _faster_settings(run: Run) -> str:
     flags = []
     if has_bf16 and run.placement.precision == "32-true":
         flags.append("--precision bf16")
-    if device == "cuda" and not run.model.settings["compile"] and (run.last_step or _LONG_RUN) >= _LONG_RUN:
+    if device == "cuda" and not run.model.config.compile and (run.last_step or _LONG_RUN) >= _LONG_RUN:
         flags.append("--model.compile true")
     return f"try {' '.join(flags)}" if flags else ""
 

@@ -145,6 +145,32 @@ def test_a_file_may_choose_the_optimiser_as_under_lightnings_cli(tmp_path):
     assert found["lr"]["init"] == 0.5
 
 
+def test_a_flag_adds_to_the_objective_that_a_file_names(tmp_path):
+    (tmp_path / "a.yaml").write_text("objective: {class_path: mine.Loss, init_args: {a: 1}}")
+    found = settings("--config=rwkv.yaml", "--config", tmp_path / "a.yaml", "--objective.b=2")
+    assert found["model"]["init_args"]["objective"] == {"class_path": "mine.Loss", "init_args": {"a": 1, "b": 2}}
+
+
+def test_a_wrong_type_is_named_with_its_file_and_a_quoted_number_stays_text(tmp_path):
+    (tmp_path / "a.yaml").write_text("data: {micro_bsz: many}")
+    (tmp_path / "b.yaml").write_text("run_dir: '1e4'\ndata: {label_words: {0: '1e4'}}")
+    error = cli("fit", "--config=rwkv.yaml", "--config", tmp_path / "a.yaml", "--config=lora.yaml", status=2).err
+    assert "a.yaml: data.micro_bsz must be of type int, not many." in error
+    found = settings("--config=rwkv.yaml", "--config", tmp_path / "b.yaml")
+    assert (found["run_dir"], found["data"]["label_words"]) == ("1e4", {0: "1e4"})
+
+
+def test_a_config_cannot_be_changed_and_one_command_leaves_nothing_for_the_next():
+    before = settings("--config=rwkv.yaml")
+    flags = ["--trainer.callbacks+=Timer", "--lr.total_steps=3", "--checkpoint=null", "--wandb_log.project=a"]
+    config = parse_config("fit", read_command_line(["--config=llama.yaml", *flags]))
+    with pytest.raises(AttributeError):
+        config.weights = "other"
+    with pytest.raises(TypeError):
+        config.data["ctx_len"] = 8
+    assert settings("--config=rwkv.yaml") == before
+
+
 def test_every_number_has_a_range(tmp_path):
     """No count, size or rate makes sense at -2. Each goes straight to the part that takes it."""
     corpus = write_corpus(tmp_path / "words.txt")
@@ -187,7 +213,13 @@ def test_the_short_help_is_short_and_names_only_real_settings():
         text = cli(command, "--help").out
         assert len(text.splitlines()) < 60
         named = set(re.findall(r"^  --([\w.]+)", text, re.MULTILINE)) - setting_types(command).keys()
-        assert {name.partition(".")[0] for name in named} <= {"config", "model", "optimizer", "print_config"}
+        assert {name.partition(".")[0] for name in named} <= {
+            "config",
+            "model",
+            "optimizer",
+            "objective",
+            "print_config",
+        }
 
 
 def test_bare_help_imports_no_torch():

@@ -18,7 +18,7 @@ from tests.commands.tiny import fit_args, write_corpus
 from tests.conftest import ROOT
 from tests.harness import cli, read_rows
 
-BRIEFLY = ["--trainer.max_steps=25", "--lr.warmup_steps=5", "--data.val_tokens=4000"]  # Of a quick start.
+BRIEFLY = ["--trainer.max_steps=60", "--data.micro_bsz=4", "--data.val_tokens=2000"]  # For a quick start.
 BAR = ("Training:", "Scoring:", "Step ", "\x1b[A")
 
 

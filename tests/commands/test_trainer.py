@@ -88,7 +88,13 @@ RUNS = {
         **{"inference_mode": False, "use_distributed_sampler": False, "sync_batchnorm": True},
         "plugins": spec(f"{__name__}.CountedIO"),
         "callbacks": [
-            *(PROBE, spec("Callback"), spec("Checkpoint"), spec("ModelSummary"), spec("TQDMProgressBar")),
+            *(
+                PROBE,
+                spec("pytorch_lightning.Callback"),
+                spec("Checkpoint"),
+                spec("ModelSummary"),
+                spec("TQDMProgressBar"),
+            ),
             spec("lightning.pytorch.callbacks.ModelCheckpoint", filename="mine-{step}", monitor="val/loss"),
             spec("LambdaCallback", on_train_end=f"{__name__}.note"),
         ],
