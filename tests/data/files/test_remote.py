@@ -11,27 +11,17 @@ from lm_modules import TokenData
 from lm_modules.errors import UserError
 from tests.data.files import jsonl, scoring, text_of, tokens_of, write, write_binidx
 from tests.harness import cli
-
-SECRET = "dummy-secret-of-the-store"
+from tests.storage.servers import S3, SECRET, serving, use_s3_at
 
 
 @pytest.fixture
 def s3(monkeypatch, tmp_path):
-    from moto.server import ThreadedMotoServer
-
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    settings = {"ACCESS_KEY_ID": "dummy", "SECRET_ACCESS_KEY": SECRET, "EC2_METADATA_DISABLED": "true"}
-    settings |= {"ENDPOINT_URL": f"http://127.0.0.1:{server.get_host_and_port()[1]}", "DEFAULT_REGION": "us-east-1"}
-    settings |= dict.fromkeys(["CONFIG_FILE", "SHARED_CREDENTIALS_FILE"], str(tmp_path / "none"))
-    for name, value in settings.items():
-        monkeypatch.setenv(f"AWS_{name}", value)
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    store = fsspec.filesystem("s3", skip_instance_cache=True)
-    store.mkdir("corpora")
-    yield store, "s3://corpora"
-    store.rm("corpora", recursive=True)
-    server.stop()
+    with serving(S3()) as endpoint:
+        use_s3_at(endpoint, monkeypatch, tmp_path)
+        store = fsspec.filesystem("s3")
+        store.mkdir("corpora")
+        yield store, "s3://corpora"
+        store.rm("corpora", recursive=True)
 
 
 @pytest.fixture
