@@ -1,7 +1,6 @@
 """The `evaluate` command."""
 
 import json
-import math
 from typing import Any
 
 from ..inference.tasks import Tasks
@@ -58,17 +57,8 @@ def evaluate(
     load_onto_device(module, device, dtype, state)
     report = loaded.run(LMEvalAdapter(module, max_length, batch_size))
     print(make_table(report))
-    results = {}
-    for task, scores in report["results"].items():
-        results[task] = {name: _null_if_not_finite(value) for name, value in scores.items()}
-    print(json.dumps(results, default=handle_non_serializable))
-
-
-def _null_if_not_finite(value: Any) -> Any:
-    """JSON has no NaN and no infinity."""
-    if isinstance(value, float) and not math.isfinite(value):
-        return None
-    return value
+    as_json = json.dumps(report["results"], default=handle_non_serializable)
+    print(json.dumps(json.loads(as_json, parse_constant=lambda name: None)))  # NaN and infinity become null.
 
 
 def main(argv: list[str]) -> None:

@@ -84,9 +84,8 @@ def generate(
     if ignore_keys and prompts is None:
         raise UserError("--ignore_keys concerns the records of a file. Give --prompts, or leave it out.")
     _, module = open_model(weights, tokenizer, model, needs_tokenizer=True)
-    generator = TextGenerator(
-        module, max_tokens, temperature, top_k, top_p, repetition_penalty, seed, stop, chat_template_kwargs
-    )
+    sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "repetition_penalty": repetition_penalty}
+    generator = TextGenerator(module, max_tokens, seed, stop, chat_template_kwargs, **sampling)
     if prompts is None:
         requests = [generator.request(prompt)]
     else:
@@ -124,10 +123,8 @@ def _read_prompt_file(
 ) -> tuple[list[dict[str, Any]], list[TextRequest]]:
     """Each record as it will be printed, and a request for its prompt."""
     path = Path(name).expanduser()
-    if not path.exists():
-        raise UserError(f"There is no file {name}.")
     if not path.is_file():
-        raise UserError(f"{name} must be an ordinary file.")
+        raise UserError(f"{name} must be an ordinary file." if path.exists() else f"There is no file {name}.")
 
     settings = RecordSettings(ignore_keys=tuple(ignore_keys))
     records, requests = [], []

@@ -36,17 +36,14 @@ def open_model(
         needs_tokenizer: Whether it is an error that neither the weights nor the user supply one.
     """
     settings = dict(settings or {})
-    model_class = None
-    if "class_path" in settings:
-        model_class = find_class(settings.pop("class_path"))
+    model_class = find_class(settings.pop("class_path")) if "class_path" in settings else None
     weights = open_weights(source, model_class, **settings)
     try:
         with empty():
             model = weights.build(**settings)
     except TypeError as error:  # The parser does not know these settings' types.
-        if settings:
-            raise UserError(f"One of the --model settings {settings} has the wrong type.") from error
-        raise UserError(f"One of the settings in {weights.path} has the wrong type.") from error
+        suspects = f"the --model settings {settings}" if settings else f"the settings in {weights.path}"
+        raise UserError(f"One of {suspects} has the wrong type.") from error
 
     if weights.step is not None:
         say(_describe_checkpoint(weights))
@@ -62,7 +59,11 @@ def open_model(
 
 def load_onto_device(model: LanguageModel, device: str | None, dtype: Dtype, state_file: str | None) -> None:
     """Read an empty model's weights, and any tuned RWKV state, and move it to the device in eval mode."""
-    target = _find_device(device)
+    default_device = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        target = torch.zeros(1, device=device or default_device).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise UserError(f"This machine's torch has no device {device!r}. Try cpu.") from error
     if state_file is not None and not Path(state_file).expanduser().is_file():
         raise UserError(f"There is no state file {state_file}.")
 
@@ -76,15 +77,6 @@ def load_onto_device(model: LanguageModel, device: str | None, dtype: Dtype, sta
     model.to(target).eval()
 
 
-def _find_device(name: str | None) -> torch.device:
-    if not name:
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    try:
-        return torch.zeros(1, device=name).device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise UserError(f"This machine's torch has no device {name!r}. Try cpu.") from error
-
-
 def _describe_checkpoint(weights: LoadedCheckpoint) -> str:
     """Say which step was opened, and how to open the run's best if that is another."""
     if not is_local(weights.source):
@@ -93,11 +85,8 @@ def _describe_checkpoint(weights: LoadedCheckpoint) -> str:
     if checkpoint.name == WEIGHTS:  # A sharded checkpoint is the folder around this file.
         checkpoint = checkpoint.parent
     opened = f"Opened step {weights.step:,}, from {checkpoint}."
-    if not weights.run_dir:
-        return opened
-
     best = checkpoint.with_name("best.ckpt")
-    best_step = peek(best).get("global_step")
+    best_step = peek(best).get("global_step") if weights.run_dir else None
     if best_step is None:
         return opened
     if best_step == weights.step:

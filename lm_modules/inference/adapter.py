@@ -21,7 +21,7 @@ from ..errors import UserError, require_positive
 from ..models.module import LanguageModel
 from .generation import LogitsProcessor, Request, device_of, run_requests
 from .likelihood import LogLikelihood, Pair, log_likelihoods
-from .text import TextGenerator, document_separator, tokenizer_of
+from .text import TextGenerator, tokenizer_of
 
 # The keys of a task's generation_kwargs, and of a model's generation_config.json. We apply these, with the defaults
 # that they have in lm-eval's transformers backend:
@@ -80,14 +80,12 @@ class LMEvalAdapter(TemplateLM):
 
     @property
     def eot_token_id(self) -> int:
-        return document_separator(self._tokenizer)[-1]
+        return self._tokenizer.end_ids[-1]
 
     @property
     def prefix_token_id(self) -> int:
         """The context of a text's first token: BOS, or else EOS."""
-        if self._tokenizer.bos_id is None:
-            return self.eot_token_id
-        return self._tokenizer.bos_id
+        return self.eot_token_id if self._tokenizer.bos_id is None else self._tokenizer.bos_id
 
     @property
     def tokenizer_name(self) -> str:
@@ -128,7 +126,7 @@ class LMEvalAdapter(TemplateLM):
                 context = [self.prefix_token_id]
             context = self._truncate(context, reserved=len(continuation) - 1)
             pairs.append(Pair(tuple(context), tuple(continuation)))
-        return [(result.log_prob, result.is_greedy) for result in self._score(pairs)]
+        return [(log_prob, is_greedy) for log_prob, is_greedy in self._score(pairs)]
 
     def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = True) -> list[float]:
         width = self.max_length or self.model.ctx_len
@@ -145,14 +143,12 @@ class LMEvalAdapter(TemplateLM):
         return totals
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = True) -> list[str]:
-        generators: dict[str, tuple[TextGenerator, dict[str, Any]]] = {}  # One for each distinct generation_kwargs.
+        # One generator serves all the requests that have the same generation_kwargs.
+        distinct = {repr(instance.args[1]): instance.args[1] for instance in requests}
+        generators = {key: self._make_generator(generation_kwargs) for key, generation_kwargs in distinct.items()}
         our_requests = []
-        for instance in requests:
-            context, generation_kwargs = instance.args
-            key = repr(generation_kwargs)
-            if key not in generators:
-                generators[key] = self._make_generator(generation_kwargs)
-            generator, settings = generators[key]
+        for context, generation_kwargs in (instance.args for instance in requests):
+            generator, settings = generators[repr(generation_kwargs)]
             our_requests.append(self._make_request(generator, settings, context))
 
         texts = []
@@ -255,29 +251,21 @@ def _default_max_length(model: LanguageModel) -> int | None:
 
 def _merge_generation_settings(generation_config: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
     """A task's options over the model's generation_config.json. A setting that we cannot apply is refused."""
-    known = _TOKEN_BANS.union(_SAMPLING_DEFAULTS, _UNSUPPORTED, _UNSUPPORTED_UNLESS_GREEDY)
-    unknown = sorted(options.keys() - known)
-    if unknown:
-        raise UserError(f"The task's generation_kwargs have {', '.join(unknown)}, which is not supported.")
+    # The task alone decides whether to sample.
+    own = {name: value for name, value in generation_config.items() if value is not None and name != "temperature"}
+    settings = _SAMPLING_DEFAULTS | own | dict(options)
 
-    settings: dict[str, Any] = dict(_SAMPLING_DEFAULTS)
-    for name, value in generation_config.items():
-        if value is not None and name != "temperature":  # The task alone decides whether to sample.
-            settings[name] = value
-    settings.update(options)
-
-    unsupported = dict(_UNSUPPORTED)
+    unknown = options.keys() - _TOKEN_BANS - _SAMPLING_DEFAULTS.keys() - _UNSUPPORTED_UNLESS_GREEDY.keys()
+    unsupported: dict[str, Any] = dict.fromkeys(sorted(unknown)) | _UNSUPPORTED
     if settings["temperature"]:
-        unsupported.update(_UNSUPPORTED_UNLESS_GREEDY)
+        unsupported |= _UNSUPPORTED_UNLESS_GREEDY
     for name, neutral in unsupported.items():
-        if settings.get(name) in (None, neutral):
-            continue
-        if name in options:
-            raise UserError(f"The task's generation_kwargs have {name}, which is not supported.")
-        raise UserError(
-            f"The model's generation settings have {name}, which lm-eval's transformers backend applies and this one "
-            f"does not. To score without it, set `{name}: null` in the task's generation_kwargs."
-        )
+        if settings.get(name) not in (None, neutral):
+            origin = "The task's generation_kwargs" if name in options else "The model's generation settings"
+            raise UserError(
+                f"{origin} have {name}, which this backend cannot apply as lm-eval's transformers backend would. "
+                f"To score without it, set `{name}: null` in the task's generation_kwargs."
+            )
     return settings
 
 

@@ -22,8 +22,7 @@ from ..data.tokenizers import Tokenizer
 from ..errors import UserError, require_positive
 from ..models.module import LanguageModel
 from .generation import prefill
-from .sampling import SamplingParams
-from .tasks import Tasks, check_limit_and_fewshot
+from .tasks import Tasks
 from .text import TextGenerator, stream, tokenizer_of
 
 SAMPLE_PROMPT_TOKENS = 16  # How much of a batch of plain text serves as a sample's prompt.
@@ -59,9 +58,8 @@ class Benchmarks(Callback):
         max_length: int | None = None,
         batch_size: int = 32,
     ) -> None:
-        check_limit_and_fewshot(limit, num_fewshot)
-        sizes = {"every_n_steps": every_n_steps, "max_length": max_length, "batch_size": batch_size}
-        require_positive(**{name: size for name, size in sizes.items() if size is not None})
+        if every_n_steps is not None:
+            require_positive(every_n_steps=every_n_steps)
         self.tasks = tasks
         self.every_n_steps = every_n_steps
         self.max_length = max_length
@@ -82,9 +80,8 @@ class Benchmarks(Callback):
     def describe(self) -> str:
         """The tasks and their interval, for the summary at a run's start."""
         names = self.tasks if isinstance(self.tasks, str) else ", ".join(self.tasks)
-        if self.every_n_steps:
-            return f"{names}, every {self.every_n_steps:,} steps and at the end"
-        return f"{names}, at the end"
+        interval = f"every {self.every_n_steps:,} steps and " if self.every_n_steps else ""
+        return f"{names}, {interval}at the end"
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.check(_as_language_model(self, pl_module))
@@ -97,13 +94,13 @@ class Benchmarks(Callback):
         is_due = self.every_n_steps is not None and self.clock.step % self.every_n_steps == 0
         # The last scores cannot wait for `on_train_end`: a run counts as complete once its last checkpoint is written.
         if is_due or run_ends(trainer):
-            self._score(trainer, _as_language_model(self, pl_module))
+            self._score(trainer, pl_module)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._has_unscored_updates:  # The run was stopped early.
-            self._score(trainer, _as_language_model(self, pl_module))
+            self._score(trainer, pl_module)
 
-    def _score(self, trainer: Trainer, model: LanguageModel) -> None:
+    def _score(self, trainer: Trainer, model: Any) -> None:
         from .adapter import DistributedAdapter  # It imports lm-eval, which is optional.
 
         self._has_unscored_updates = False
@@ -139,16 +136,14 @@ class Samples(Callback):
     """
 
     def __init__(self, prompt: str | None = None, max_tokens: int = 100, temperature: float = 0.8) -> None:
-        SamplingParams(max_tokens, temperature)  # Refuses bad values.
-        self.prompt = prompt
         self.max_tokens = max_tokens
         self.temperature = temperature
-        self._prompt_or_batch: str | Batch | None = prompt
+        self.prompt: str | Batch | None = prompt  # If None, the first validation batch takes its place.
 
     def check(self, model: LanguageModel) -> None:
-        """Refuse a model without a tokenizer, or a prompt that it cannot tokenize. The model may be empty."""
-        generator = TextGenerator(model, self.max_tokens, self.temperature)
-        if self.prompt is not None:
+        """Refuse bad settings, a model without a tokenizer, or a prompt that it cannot tokenize, before training."""
+        generator = TextGenerator(model, self.max_tokens, temperature=self.temperature)
+        if isinstance(self.prompt, str):
             generator.request(self.prompt)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -161,8 +156,8 @@ class Samples(Callback):
     def on_validation_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, *_: Any, **__: Any
     ) -> None:
-        if self._prompt_or_batch is None:
-            self._prompt_or_batch = Batch.of(batch).to("cpu")
+        if self.prompt is None:
+            self.prompt = Batch.of(batch).to("cpu")
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.sanity_checking:
@@ -174,7 +169,7 @@ class Samples(Callback):
 
         try:
             with self.clock.paused():
-                [text] = map_over_ranks(trainer, model, sample_each, [self._prompt_or_batch], groups=[0])
+                [text] = map_over_ranks(trainer, model, sample_each, [self.prompt], groups=[0])
         except UserError as error:
             warn(trainer, f"There is no sample for step {self.clock.step}: {error}")
             return
@@ -203,18 +198,14 @@ def sample_text(model: LanguageModel, prompt: Any, max_tokens: int, temperature:
         prompt_length = min(SAMPLE_PROMPT_TOKENS, max(1, leading_scored))
         stop = []
     ids = inputs[0, :prompt_length].tolist()
-    generator = TextGenerator(model, max_tokens, temperature, seed=seed, stop=stop)
+    generator = TextGenerator(model, max_tokens, seed, stop, temperature=temperature)
     return _printable_prompt(tokenizer, ids) + "".join(generator.stream(generator.request_from_ids(ids)))
 
 
 def _printable_prompt(tokenizer: Tokenizer, ids: list[int]) -> str:
     """Detokenize with a line break for special tokens, which have no text. Otherwise a chat's turns run together."""
-
-    def has_text(token: int) -> bool:
-        return token < len(tokenizer.pieces) and bool(tokenizer.pieces[token])
-
     text = ""
-    for is_text, tokens in groupby(ids, has_text):
+    for is_text, tokens in groupby(ids, lambda token: token < len(tokenizer.pieces) and bool(tokenizer.pieces[token])):
         if is_text:
             text += "".join(tokenizer.stream(tokens))
         elif text and not text.endswith("\n"):

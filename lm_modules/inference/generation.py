@@ -5,9 +5,8 @@ A `State` holds what the network has seen: a transformer's KV cache, or an RWKV'
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from itertools import groupby
-from typing import TypeVar
+from contextlib import contextmanager, nullcontext
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -21,6 +20,7 @@ from .sampling import SamplingParams, apply_repetition_penalty, sample
 PREFILL_CHUNK = 1024  # Tokens of a prompt in one forward pass. It bounds the activations' memory.
 
 LogitsProcessor = Callable[[Tensor, Tensor], Tensor]  # As in transformers: (tokens [1, time], logits [1, vocab]).
+Item = TypeVar("Item")
 
 
 class Request:
@@ -47,9 +47,7 @@ class Request:
         self.logits_processors: list[LogitsProcessor] = []
 
         self._window = model.context_window
-        self.context_start = 0
-        if self._window and len(prompt) > self._window:
-            self.context_start = len(prompt) - self._window
+        self.context_start = max(0, len(prompt) - self._window) if self._window else 0
 
         # Each request has its own generator, so that its tokens do not depend on the batch that it is in.
         self._generator = torch.Generator()
@@ -87,30 +85,15 @@ class Request:
             self.context_start = len(self.tokens) - self._window + self._window // 2
 
 
-AnyRequest = TypeVar("AnyRequest", bound=Request)
-
-
-def generate(
-    model: LanguageModel,
-    prompt_ids: Sequence[int],
-    max_tokens: int,
-    temperature: float = 1.0,
-    top_k: int = 0,
-    top_p: float = 1.0,
-    seed: int | None = None,
-    vocab_size: int | None = None,
-    stop: int | None = None,
-) -> Iterator[int]:
-    """Yield each token of one prompt's completion as it is sampled. `stop` is the EOS id. See `SamplingParams`."""
-    stop_ids = frozenset(() if stop is None else [stop])
-    params = SamplingParams(max_tokens, temperature, top_k, top_p, seed=seed, vocab_size=vocab_size, stop_ids=stop_ids)
-    request = Request(model, prompt_ids, params)
+def generate(model: LanguageModel, prompt_ids: Sequence[int], max_tokens: int, **params: Any) -> Iterator[int]:
+    """Yield each token of one prompt's completion as it is sampled. `params` are those of `SamplingParams`."""
+    request = Request(model, prompt_ids, SamplingParams(max_tokens, **params))
     return (request.tokens[-1] for _ in run_requests(model, [request]) if not request.stopped)
 
 
 def run_requests(
-    model: LanguageModel, requests: Sequence[AnyRequest], batch_size: int = 1, prefix_state: State | None = None
-) -> Iterator[AnyRequest]:
+    model: LanguageModel, requests: Sequence[Request], batch_size: int = 1, prefix_state: State | None = None
+) -> Iterator[Request]:
     """Generate until every request has finished. Each time that a token is sampled, yield its request.
 
     Args:
@@ -120,21 +103,21 @@ def run_requests(
         prefix_state: A state of one row, prefilled with the start of every request's context, but not with all of
             any. It is copied, and stays as it is.
     """
-    unfinished = [request for request in requests if not request.finished]
-    while unfinished:
+
+    def fit(batch: list[Request]) -> bool:
         # Left padding works by starting a new document, which would also forget a prefix.
         can_pad = model.network.separates_documents and prefix_state is None
-        for batch in _batches_by_length(unfinished, batch_size, can_pad):
-            state = model.new_state()
-            if prefix_state is not None:
-                state = select_rows(model, prefix_state, [0] * len(batch))
+        return can_pad or len(batch[-1].context) == len(batch[0].context)
+
+    # A request that overflows the context window needs another round, to be prefilled from its new start.
+    while unfinished := [request for request in requests if not request.finished]:
+        for batch in batches_by_length(unfinished, batch_size, lambda request: len(request.context), fit):
+            state = model.new_state() if prefix_state is None else select_rows(model, prefix_state, [0] * len(batch))
             yield from _run_batch(model, batch, state)
-        # These have overflowed the context window. They are prefilled again, from their new start.
-        unfinished = [request for request in requests if not request.finished]
         prefix_state = None
 
 
-def _run_batch(model: LanguageModel, batch: list[AnyRequest], state: State) -> Iterator[AnyRequest]:
+def _run_batch(model: LanguageModel, batch: list[Request], state: State) -> Iterator[Request]:
     """Prefill, then decode. A request leaves the batch when it finishes, or when the start of its context moves."""
     logits = prefill(model, [request.context[state.position :] for request in batch], state)
     while True:
@@ -153,19 +136,18 @@ def _run_batch(model: LanguageModel, batch: list[AnyRequest], state: State) -> I
         logits = decode(model, [request.tokens[-1] for request in batch], state)
 
 
-def _batches_by_length(requests: list[AnyRequest], batch_size: int, can_pad: bool) -> Iterator[list[AnyRequest]]:
-    """Batches of requests with contexts of similar length, the longest first. Without padding, of equal length."""
-
-    def length(request: Request) -> int:
-        return len(request.context)
-
-    ordered = sorted(requests, key=length, reverse=True)
-    groups = [ordered]
-    if not can_pad:
-        groups = [list(group) for _, group in groupby(ordered, length)]
-    for group in groups:
-        for start in range(0, len(group), batch_size):
-            yield group[start : start + batch_size]
+def batches_by_length(
+    items: list[Item], batch_size: int, length: Callable[[Item], int], fit: Callable[[list[Item]], bool]
+) -> Iterator[list[Item]]:
+    """Fill each batch for as long as its items `fit`. The longest come first, so a lack of memory shows at once."""
+    batch: list[Item] = []
+    for item in sorted(items, key=length, reverse=True):
+        if batch and (len(batch) == batch_size or not fit(batch + [item])):
+            yield batch
+            batch = []
+        batch.append(item)
+    if batch:
+        yield batch
 
 
 def prefill(model: LanguageModel, prompts: Sequence[Sequence[int]], state: State) -> Tensor:
@@ -174,23 +156,18 @@ def prefill(model: LanguageModel, prompts: Sequence[Sequence[int]], state: State
     Shorter prompts are padded on the left. The padding is a document of its own, which the prompt cannot attend to.
     So prompts of unequal length need a network that `separates_documents`, and an empty state.
     """
-    width = max(len(prompt) for prompt in prompts)
-    padded_rows, position_rows = [], []
-    for prompt in prompts:
-        padding = width - len(prompt)
-        padded_rows.append([0] * padding + list(prompt))
-        position_rows.append(list(range(padding)) + list(range(len(prompt))))
-    is_padded = any(len(prompt) < width for prompt in prompts)
-
     device = device_of(model)
-    tokens = torch.tensor(padded_rows, device=device)
+    width = max(map(len, prompts))
+    tokens = torch.tensor([[0] * (width - len(prompt)) + list(prompt) for prompt in prompts], device=device)
+    position_ids = None
+    if min(map(len, prompts)) < width:
+        rows = [list(range(width - len(prompt))) + list(range(len(prompt))) for prompt in prompts]
+        position_ids = torch.tensor(rows, device=device)
     with eval_mode(model):
         for start in range(0, width, PREFILL_CHUNK):
             chunk = slice(start, start + PREFILL_CHUNK)
-            position_ids = None
-            if is_padded:
-                position_ids = torch.tensor([row[chunk] for row in position_rows], device=device)
-            logits = model.network(tokens[:, chunk], state=state, last_only=True, positions=position_ids)
+            positions = None if position_ids is None else position_ids[:, chunk]
+            logits = model.network(tokens[:, chunk], state=state, last_only=True, positions=positions)
     return logits[:, -1]
 
 
@@ -213,19 +190,14 @@ def device_of(model: LanguageModel) -> torch.device:
 @contextmanager
 def eval_mode(model: LanguageModel) -> Iterator[None]:
     """Turn off gradients and dropout, and run compiled blocks eagerly: each new shape would compile them again."""
-    in_training = []
-    if model.training:
-        in_training = [module for module in model.modules() if module.training]
+    in_training = [module for module in model.modules() if module.training] if model.training else []
     for module in in_training:
         module.training = False
     try:
-        with ExitStack() as stack:
-            # Not `inference_mode`: FSDP and ZeRO keep tensors that are made here, and go on to train with them.
-            stack.enter_context(torch.no_grad())
-            # An objective may sample inside its loss, where the training batch's position ids must not apply.
-            stack.enter_context(BatchContext())
-            if model.config.compile:
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
+        eager = torch.compiler.set_stance("force_eager") if model.config.compile else nullcontext()
+        # Not `inference_mode`: FSDP and ZeRO keep tensors that are made here, and go on to train with them.
+        # The empty context lets an objective sample inside its loss, without the training batch's position ids.
+        with eager, torch.no_grad(), BatchContext():
             yield
     finally:
         for module in in_training:

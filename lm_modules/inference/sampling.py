@@ -70,10 +70,8 @@ def with_model_defaults(generation_config: Mapping[str, Any], **given: Any) -> d
     if given.keys() & {"temperature", "top_k", "top_p"}:
         return given
 
-    defaults = {}
-    for name in ("temperature", "top_k", "top_p", "repetition_penalty"):
-        if generation_config.get(name) is not None:
-            defaults[name] = generation_config[name]
+    names = ("temperature", "top_k", "top_p", "repetition_penalty")
+    defaults = {name: generation_config[name] for name in names if generation_config.get(name) is not None}
     if generation_config.get("do_sample") is False:
         defaults["temperature"] = 0
 

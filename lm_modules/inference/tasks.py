@@ -69,7 +69,10 @@ class Tasks:
     ) -> None:
         if find_spec("lm_eval") is None:
             raise UserError("Benchmarks need lm-eval. Install it with `pip install lm-eval`.")
-        check_limit_and_fewshot(limit, num_fewshot)
+        if limit is not None and not (0 < limit < 1 or (limit >= 1 and float(limit).is_integer())):
+            raise UserError(f"limit must be a number of records, or a share between 0 and 1, not {limit}.")
+        if num_fewshot is not None and num_fewshot < 0:
+            raise UserError(f"num_fewshot must be at least 0, not {num_fewshot}.")
         if isinstance(names, str):
             names = names.split(",")
         names = list(dict.fromkeys(name.strip() for name in names if name.strip()))
@@ -84,7 +87,12 @@ class Tasks:
                     f"The task {name} runs the code that the model writes. "
                     "Only `evaluate` allows that, with --confirm_run_unsafe_code true."
                 )
-            task.set_config("num_fewshot", _num_fewshot_for(name, task.get_config("num_fewshot"), num_fewshot))
+            # lm-eval's rule: the user's number overrides the task's, unless that is 0.
+            own_fewshot = task.get_config("num_fewshot")
+            if own_fewshot == 0 and num_fewshot:
+                warnings.warn(f"The task {name} takes no examples, so num_fewshot does not apply to it.", stacklevel=2)
+            elif num_fewshot is not None or own_fewshot is None:
+                task.set_config("num_fewshot", num_fewshot or 0)
         self._options = {
             "limit": limit,
             "bootstrap_iters": BOOTSTRAP_ITERS,
@@ -120,26 +128,6 @@ class Tasks:
         return list(dict.fromkeys(messages))
 
 
-def check_limit_and_fewshot(limit: float | None, num_fewshot: int | None) -> None:
-    if limit is not None:
-        is_share = 0 < limit < 1
-        is_count = limit >= 1 and float(limit).is_integer()
-        if not (is_share or is_count):
-            raise UserError(f"limit must be a number of records, or a share between 0 and 1, not {limit}.")
-    if num_fewshot is not None and num_fewshot < 0:
-        raise UserError(f"num_fewshot must be at least 0, not {num_fewshot}.")
-
-
-def _num_fewshot_for(task_name: str, in_task: int | None, requested: int | None) -> int:
-    """lm-eval's rule: the user's number overrides the task's, unless the task sets 0."""
-    if requested is None:
-        return in_task or 0
-    if in_task == 0 and requested > 0:
-        warnings.warn(f"The task {task_name} takes no examples, so num_fewshot does not apply to it.", stacklevel=3)
-        return 0
-    return requested
-
-
 def _load_tasks(names: list[str], include_path: str | Path | None) -> Any:
     from lm_eval.tasks import TaskManager
 
@@ -155,11 +143,11 @@ def _load_tasks(names: list[str], include_path: str | Path | None) -> Any:
 
     # Indexing lm-eval's own 14,000 files takes many seconds, and a local task needs none of them. A group may.
     manager = TaskManager(include_path=folder, include_defaults=False)
-    local_tasks = manager.all_subtasks + [file for file in files if not _defines_group(file)]
-    if not set(names) <= set(local_tasks):
+    task_files = [file for file in files if not re.search(rb"(?m)^group:", Path(file).expanduser().read_bytes())]
+    if not set(names) <= set(manager.all_subtasks + task_files):
         manager = TaskManager(include_path=folder)
 
-    chosen = []
+    chosen: list[str] = []
     for name in names:
         matches = [name] if name in files else manager.match_tasks([name])
         if not matches:
@@ -169,17 +157,10 @@ def _load_tasks(names: list[str], include_path: str | Path | None) -> Any:
         return manager.load(list(dict.fromkeys(chosen)))
 
 
-def _defines_group(task_file: str) -> bool:
-    return bool(re.search(rb"(?m)^group:", Path(task_file).expanduser().read_bytes()))
-
-
 def _unknown_task(name: str, known: list[str], folder: Path | None) -> UserError:
-    message = f"There is no task {name}."
     close = difflib.get_close_matches(name, known, 1, NEAR)
-    if close:
-        message += f" Did you mean {close[0]}?"
-    else:
-        message += " `lm-eval ls tasks` lists lm-eval's own."
+    hint = f"Did you mean {close[0]}?" if close else "`lm-eval ls tasks` lists lm-eval's own."
+    message = f"There is no task {name}. {hint}"
     if folder:
         message += f" A broken file in {folder} is passed over: give its path as the task to see why."
     return UserError(message)

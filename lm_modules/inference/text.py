@@ -76,9 +76,7 @@ class TextRequest(Request):
             pending = pending[: min(stop_starts)]
             self.stopped = True
 
-        ready = pending
-        if not self.finished:
-            ready = self._without_partial_stop(ready)
+        ready = pending if self.finished else self._without_partial_stop(pending)
         if self.is_reply:
             ready = ready.rstrip()
         self._held_back = pending[len(ready) :]
@@ -100,27 +98,21 @@ class TextGenerator:
     Args:
         model: A model with a tokenizer, in train or eval mode. To make requests, it may still be empty.
         max_tokens: The most tokens to generate. An EOS of the tokenizer, the model or its chat template stops sooner.
-        temperature: Divides the logits. 0 is greedy decoding. If none of this, `top_k` and `top_p` is given, the
-            model's generation_config.json applies.
-        top_k: Sample from this many of the likeliest tokens. 0 sets no limit.
-        top_p: Then, from the fewest whose probabilities add up to this.
-        repetition_penalty: Above 1, it makes each token of the prompt and of the text so far less likely.
         seed: Fixes the samples. The nth request, counted from 0, takes `seed + n`.
         stop: The text ends before the first of these strings.
         chat_template_kwargs: Variables of the chat template, such as `enable_thinking` or `tools`.
+        sampling: `temperature`, `top_k`, `top_p` and `repetition_penalty`, as in `SamplingParams`. If none of the
+            first three is given, the model's generation_config.json applies.
     """
 
     def __init__(
         self,
         model: LanguageModel,
         max_tokens: int = 200,
-        temperature: float | None = None,
-        top_k: int | None = None,
-        top_p: float | None = None,
-        repetition_penalty: float | None = None,
         seed: int | None = None,
         stop: str | Sequence[str] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        **sampling: Any,
     ) -> None:
         self.model = model
         self.tokenizer = tokenizer_of(model)
@@ -129,25 +121,20 @@ class TextGenerator:
         self._stop_strings = _as_list(stop) + _as_list(model.generation.get("stop_strings"))
         if "" in self._stop_strings:
             raise UserError("A stop string must not be empty.")
-        sampling = with_model_defaults(
-            model.generation, temperature=temperature, top_k=top_k, top_p=top_p, repetition_penalty=repetition_penalty
-        )
+        stop_ids = self.chat.stop_ids + _as_list(model.generation.get("eos_token_id"))
+        # A special token detokenizes to nothing, so a stop string that names one is matched by its id.
+        stop_ids += [token for name, token in self.tokenizer.named_ids.items() if name in self._stop_strings]
+        sampling = with_model_defaults(model.generation, **sampling)
         self.params = SamplingParams(
-            max_tokens, seed=seed, vocab_size=self.tokenizer.vocab_size, stop_ids=self._stop_ids(), **sampling
+            max_tokens, seed=seed, vocab_size=self.tokenizer.vocab_size, stop_ids=frozenset(stop_ids), **sampling
         )
         self._request_count = 0
-
-    def _stop_ids(self) -> frozenset[int]:
-        ids = self.chat.stop_ids + _as_list(self.model.generation.get("eos_token_id"))
-        # A special token detokenizes to nothing, so a stop string that names one is matched by its id.
-        named_ids = self.tokenizer.named_ids
-        ids += [named_ids[stop] for stop in self._stop_strings if stop in named_ids]
-        return frozenset(ids)
 
     def encode(self, prompt: Prompt, template_kwargs: Mapping[str, Any] | None = None) -> list[int]:
         """Tokenize a text, or a chat through its template. `template_kwargs` are variables for this chat alone."""
         if isinstance(prompt, str):
-            return self.tokenizer.encode_prompt(prompt) or document_separator(self.tokenizer)
+            # Without BOS, an empty prompt is what came between two documents in training.
+            return self.tokenizer.encode_prompt(prompt) or self.tokenizer.end_ids
         return self.chat.prompt(prompt, **self.template_kwargs | dict(template_kwargs or {}))
 
     def request(self, prompt: Prompt, template_kwargs: Mapping[str, Any] | None = None) -> TextRequest:
@@ -163,9 +150,7 @@ class TextGenerator:
         if params.seed is not None:
             params = replace(params, seed=params.seed + self._request_count)
         self._request_count += 1
-        stop_strings = self._stop_strings
-        if is_reply:
-            stop_strings = stop_strings + self.chat.stop_strings
+        stop_strings = self._stop_strings + self.chat.stop_strings if is_reply else self._stop_strings
         return TextRequest(self.model, ids, params, stop_strings, is_reply)
 
     def refuse_unused_template_kwargs(self, requests: Sequence[TextRequest]) -> None:
@@ -193,8 +178,7 @@ class TextGenerator:
             group = requests[start : start + group_size]
             for _ in run_requests(self.model, group, batch_size):
                 pass
-            for request in group:
-                yield request.text
+            yield from (request.text for request in group)
 
 
 class Conversation:
@@ -215,9 +199,7 @@ class Conversation:
 
     def __init__(self, model: LanguageModel, system: str | None = None, max_tokens: int = 512, **settings: Any) -> None:
         self.model = model
-        self.messages: list[Message] = []
-        if system is not None:
-            self.messages.append({"role": "system", "content": system})
+        self.messages: list[Message] = [] if system is None else [{"role": "system", "content": system}]
         self.cut_off = False
         self._generator = TextGenerator(model, max_tokens, **settings)
         self._generator.chat.check_variables(self._generator.template_kwargs)  # Or every turn would be refused.
@@ -283,14 +265,6 @@ def tokenizer_of(model: LanguageModel) -> Tokenizer:
     if model not in _tokenizers or _tokenizers[model][0] is not record:
         _tokenizers[model] = (record, from_record(record))
     return _tokenizers[model][1]
-
-
-def document_separator(tokenizer: Tokenizer) -> list[int]:
-    """The tokens between two documents in training. Without BOS, they are the prompt that starts a new document."""
-    try:
-        return tokenizer.end_ids
-    except UserError as error:
-        raise UserError("This model's characters include no line break to start from. Give a prompt.") from error
 
 
 def _as_list(value: Any) -> list[Any]:

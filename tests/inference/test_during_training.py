@@ -95,6 +95,19 @@ def test_a_task_that_cannot_run_is_found_before_the_first_update(tmp_path):
         assert not (tmp_path / "run" / "metrics.jsonl").exists()
 
 
+def test_a_bad_number_is_found_before_the_first_update(tmp_path, tasks):
+    choice = str(tasks / "choice.yaml")
+    cases = {
+        "limit": Benchmarks(choice, limit=0),
+        "batch_size": Benchmarks(choice, batch_size=0),
+        "temperature": Samples(temperature=-1),
+    }
+    for name, callback in cases.items():
+        with pytest.raises(UserError, match=f"{name} must be"):
+            fit(tmp_path, [callback])
+        assert not (tmp_path / "metrics.jsonl").exists()
+
+
 @pytest.mark.parametrize("prompt", [None, "a cat"])
 def test_a_sample_is_logged_at_each_validation(tmp_path, prompt):
     model, *_ = fit(tmp_path, [Samples(prompt, max_tokens=9)], steps=4, num_sanity_val_steps=1)

@@ -52,7 +52,7 @@ def test_stops_and_leaves_out_padding_ids():
     model = tiny.ours("llama")
     tokens = list(generate(model, PROMPT, 25, seed=0, vocab_size=6))
     assert max(tokens) == 5
-    assert list(generate(model, PROMPT, 25, seed=0, vocab_size=6, stop=5)) == tokens[: tokens.index(5)]
+    assert list(generate(model, PROMPT, 25, seed=0, vocab_size=6, stop_ids={5})) == tokens[: tokens.index(5)]
 
 
 def test_compiled_blocks_run_eagerly():
