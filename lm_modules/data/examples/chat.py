@@ -73,7 +73,7 @@ class Chat:
 
     def continued_text(self, messages: list[Message]) -> str:
         """The text up to the end of the last message's content, as with transformers' `continue_final_message`."""
-        messages = self._escaped_messages(MessageParser().parse(messages).messages)
+        messages, _ = self._escaped(MessageParser().parse(messages).messages, {})
         messages[-1]["content"] += f"{marker(0)} "
         text, found, rest = self._default.render(messages).rpartition(marker(0))
         if not found:
@@ -87,8 +87,8 @@ class Chat:
         if tools:
             variables["tools"] = parse_tools(tools, "tools")
         parser = MessageParser()
-        messages = self._escaped_messages(parser.parse(raw).messages)
-        template, variables = self._template_for(variables), escaped(variables, self._control_tokens)
+        messages, variables = self._escaped(parser.parse(raw).messages, variables)
+        template = self._template_for(variables)
         self.check_lost_keys(parser.lost_keys)
         self._check_keys(template, messages, variables)
         self._check_rendering(template, messages, variables, has_answer=False)
@@ -127,8 +127,8 @@ class Chat:
 
     def turns(self, conversation: Conversation, scored_ending: ScoredEnding = "stop") -> Iterator[Turn]:
         """Each answer with the prompt that it would have in generation, which need not extend the one before."""
-        template, messages = self._template_for(conversation.options), self._escaped_messages(conversation.messages)
-        variables, answers = escaped(conversation.options, self._control_tokens), conversation.answers
+        messages, variables = self._escaped(conversation.messages, conversation.options)
+        template, answers = self._template_for(variables), conversation.answers
         if answers:
             self._check_keys(template, messages[: answers[-1] + 1], variables)
         for i in answers:
@@ -158,48 +158,32 @@ class Chat:
             return Turn(prompt, text)
         if not has_stop_token and (not stop or self.tokenizer.eos_id is not None):
             return Turn(prompt, text, stop, add_eos=True)
-        if scored_ending == "all":
-            return Turn(prompt, text, stop + trailing)
-        return Turn(prompt, text, stop)
+        return Turn(prompt, text, stop + trailing if scored_ending == "all" else stop)
 
     def _final_token(self, text: str) -> str:
         """The special or added token with which a marked text ends. It is empty if there is none."""
         parts = self.tokenizer.cut_marked(text)  # Text and tokens in turn, with text first and last.
-        if len(parts) == 1 or parts[-1]:
-            return ""
-        return parts[-2]
+        return parts[-2] if len(parts) > 1 and not parts[-1] else ""
 
     def _template_for(self, variables: Variables) -> ChatTemplate:
         return self._for_tools if "tools" in variables else self._default
 
-    def _escaped_messages(self, messages: list[Message]) -> list[Message]:
+    def _escaped(self, messages: list[Message], variables: Variables) -> tuple[list[Message], Variables]:
+        in_answers, elsewhere = self._escape_patterns
         result = []
         for message in messages:
             if self._use != "reading 1":
                 message = {key: value for key, value in message.items() if not is_missing(value)}
-            if message["role"] == "assistant":
-                result.append(escaped(message, self._control_tokens_in_answers))
-            else:
-                result.append(escaped(message, self._control_tokens))
-        return result
+            result.append(escaped(message, in_answers if message["role"] == "assistant" else elsewhere))
+        return result, escaped(variables, elsewhere)
 
     @cached_property
-    def _turn_tokens(self) -> set[str]:
-        """The special tokens, and any added tokens that the template puts around turns, but not the think tags."""
-        tokens = set(self.tokenizer.special_tokens)
-        if self.tokenizer.named_ids.keys() - tokens:
-            tokens.update(self._default.turn_tokens)
-        return tokens - {_THINK, _END_THINK}
-
-    @cached_property
-    def _control_tokens(self) -> re.Pattern[str]:
-        """The tokens whose strings stay text within a message."""
-        return escape_pattern(self._turn_tokens.union(self.tokenizer.special_tokens))
-
-    @cached_property
-    def _control_tokens_in_answers(self) -> re.Pattern[str]:
-        """Templates look for the think tags in an answer, so there they stay tokens."""
-        return escape_pattern(self._turn_tokens)
+    def _escape_patterns(self) -> tuple[re.Pattern[str], re.Pattern[str]]:
+        """The tokens whose strings stay text: in an answer, where templates look for the think tags, and elsewhere."""
+        special = set(self.tokenizer.special_tokens)
+        around_turns = self._default.turn_tokens if self.tokenizer.named_ids.keys() - special else []
+        in_answers = special.union(around_turns) - {_THINK, _END_THINK}
+        return escape_pattern(in_answers), escape_pattern(in_answers | special)
 
     def check_variables(self, variables: Variables) -> None:
         """Refuse the variables that have content and that the template never reads."""

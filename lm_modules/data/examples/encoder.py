@@ -17,8 +17,8 @@ from ..tokenizers.chunks import CHUNK_CHARS, split_text
 from ..tokenizers.huggingface import END_OF_TEXT
 from ..tokenizers.tokenizer import Tokenizer, as_list, flatten, verbatim
 from .chat import Turn, unescaped
-from .loss_mask import ChunkedTurn, PromptChunker, TokenizedExample, align_pair, mask_turns
-from .reader import ExampleReader, holdout_key
+from .loss_mask import PromptChunker, TokenizedExample, align_pair, mask_turns
+from .reader import ExampleReader, RecordText, holdout_key
 from .settings import RecordSettings
 
 _BATCH_CHARS_PER_CORE = 1 << 19  # The library's threads share a batch, and its results take much memory.
@@ -45,14 +45,6 @@ class _DocumentChunk(NamedTuple):
     overlap: int = 0  # How many of its first ids the previous chunk has too.
     ending: list[int] | None = None  # If the document ends here, the ids to append, such as EOS.
     key: int = 0
-
-
-class _RecordTurns(NamedTuple):
-    """The tag of all the texts of one record in a file with answers."""
-
-    sides: Sequence[list[ChunkedTurn]]  # Empty for a document.
-    key: int
-    place: str
 
 
 class CorpusEncoder:
@@ -86,17 +78,14 @@ class CorpusEncoder:
 
     def documents(self, sources: Sequence[Source], close_last: bool) -> Iterator[TokenBlock]:
         """Each record is a document, and so is each text file. A last text file gets EOS only with `close_last`."""
-
-        def is_taken_as_bytes(index: int) -> bool:
-            return isinstance(self.tokenizer, ByteTokenizer) and sources[index].format == "text"
+        takes_bytes = isinstance(self.tokenizer, ByteTokenizer)
 
         def chunks_of(index: int) -> Iterator[tuple[str, _DocumentChunk]]:
             if sources[index].format != "text":
                 return self._record_chunks(sources[index])
             return self._text_chunks(sources[index], add_eos=close_last or index < len(sources) - 1)
 
-        for as_bytes, group in groupby(range(len(sources)), is_taken_as_bytes):
-            indices = list(group)
+        for as_bytes, indices in groupby(range(len(sources)), lambda i: takes_bytes and sources[i].format == "text"):
             if as_bytes:
                 for index in indices:
                     yield from self._byte_blocks(sources[index])
@@ -117,9 +106,7 @@ class CorpusEncoder:
             self._count(text[overlap_chars:], source, 0)
             yield text, _DocumentChunk(is_first, overlap_ids)
             is_first = False
-        ending = []
-        if add_eos and self.tokenizer.eos_id is not None:
-            ending = self.tokenizer.end_ids
+        ending = self.tokenizer.end_ids if add_eos and self.tokenizer.eos_id is not None else []
         yield "", _DocumentChunk(is_first, ending=ending)
 
     def _record_chunks(self, source: Source) -> Iterator[tuple[str, _DocumentChunk]]:
@@ -163,12 +150,12 @@ class CorpusEncoder:
         batches = _encode(self.tokenizer.encode_marked, texts, sources)
         tagged = chain.from_iterable(zip(tags, encoded, strict=True) for tags, encoded in batches)
         examples, keys, same_record, length = [], [], [], 0
-        for record, first_ids in tagged:
+        for (record, where), first_ids in tagged:
             # A record has several texts, and takes the ids of the others from the same stream.
             encoded = map(as_list, chain([first_ids], (ids for _, ids in tagged)))
-            for i, example in enumerate(self._tokenized(record, encoded)):
+            for i, example in enumerate(self._tokenized(record, where, encoded)):
                 examples.append(example)
-                keys.append(record.key)
+                keys.append(record.holdout_key)
                 same_record.append(i > 0)
                 length += len(example.ids)
                 if length >= _BLOCK_TOKENS:
@@ -177,28 +164,29 @@ class CorpusEncoder:
         if examples:
             yield _block_of_examples(examples, keys, same_record)
 
-    def _example_texts(self, source: Source) -> Iterator[tuple[str, _RecordTurns]]:
-        for line, (key, document, sides) in self._reader.examples(source, self._chunker.chunk):
-            record = _RecordTurns(sides, key, place(source, line))
-            if document:
-                self._count(document, source, line)
-                yield verbatim(document), record
-            elif not sides:
+    def _example_texts(self, source: Source) -> Iterator[tuple[str, tuple[RecordText, str]]]:
+        """The texts to tokenize, each tagged with its record and that record's place."""
+        for line, record in self._reader.examples(source, self._chunker.chunk):
+            tag = record, place(source, line)
+            if record.document:
+                self._count(record.document, source, line)
+                yield verbatim(record.document), tag
+            elif not record.sides:
                 self.left_out += 1
-            for turn in chain.from_iterable(sides):
+            for turn in chain.from_iterable(record.sides):
                 self._count(unescaped(turn.rest.answer, self.tokenizer), source, line)
                 for text in turn.texts():
                     _utf8_length(text, source, line)  # For its check.
-                    yield text, record
+                    yield text, tag
 
-    def _tokenized(self, record: _RecordTurns, encoded: Iterator[list[int]]) -> Iterator[TokenizedExample]:
+    def _tokenized(self, record: RecordText, where: str, encoded: Iterator[list[int]]) -> Iterator[TokenizedExample]:
         if not record.sides:
             ids = self.tokenizer.with_bos(next(encoded))
             if len(ids) < 2 or ids[-1] != self.tokenizer.eos_id:
                 ids += self.tokenizer.end_ids
             yield TokenizedExample(ids, [True] * len(ids))
         elif self._settings.pairs:
-            yield from self._tokenized_pair(record, encoded)
+            yield from self._tokenized_pair(record, where, encoded)
         else:
             count = 0
             for example in mask_turns(record.sides[0], encoded, self.tokenizer, as_trl=False):
@@ -209,13 +197,13 @@ class CorpusEncoder:
             elif count > 1:
                 self._split_chats += 1
 
-    def _tokenized_pair(self, record: _RecordTurns, encoded: Iterator[list[int]]) -> list[TokenizedExample]:
+    def _tokenized_pair(self, record: RecordText, where: str, encoded: Iterator[list[int]]) -> list[TokenizedExample]:
         pair = []
         for turns in record.sides:
             examples = list(islice(mask_turns(turns, encoded, self.tokenizer, as_trl=True), 2))
             if len(examples) > 1:
                 raise UserError(
-                    f"{record.place}: a side of this pair has several answers, and the chat template rewrites the "
+                    f"{where}: a side of this pair has several answers, and the chat template rewrites the "
                     "earlier ones, so they make no single example. Let the sides differ in their last message only."
                 )
             pair += examples
@@ -298,9 +286,7 @@ def _place_of_character(character: str, sources: Sequence[Source]) -> str:
             if character in block:
                 return place(source, line + block.count("\n", 0, block.index(character))) + ","
             line += block.count("\n")
-    if len(sources) > 1:
-        return f"{sources[0]}, or a later file,"
-    return str(sources[0])
+    return f"{sources[0]}, or a later file," if len(sources) > 1 else str(sources[0])
 
 
 def training_texts(
@@ -333,9 +319,7 @@ def _without_repeated_history(turns: Iterable[Turn]) -> list[str]:
     texts, previous = [], ""
     for turn in turns:
         text = turn.prompt + turn.answer + turn.stop
-        if previous and turn.prompt.startswith(previous):
-            texts.append(text[len(previous) - len(END_OF_TEXT) :])
-        else:
-            texts.append(text)
+        extends_previous = previous and turn.prompt.startswith(previous)
+        texts.append(text.removeprefix(previous.removesuffix(END_OF_TEXT)) if extends_previous else text)
         previous = text if turn.stop == END_OF_TEXT else ""
     return texts

@@ -129,17 +129,13 @@ def _parse_completion(record: DataRecord, options: ParseOptions) -> list[Example
 
 
 def _parse_instruction(record: DataRecord, options: ParseOptions) -> list[Example]:
-    prompt, answer = _prompt_messages(record), _take_answer(record, "answer", "completion")
-    return [_answered(record, prompt, answer)] if prompt and answer else []
-
-
-def _parse_question(record: DataRecord, options: ParseOptions) -> list[Example]:
-    if record.find("choices"):
+    if record.form is QUESTION and record.find("choices"):
         raise UserError(
             f"the question would be asked without its `{record.find('choices')}`. "
             "Place them with data.prompt_template and data.answer_template, and set data.as_chat."
         )
-    return _parse_instruction(record, options)
+    prompt, answer = _prompt_messages(record), _take_answer(record, "answer", "completion")
+    return [_answered(record, prompt, answer)] if prompt and answer else []
 
 
 def _parse_pair(record: DataRecord, options: ParseOptions) -> list[Example]:
@@ -178,9 +174,7 @@ def prompt_of(record: DataRecord, as_chat: bool = False) -> str | Conversation:
         return record.text("prompt")
     else:
         prompt = _prompt_messages(record)
-        if not prompt:
-            return _empty_prompt(record)
-        examples = [_with_context(record, Conversation(prompt, []))]
+        examples = [_with_context(record, Conversation(prompt, []))] if prompt else []
     if not examples:
         return _empty_prompt(record)
     example = examples[0]
@@ -328,9 +322,7 @@ def _candidates(record: DataRecord) -> list[AliasedDict]:
     if not _is_list_of_objects(raw):
         return []
     candidates = [AliasedDict(candidate, "candidate", record.aliases) for candidate in raw]
-    if not all(candidate.find("score") for candidate in candidates):
-        return []
-    return candidates
+    return candidates if all(candidate.find("score") for candidate in candidates) else []
 
 
 def _candidates_in_last_message(record: DataRecord) -> Any:
@@ -369,11 +361,8 @@ def _includes_prompt(record: DataRecord, answer: Any) -> bool:
 
 def _pair_of_chats(record: DataRecord, chats: list[Conversation]) -> list[Example]:
     """Each side is a whole conversation. The messages that they share are the prompt, which the loss leaves out."""
-    shared = 0
-    for chosen, rejected in zip(chats[0].messages[:-1], chats[-1].messages[:-1], strict=False):
-        if chosen != rejected:
-            break
-        shared += 1
+    both = zip(chats[0].messages[:-1], chats[-1].messages[:-1], strict=False)
+    shared = len(list(takewhile(lambda pair: pair[0] == pair[1], both)))
     for chat in chats:
         chat.answers = [i for i in chat.answers if i >= shared]
     return [_with_context(record, chat) for chat in chats]
@@ -387,9 +376,7 @@ def _pair_of_transcripts(record: DataRecord, texts: list[Any], options: ParseOpt
             raise UserError(f"there is no prompt for `{key}`, which a file of chats needs. Put it under `prompt`.")
         return _pair_of_chats(record, [record.parser.parse(_transcript_messages(text)) for text in texts])
     shared = commonprefix(texts)
-    start = len(shared.removesuffix(" "))
-    if options.whole_answer:
-        start = _last_answer_start(texts[0], shared)
+    start = _last_answer_start(texts[0], shared) if options.whole_answer else len(shared.removesuffix(" "))
     return [Completion(text[:start], text[start:]) for text in texts]
 
 
@@ -427,7 +414,7 @@ PAIR = Form("preference pairs", _parse_pair)
 CHAT = Form("chats", _parse_chat)
 COMPLETION = Form("prompts and completions", _parse_completion)
 ALPACA = Form("Alpaca instructions", _parse_instruction)
-QUESTION = Form("questions and answers", _parse_question)
+QUESTION = Form("questions and answers", _parse_instruction)
 
 # A record has the form of the first row whose test it passes. The tests speak of the meanings in `names.NAMES`.
 FORMS: list[tuple[Callable[[DataRecord], Any], Form | None]] = [

@@ -58,17 +58,21 @@ class MessageParser:
         for item in raw:
             if not isinstance(item, dict):
                 raise UserError(f"each of `{name}` must be an object with `role` and `content`.")
+            flags = {}
             if item.keys() == _PLAIN_KEYS and item["role"] in ("user", "assistant") and type(item["content"]) is str:
                 messages.append({"role": item["role"], "content": item["content"]})  # The fast path, for nearly all.
-                is_answer = item["role"] == "assistant"
             else:
                 message = AliasedDict(item, "message", self.aliases)
                 refuse_media_and_masks(message)
-                flags = _loss_flags(message)
+                flags = _take_loss_flags(message)
                 messages += self._convert(message)
-                is_answer = _is_answer(messages[-1]["role"], flags, message)
-            if is_answer:
+            role = messages[-1]["role"]
+            if role == "assistant" and all(flags.values()):
                 answers.append(len(messages) - 1)
+            for key, is_scored in flags.items():
+                # A `weight` of 1 is only the default, and some files give it to every message.
+                if is_scored and role != "assistant" and key not in message.keys_for("weight"):
+                    raise UserError(f"`{key}` asks to score a {role} message. Only the assistant's are scored.")
         return Conversation(messages, answers)
 
     def system_text(self, content: Any) -> str:
@@ -260,9 +264,7 @@ def _take_payload(part: AliasedDict, *meanings: str) -> Any:
 
 def _take_flag(message: AliasedDict, meaning: str) -> bool | None:
     key = message.find(meaning)
-    if key is None:
-        return None
-    return parse_flag(key, message.take(meaning))
+    return None if key is None else parse_flag(key, message.take(meaning))
 
 
 def parse_flag(key: str, value: Any) -> bool:
@@ -273,22 +275,12 @@ def parse_flag(key: str, value: Any) -> bool:
     return flag
 
 
-def _loss_flags(message: AliasedDict) -> dict[str, bool]:
+def _take_loss_flags(message: AliasedDict) -> dict[str, bool]:
     """For each key that sets the message's loss mask, whether it lets the loss count the message."""
     flags = {key: parse_flag(key, message.data[key]) for key in message.filled_keys("weight", "train")}
     flags |= {key: not parse_flag(key, message.data[key]) for key in message.filled_keys("masked")}
     message.used.update(flags)
     return flags
-
-
-def _is_answer(role: str, flags: dict[str, bool], message: AliasedDict) -> bool:
-    if role == "assistant":
-        return all(flags.values())
-    for key, is_scored in flags.items():
-        # A `weight` of 1 is only the default, and some files give it to every message.
-        if is_scored and key not in message.keys_for("weight"):
-            raise UserError(f"`{key}` asks to score a {role} message. Only the assistant's are scored.")
-    return False
 
 
 def _other_keys(message: AliasedDict) -> dict[str, Any]:

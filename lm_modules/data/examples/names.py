@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache
 from typing import Any
 
 from .values import has_content
@@ -104,7 +105,6 @@ NAMES: AliasTable = {
         ),
     },
 }
-_CACHED_KEY_SETS = 4096  # A file has only a few different sets of keys, and each is looked up for every object.
 
 
 def folded(name: str) -> str:
@@ -128,16 +128,12 @@ class Aliases:
         self._table: dict[str, dict[str, list[str]]] = {}
         for kind, meanings in table.items():
             self._table[kind] = {meaning: list(map(fold, names)) for meaning, names in meanings.items()}
-        self._grouped: dict[tuple[str, ...], dict[str, list[str]]] = {}
+        # A file has only a few different sets of keys, and each is looked up for every object.
+        self._cached_group = lru_cache(maxsize=4096)(self._group)
 
     def group(self, kind: str, keys: Iterable[str]) -> dict[str, list[str]]:
         """The keys of an object of this kind by their meaning, in the table's order. Unknown keys are left out."""
-        question = (kind, *keys)
-        if question not in self._grouped:
-            if len(self._grouped) >= _CACHED_KEY_SETS:
-                self._grouped.clear()
-            self._grouped[question] = self._group(kind, question[1:])
-        return self._grouped[question]
+        return self._cached_group(kind, tuple(keys))
 
     def _group(self, kind: str, keys: Iterable[str]) -> dict[str, list[str]]:
         spellings: dict[str, list[str]] = {}
@@ -199,19 +195,13 @@ class AliasedDict:
 
     def peek(self, *meanings: str) -> Any:
         """The first value with one of these meanings that has content, else an empty one, else None."""
-        keys = self.keys_for(*meanings)
-        for key in keys:
-            if has_content(self.data[key]):
-                return self.data[key]
+        keys = self.filled_keys(*meanings) or self.keys_for(*meanings)
         return self.data[keys[0]] if keys else None
 
     def take(self, *meanings: str) -> Any:
         """Like `peek`, and mark as used the key with that value, and any alias that repeats it."""
-        keys = self.keys_for(*meanings)
-        if not keys:
-            return None
         value = self.peek(*meanings)
-        for key in keys:
+        for key in self.keys_for(*meanings):
             if self.data[key] is value or self.data[key] == value:  # NaN is not equal to itself.
                 self.used.add(key)
         return value

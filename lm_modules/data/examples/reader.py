@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from xxhash import xxh3_64_intdigest
 
 from ...errors import UserError
-from ..files.records import error_at
+from ..files.records import at_record
 from ..files.source import Progress, Source
 from ..tokenizers.builtin import PLAIN_CHAT, RWKV_CHAT
 from ..tokenizers.tokenizer import ESCAPE, Tokenizer, verbatim
@@ -79,7 +79,7 @@ class ExampleReader:
             if type(raw) is dict and raw.keys() == usual_keys and type(raw[self._text_key]) is str:
                 yield number, raw[self._text_key]
                 continue
-            try:
+            with at_record(source, number):
                 form = self._form_of(raw, source)
                 if form:
                     raise UserError(
@@ -87,8 +87,6 @@ class ExampleReader:
                         "Shuffle the file, or make it two files."
                     )
                 text = self._document(raw)
-            except (UserError, RecursionError) as error:
-                raise error_at(source, number, error) from None
             if self._is_always_a_document(raw, source):
                 usual_keys = set(raw)
             yield number, text
@@ -101,10 +99,8 @@ class ExampleReader:
         options = ParseOptions(as_chat, whole_answer=self._strict and not settings.pairs)
         self._text_key = settings.text_key
         for number, raw in settings.raw_records(source, self._progress):
-            try:
+            with at_record(source, number):
                 content = self._record_text(raw, source, options, condense)
-            except (UserError, RecursionError) as error:
-                raise error_at(source, number, error) from None
             yield number, content
 
     def _form_of(self, raw: Any, source: Source) -> Form | None:
@@ -166,14 +162,15 @@ class ExampleReader:
             self._rejected_answers += 1
             examples = examples[:1]
         self._note_fields(record.form.name, record.data, record.used)
-        return self._rendered(record, [_as_marked(example) for example in examples], condense)
+        # In a prompt and a completion that are given as text, the string of a special token is that token.
+        examples = [Completion(*map(verbatim, each)) if isinstance(each, Completion) else each for each in examples]
+        return self._rendered(record, examples, condense)
 
     def _rendered(self, record: DataRecord, examples: list[Example], condense: Condense) -> RecordText:
         if self._strict:
             self._chat.check_lost_keys(record.parser.lost_keys)
         sides = tuple(condense(self._turns(example)) for example in examples)
-        sides_needed = 2 if self._settings.pairs else 1
-        if len(sides) < sides_needed or not all(sides):
+        if len(sides) < (2 if self._settings.pairs else 1) or not all(sides):
             return RecordText()
         return RecordText(holdout_key(examples[0]), sides=sides)
 
@@ -268,20 +265,13 @@ class ExampleReader:
         if self._rejected_answers:
             notes.append(f"only preferred answers ({self._rejected_answers:,} rejected left out)")
         if self._has_chats:
-            notes.append(self._chat_template_note())
+            built_in = {PLAIN_CHAT: "User:/Assistant: turns", RWKV_CHAT: "RWKV's chat format"}
+            origin = "data.chat_template" if self._settings.chat_template else "the tokenizer's chat template"
+            date = f", dated {self._tokenizer.date}" if self._tokenizer.date else ""
+            notes.append(built_in.get(self._chat.template, origin) + date)
         if self._has_completions and self._tokenizer.chat_template not in (None, PLAIN_CHAT):
             notes.append("joined as they are, without the chat template that `chat` uses (data.as_chat applies it)")
         return notes + self._eos_notes()
-
-    def _chat_template_note(self) -> str:
-        built_in = {PLAIN_CHAT: "User:/Assistant: turns", RWKV_CHAT: "RWKV's chat format"}
-        origin = "the tokenizer's chat template"
-        if self._settings.chat_template:
-            origin = "data.chat_template"
-        note = built_in.get(self._chat.template, origin)
-        if self._tokenizer.date:
-            note += f", dated {self._tokenizer.date}"
-        return note
 
     def _eos_notes(self) -> list[str]:
         if not self._settings.score_end and (self._has_chats or self._has_completions):
@@ -289,10 +279,8 @@ class ExampleReader:
         tokens = self._chat.stop_tokens[:1] if self._has_chats else []
         if self._has_completions or _DOCUMENTS in self._forms or not tokens:
             eos = self._tokenizer.template_tokens.get("eos_token")
-            if eos is None and self._tokenizer.special_tokens:  # One of them may be meant as EOS.
-                return ["no end token (data.end_token names one)"]
-            if eos is None:
-                return []
+            if eos is None:  # Only a tokenizer with special tokens has one that the user could name.
+                return ["no end token (data.end_token names one)"] if self._tokenizer.special_tokens else []
             if (self._forms or self._settings.end_token) and eos not in tokens:
                 tokens.append(eos)
         return [f"end token {listed(tokens)}"] if tokens else []
@@ -330,13 +318,6 @@ def holdout_key(content: str | Example) -> int:
     elif isinstance(content, Completion):
         content = json.dumps([text.replace(ESCAPE, "") for text in content])
     return xxh3_64_intdigest(content.encode(errors="ignore"))
-
-
-def _as_marked(example: Example) -> Example:
-    """In a prompt and a completion that are given as text, the string of a special token is that token."""
-    if isinstance(example, Completion):
-        return Completion(verbatim(example.prompt), verbatim(example.answer))
-    return example
 
 
 def _says_something(message: dict[str, Any]) -> bool:
@@ -378,12 +359,10 @@ def _guess_text_key(record: dict[str, Any]) -> str:
 
 def _look_up(record: dict[str, Any], name: str, setting: str) -> tuple[str, Any]:
     """The top-level key and the value of a field. A name such as `answers.text.0` reaches into objects and lists."""
-    key = _spelling_in(record, name)
-    if key is not None:
-        return key, record[key]
+    parts = name.split(".") if _spelling_in(record, name) is None else [name]
     keys: list[Any] = []
     value: Any = record
-    for part in name.split("."):
+    for part in parts:
         step: int | str | None = None
         if isinstance(value, list) and part.isdecimal() and int(part) < len(value):
             step = int(part)

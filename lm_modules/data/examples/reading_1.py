@@ -49,7 +49,13 @@ def to_record(raw: dict[str, Any], source: Source) -> DataRecord:
     for name, value in fields.items():
         if value is not None and is_missing(value):
             fields[name] = "NaN"
-    _drop_unread_answers(fields, form)
+    if form is not ALPACA:
+        _drop(fields, "output", "response")
+    if form in (ALPACA, PAIR):
+        _drop(fields, "completion")
+    if form is PAIR:
+        unread = _OTHER_PAIR_FIELDS if fields.keys() >= set(_PAIR_FIELDS) else _PAIR_FIELDS
+        _drop(fields, *unread)
     _keep_one_question(fields, form)
     if form and "conversation" in fields:
         fields["conversation"] = _parse_json(fields["conversation"])
@@ -72,17 +78,6 @@ def _form_of(fields: dict[str, Any]) -> Form | None:
     if has("instruction", "output") or has("instruction", "response"):
         return ALPACA
     return None
-
-
-def _drop_unread_answers(fields: dict[str, Any], form: Form | None) -> None:
-    if form is not ALPACA:
-        _drop(fields, "output", "response")
-    if form in (ALPACA, PAIR):
-        _drop(fields, "completion")
-    if form is PAIR and fields.keys() >= set(_PAIR_FIELDS):
-        _drop(fields, *_OTHER_PAIR_FIELDS)
-    elif form is PAIR:
-        _drop(fields, *_PAIR_FIELDS)
 
 
 def _keep_one_question(fields: dict[str, Any], form: Form | None) -> None:

@@ -72,9 +72,8 @@ class RecordSettings:
 
     def raw_records(self, source: Source, progress: Progress | None = None) -> NumberedRecords:
         """Each record as the file has it, with its line or row. A JSON array of messages is one record."""
-        if self._names_the_fields or self.reading == 1:
-            return read_records(source, progress)
-        return read_records(source, progress, is_message)
+        finds_chats = self.reading > 1 and not self._names_the_fields
+        return read_records(source, progress, is_message if finds_chats else None)
 
     def to_record(self, raw: Any, source: Source) -> DataRecord | None:
         """A raw record with its fields in the usual shape, or None if it has no fields, as a string has none."""
@@ -95,11 +94,8 @@ class RecordSettings:
             return False
         if self._names_the_fields or self.pairs:
             return not self.text_key
-        for _, raw in islice(self.raw_records(source), DECIDING_RECORDS):
-            record = self.to_record(raw, source)
-            if record and record.form:
-                return True
-        return False
+        records = (self.to_record(raw, source) for _, raw in islice(self.raw_records(source), DECIDING_RECORDS))
+        return any(record and record.form for record in records)
 
     def has_chats(self, source: Source) -> bool:
         """Whether any example of a file is a chat. Its other examples are then made chats too."""
@@ -108,9 +104,7 @@ class RecordSettings:
         verdicts = (self._is_chat(raw, source) for _, raw in self.raw_records(source))
         if any(islice(verdicts, DECIDING_RECORDS)):
             return True
-        if self.reading == 1:
-            return False
-        next_verdict = next(verdicts, None)
+        next_verdict = next(verdicts, None) if self.reading > 1 else None
         if next_verdict is None:
             return False
         # The rest of a long file is searched only once.
@@ -163,9 +157,7 @@ class RecordSettings:
         template, tool_template = _templates_named(self.chat_template)
         if not template or not _is_jinja(template):
             raise UserError(f"data.chat_template is {self.chat_template}, which holds no Jinja template.")
-        if self.reading == 1:
-            return template, None
-        return template, tool_template
+        return template, tool_template if self.reading > 1 else None
 
 
 def label_key(value: Any) -> str:
@@ -193,9 +185,7 @@ def _normalised(raw: dict[str, Any], source: Source) -> dict[str, Any]:
         for key in groups.get("system", ()):
             fields[key] = _system_prompt_in_cell(fields[key])
     for key in groups.get("question", ()):  # OpenAI's pairs have their messages and tools under `input`.
-        inner = fields[key]
-        if "chosen" in groups:
-            inner = unstringified(inner)
+        inner = unstringified(fields[key]) if "chosen" in groups else fields[key]
         if isinstance(inner, dict) and "messages" in ALIASES.group("field", inner):
             return inner | {name: value for name, value in fields.items() if name != key and has_content(value)}
     return fields

@@ -38,7 +38,8 @@ class TemplateRefusal(UserError):
 
 
 class _OverLimit(UserError):
-    """The chat template takes too much time or memory."""
+    def __init__(self, what: str) -> None:
+        super().__init__(f"the chat template {what}, which is its limit. Give another in data.chat_template.")
 
 
 def marker(number: int) -> str:
@@ -111,9 +112,11 @@ class ChatTemplate:
             message = message | {"thinking": message["reasoning_content"]}  # gpt-oss's name for it.
         if "tool_calls" not in message:
             return message
-        if self.call_style is None:
-            return _with_calls_in_text(message)
-        return _with_calls_in_style(message, self.call_style)
+        if self.call_style:
+            return _with_calls_in_style(message, self.call_style)
+        message = dict(message)  # The calls go into the text, in the tags that Hermes and Qwen use.
+        calls = [f"<tool_call>\n{as_json(call['function'])}\n</tool_call>" for call in message.pop("tool_calls")]
+        return message | {"content": "\n".join(filter(None, [message["content"], *calls]))}
 
     @cached_property
     def call_style(self) -> CallStyle | None:
@@ -146,9 +149,7 @@ class ChatTemplate:
         """None if the probe's answer cannot be found in its rendering."""
         eos = self.tokenizer.template_tokens.get("eos_token")
         built_in = {PLAIN_CHAT: eos or "\n\n", RWKV_CHAT: ""}
-        tail = built_in.get(self.source)
-        if tail is None:
-            tail = self._text_after(1, length=2)
+        tail = built_in[self.source] if self.source in built_in else self._text_after(1, length=2)
         if tail is None:
             return None
         tokens = self._tokens_in(tail)
@@ -171,10 +172,7 @@ class ChatTemplate:
         after_user = self._text_after(0, length=1, add_generation_prompt=True)
         if after_user == self._text_after(0, length=1):  # The template always adds the next header.
             preferred += self._tokens_in(after_user)[:1]
-        for token in preferred:
-            if token and token in after_every_answer:
-                return token
-        return after_every_answer[-1]
+        return next((token for token in preferred if token and token in after_every_answer), after_every_answer[-1])
 
     @cached_property
     def answer_prefix(self) -> str:
@@ -212,14 +210,6 @@ def _with_calls_in_style(message: Message, style: CallStyle) -> Message:
     return message | {"content": message["content"] or style.empty_content, "tool_calls": calls}
 
 
-def _with_calls_in_text(message: Message) -> Message:
-    """The message with its calls appended to its content, in the tags that Hermes and Qwen use."""
-    message = dict(message)
-    calls = [f"<tool_call>\n{as_json(call['function'])}\n</tool_call>" for call in message.pop("tool_calls")]
-    message["content"] = "\n".join(filter(None, [message["content"], *calls]))
-    return message
-
-
 def _with_fixed_date(source: str, date: str) -> str:
     """The template with a macro `strftime_now` that always gives the start of that day."""
     day = datetime.fromisoformat(date)
@@ -234,7 +224,7 @@ def _environment() -> jinja2.Environment:
     from transformers.utils.chat_template_utils import _compile_jinja_template
 
     environment = _compile_jinja_template("").environment.overlay()
-    checks = (_timed_loop, _timed_call, _limited_length, _limited_width)
+    checks = (_timed_loop, _check_time, _limited_length, _limited_width)
     environment.filters = environment.filters | {check.__name__: check for check in checks}
     environment.globals = {name: value for name, value in environment.globals.items() if name != "lipsum"}
     environment.intercepted_binops = frozenset(["*", "**"])
@@ -262,12 +252,10 @@ class _AddLimits(NodeTransformer):
         elif isinstance(node, nodes.Assign):
             node.node = _filtered(node.node, "_limited_length")
         elif isinstance(node, nodes.Macro):
-            node.body.insert(0, nodes.ExprStmt(_filtered(nodes.Const(None), "_timed_call")))
+            node.body.insert(0, nodes.ExprStmt(_filtered(nodes.Const(None), "_check_time")))
         elif isinstance(node, nodes.Call | nodes.Filter):
-            filter_name, method_name = getattr(node, "name", None), getattr(node.node, "attr", None)
-            check = "_limited_length"
-            if (filter_name or method_name) in _PADDING_FUNCTIONS:
-                check = "_limited_width"
+            name = node.name if isinstance(node, nodes.Filter) else getattr(node.node, "attr", None)
+            check = "_limited_width" if name in _PADDING_FUNCTIONS else "_limited_length"
             node.args = [_filtered(argument, check) for argument in node.args]
             for keyword in node.kwargs:
                 keyword.value = _filtered(keyword.value, check)
@@ -278,36 +266,28 @@ def _filtered(node: nodes.Node, filter_name: str) -> nodes.Expr:
     return nodes.Filter(node, filter_name, [], [], None, None, lineno=node.lineno or 1)
 
 
-def _over_limit(what: str) -> _OverLimit:
-    return _OverLimit(f"the chat template {what}, which is its limit. Give another in data.chat_template.")
-
-
-def _check_time() -> None:
+@pass_context  # On each filter, this keeps Jinja from running it while it compiles.
+def _check_time(*_: Any) -> None:
     if time.thread_time() > _deadline.get():
-        raise _over_limit(f"runs for more than {MAX_SECONDS:g} seconds")
+        raise _OverLimit(f"runs for more than {MAX_SECONDS:g} seconds")
 
 
 def _check_length(length: int) -> None:
     if length > MAX_LENGTH:
-        raise _over_limit(f"makes a text of more than {MAX_LENGTH:,} characters")
+        raise _OverLimit(f"makes a text of more than {MAX_LENGTH:,} characters")
 
 
 def _check_bits(bits: int) -> None:
     if bits > _MAX_WIDTH:
-        raise _over_limit(f"makes a number of more than {_MAX_WIDTH:,} bits")
+        raise _OverLimit(f"makes a number of more than {_MAX_WIDTH:,} bits")
 
 
-@pass_context  # On each filter, this keeps Jinja from running it while it compiles.
+@pass_context
 def _timed_loop(_: Any, items: Iterable[Any]) -> Iterator[Any]:
     for count, item in enumerate(items):
         if count % 16 == 0:  # Reading the clock is slow.
             _check_time()
         yield item
-
-
-@pass_context
-def _timed_call(*_: Any) -> None:
-    _check_time()
 
 
 @pass_context
@@ -320,7 +300,7 @@ def _limited_length(_: Any, value: Any) -> Any:
 @pass_context
 def _limited_width(_: Any, value: Any) -> Any:
     if isinstance(value, int) and value > _MAX_WIDTH:
-        raise _over_limit(f"pads a text to more than {_MAX_WIDTH:,} characters")
+        raise _OverLimit(f"pads a text to more than {_MAX_WIDTH:,} characters")
     return value
 
 

@@ -94,13 +94,9 @@ def shown(value: Any) -> str:
 
 def listed(names: list[str]) -> str:
     """The first few names, shortened and safe to print, for a message."""
-    printable = []
-    for name in names[:MOST_NAMES]:
-        is_readable = name and name.isprintable()
-        printable.append(name[:40] if is_readable else ascii(name[:40]))
-    if len(names) > MOST_NAMES:
-        return ", ".join(printable) + " and more"
-    return ", ".join(printable)
+    short = [name[:40] for name in names[:MOST_NAMES]]
+    text = ", ".join(name if name and name.isprintable() else ascii(name) for name in short)
+    return f"{text} and more" if len(names) > MOST_NAMES else text
 
 
 def field_names(record: dict[str, Any]) -> str:

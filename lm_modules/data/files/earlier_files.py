@@ -5,22 +5,12 @@ from pathlib import PurePath
 
 from .source import looks_binary
 
-_SPLIT_WORDS_OF_READING_1 = {
-    "train": "train",
-    "val": "validation",
-    "valid": "validation",
-    "validation": "validation",
-    "dev": "validation",
-    "test": "test",
-}
 
-
-def split_in_reading_1(path: PurePath) -> str | None:
-    """The split that `data.reading: 1` gives a file: that of the last word in its path that names one."""
-    for word in reversed(re.findall("[a-z]+", path.as_posix().lower())):
-        if word in _SPLIT_WORDS_OF_READING_1:
-            return _SPLIT_WORDS_OF_READING_1[word]
-    return None
+def split_word_in_reading_1(path: PurePath) -> str:
+    """The last word of a path that names a split under `data.reading: 1`. It is empty if there is none."""
+    known = ("train", "val", "valid", "validation", "dev", "test")
+    words = re.findall("[a-z]+", path.as_posix().lower())
+    return next((word for word in reversed(words) if word in known), "")
 
 
 def unmarked_utf16(head: bytes) -> str | None:

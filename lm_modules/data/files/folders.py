@@ -11,7 +11,7 @@ from typing import NamedTuple, NoReturn, TypeVar
 from tqdm import tqdm
 
 from ...errors import UserError
-from .earlier_files import split_in_reading_1
+from .earlier_files import split_word_in_reading_1
 from .source import content_suffix
 
 AnyPath = TypeVar("AnyPath", bound=PurePath)  # On the disk, in a store or in an archive.
@@ -32,11 +32,11 @@ _JOB_LOGS = re.compile(r"nohup\.out|slurm-[\d_]+\.out")
 _RUN_MARKS = {"run.json", "metrics.jsonl", "train_log.txt", "comparison.md"}  # Only a run writes these.
 _RUN_FILES = _RUN_MARKS | {".lock", "config.yaml", "checkpoints", "comparison.png", "loss.png", "metrics.old.jsonl"}
 
-# The words that `datasets` knows for each split. docs/records.md lists them.
+# The split of each word that `datasets` knows. docs/records.md lists them.
 SPLIT_WORDS = {
-    "train": ("train", "training"),
-    "validation": ("validation", "valid", "dev", "val"),
-    "test": ("test", "testing", "eval", "evaluation"),
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["validation", "valid", "dev", "val"], "validation"),
+    **dict.fromkeys(["test", "testing", "eval", "evaluation"], "test"),
 }
 _SHARD_ENDING = re.compile(r"-\d{5}-of-\d{5}.*")
 _DATASET_ENDING = re.compile(r"\.(jsonl?|ndjson|jsonlines|parquet|arrow|csv|tsv|bin|npy)(\.\w+)?$", re.IGNORECASE)
@@ -156,7 +156,7 @@ class _SplitLabel(NamedTuple):
 def splits_of(paths: Sequence[PurePath], reading: int, is_dataset_dict: bool = False) -> list[str | None]:
     """Each file's split, or None if its path names none. If the files are not laid out by split, all are `train`."""
     if reading == 1:
-        splits = [split_in_reading_1(path) for path in paths]
+        splits = [SPLIT_WORDS.get(split_word_in_reading_1(path)) for path in paths]
     else:
         labels = [_split_label(path) for path in paths]
         splits = [label.split if label else None for label in labels]
@@ -176,9 +176,10 @@ def _split_label(path: PurePath) -> _SplitLabel | None:
     for depth, name in enumerate([*path.parts[:-1], stem]):
         words = re.findall(r"[^\W\d_]+", name.lower())
         for word in words:
-            for split, split_words in SPLIT_WORDS.items():
-                if word in split_words:
-                    label = _SplitLabel(split, path.parts[:depth], tuple(other for other in words if other != word))
+            if word in SPLIT_WORDS:
+                label = _SplitLabel(
+                    SPLIT_WORDS[word], path.parts[:depth], tuple(other for other in words if other != word)
+                )
         if label and not label.other_words:
             break
     return label
@@ -206,13 +207,8 @@ def check_layout(splits: Mapping[AnyPath, str | None], folder: str) -> None:
             f"{folder} is laid out by split, and these belong to none: {some_of(unplaced)}. Give data.path what to "
             "train on, as files, folders or a glob, and data.val_path what to validate on."
         )
-    labels = {}
-    for path in splits:
-        label = _split_label(path)
-        if label is None:
-            return
-        labels[path] = label
-    if not _is_laid_out_by_split(list(labels), list(labels.values())):
+    labels = {path: label for path in splits if (label := _split_label(path))}
+    if len(labels) < len(splits) or not _is_laid_out_by_split(list(labels), list(labels.values())):
         return
     words_beside_held_out = {label.other_words for label in labels.values() if label.split != "train"}
     configs = {}

@@ -93,7 +93,9 @@ def _text_source(
 ) -> Source:
     """Plain text, JSON, CSV or TSV, any of which may be compressed."""
     head = next(read_blocks(path, member, _HEAD_BYTES), b"")
-    declared = _declared_encoding(head, format, encoding)
+    if not encoding and format in _RWKV_LM_TEXT:
+        encoding = format
+    declared = next((name for mark, name in _BYTE_ORDER_MARKS.items() if head.startswith(mark)), encoding)
     source = Source(path, member, "text", declared or unmarked_utf16(head) or "utf-8")
     try:
         text = codecs.getincrementaldecoder(source.encoding)("replace").decode(head).removeprefix("\ufeff")
@@ -122,16 +124,6 @@ def _text_source(
     return source
 
 
-def _declared_encoding(head: bytes, format: str, encoding: str | None) -> str | None:
-    """The encoding that the file's byte-order mark names, or else the one that the settings name."""
-    for mark, marked_encoding in _BYTE_ORDER_MARKS.items():
-        if head.startswith(mark):
-            return marked_encoding
-    if not encoding and format in _RWKV_LM_TEXT:
-        return format
-    return encoding
-
-
 def _refuse_other_files(source: Source, head: bytes, suffix: str, is_decoded: bool) -> None:
     """Refuse the kinds of file that people mistake for a corpus."""
     if head.startswith(b"version https://git-lfs"):
@@ -150,9 +142,7 @@ def _text_format(suffix: str, head: str, reading: int) -> str:
         return "jsonl"
     if suffix in CSV_SUFFIXES:
         return suffix.removeprefix(".")
-    header = head[:1000]
-    if reading > 1:
-        header = header.lower()
+    header = head[:1000] if reading == 1 else head[:1000].lower()
     return "csv" if _CSV_HEADER.match(header) else "text"
 
 

@@ -80,26 +80,24 @@ class _Finder:
     def add(self, name: str) -> None:
         if not name.strip():
             raise UserError("The data's path is empty. Give a file, a folder, a glob or a URL.")
+        path = Path(os.path.expanduser(name))
         if name == "builtin":
             self._add_file(_builtin_corpus())
         elif is_url(name):
             self._add_remote(RemoteData(name))
-        else:
-            self._add_local(Path(os.path.expanduser(name)))
-
-    def _add_local(self, path: Path) -> None:
-        if path.is_file():
-            if path.suffix.lower() == ".idx":
-                path = _tokens_of_index(path)
+        elif path.is_file() and path.suffix.lower() == ".idx":
+            tokens = sibling(path, path.stem + ".bin")
+            if tokens is None:
+                raise UserError(f"{path} is only an index. Put {path.stem}.bin, which holds the tokens, beside it.")
+            self._add_file(tokens)
+        elif path.is_file():
             self._add_file(path)
-            return
-        binidx_tokens = sibling(path, path.name + ".bin")
-        if binidx_tokens:
-            self._add_file(binidx_tokens)
+        elif tokens := sibling(path, path.name + ".bin"):  # A binidx prefix.
+            self._add_file(tokens)
         elif path.is_dir():
             self._add_folder(_file_sizes(path), str(path), path.joinpath)
         elif path.exists():
-            raise UserError(f"{path} is a pipe or a device. Save its content to a file, since it is read many times.")
+            raise UserError(f"{name} is a pipe or a device. Save its content to a file, since it is read many times.")
         else:
             self._add_matches(_glob(path), path, Path)
 
@@ -181,13 +179,9 @@ def _file_sizes(folder: Path) -> dict[Path, int]:
     sizes, our_cache = {}, cache_folder().resolve()
     for parent, subfolders, names in os.walk(folder, followlinks=True, onerror=fail):
         real_parent = Path(parent).resolve()
-        for name in list(subfolders):
-            if is_hidden(name):
-                subfolders.remove(name)
-                continue
-            target = (real_parent / name).resolve()
-            if target == our_cache or real_parent.is_relative_to(target):  # A link to a parent would repeat the corpus.
-                subfolders.remove(name)
+        targets = {name: (real_parent / name).resolve() for name in subfolders if not is_hidden(name)}
+        skipped = {our_cache, real_parent, *real_parent.parents}  # A link to a parent would repeat the corpus.
+        subfolders[:] = [name for name in targets if targets[name] not in skipped]
         for name in names:
             path = Path(parent, name)
             # A dead link must not pass for an empty file, which would be skipped.
@@ -217,13 +211,6 @@ def _data_among(matches: Iterable[AnyPath], pattern: PurePath, label: str, list_
 def _root_of_glob(pattern: PurePath) -> PurePath:
     """The deepest folder of a pattern that has no wildcard."""
     return next(parent for parent in pattern.parents if not re.search(r"[*?[]", str(parent)))
-
-
-def _tokens_of_index(index: Path) -> Path:
-    tokens = sibling(index, index.stem + ".bin")
-    if tokens is None:
-        raise UserError(f"{index} is only an index. Put {index.stem}.bin, which holds the tokens, beside it.")
-    return tokens
 
 
 def _builtin_corpus() -> Path:

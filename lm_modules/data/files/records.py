@@ -52,15 +52,7 @@ def text_lines(source: Source) -> Iterator[str]:
 
 def place(source: Source, number: int) -> str:
     """A record's file and its line or row, for a message."""
-    unit = "row" if source.is_table else "line"
-    return f"{source}, {unit} {number}"
-
-
-def error_at(source: Source, number: int, error: UserError | RecursionError) -> UserError:
-    """An error that arose from one record, with the record's place before its message."""
-    if isinstance(error, RecursionError):
-        return UserError(f"{place(source, number)}: the JSON in one of its strings is nested too deep.")
-    return UserError(f"{place(source, number)}: {error}")
+    return f"{source}, {'row' if source.is_table else 'line'} {number}"
 
 
 @contextmanager
@@ -68,8 +60,10 @@ def at_record(source: Source, number: int) -> Iterator[None]:
     """Put a record's place before the message of an error that is raised within."""
     try:
         yield
-    except (UserError, RecursionError) as error:
-        raise error_at(source, number, error) from None
+    except UserError as error:
+        raise UserError(f"{place(source, number)}: {error}") from None
+    except RecursionError:
+        raise UserError(f"{place(source, number)}: the JSON in one of its strings is nested too deep.") from None
 
 
 def _split_lines(source: Source, blocks: Iterable[str]) -> Iterator[str]:
@@ -115,15 +109,15 @@ def _json_values(source: Source, blocks: Iterator[str], is_message: Callable[[An
     cursor, in_array = _JsonCursor(source, blocks), False
 
     def is_at_a_chat() -> bool:
-        return is_message is not None and cursor.peek(skip=1) == "{" and is_message(cursor.peek_value(skip=1))
+        return is_message is not None and cursor.peek(skip=1) == "{" and is_message(cursor.parse(skip=1)[0])
 
     for character in iter(cursor.peek, ""):
         if in_array and character in ",]":
             in_array = character == ","
-            cursor.skip_character()
+            cursor.position += 1
         elif character == "[" and not in_array and not is_at_a_chat():
             in_array = True
-            cursor.skip_character()
+            cursor.position += 1
         else:
             yield cursor.take_value()
     if in_array:
@@ -135,7 +129,7 @@ class _JsonCursor:
 
     def __init__(self, source: Source, blocks: Iterator[str]) -> None:
         self._source, self._blocks = source, blocks
-        self._text, self._position, self.line = "", 0, 1
+        self._text, self.position, self.line = "", 0, 1
 
     def peek(self, skip: int = 0) -> str:
         """The next character that is not blank, after the first `skip`. It is empty at the end of the file."""
@@ -144,22 +138,17 @@ class _JsonCursor:
             self._move_to(start)
         return self._text[start : start + 1]
 
-    def skip_character(self) -> None:
-        self._position += 1
-
-    def peek_value(self, skip: int) -> Any:
-        return self._parse(skip)[0]
-
     def take_value(self) -> tuple[int, Any]:
         """The value at the cursor, with its first line."""
         line = self.line
-        value, end = self._parse(skip=0)
-        if end - self._position > MAX_SIZE:
+        value, end = self.parse(skip=0)
+        if end - self.position > MAX_SIZE:
             _refuse_long_record(self._source, line)
         self._move_to(end)
         return line, value
 
-    def _parse(self, skip: int) -> tuple[Any, int]:
+    def parse(self, skip: int) -> tuple[Any, int]:
+        """The next value after the first `skip` characters, and where it ends. The cursor stays."""
         while True:
             start = self._next_start(skip)
             try:
@@ -168,7 +157,7 @@ class _JsonCursor:
                 return value, end
             except json.JSONDecodeError as error:
                 reached_the_end = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16
-                line = self.line + self._text.count("\n", self._position, error.pos)
+                line = self.line + self._text.count("\n", self.position, error.pos)
                 if not (reached_the_end and self._load_more()):
                     _refuse_json(self._source, line, error)
             except (ValueError, RecursionError) as error:
@@ -176,19 +165,19 @@ class _JsonCursor:
 
     def _next_start(self, skip: int) -> int:
         while True:
-            match = _NOT_BLANK.search(self._text, self._position + skip)
+            match = _NOT_BLANK.search(self._text, self.position + skip)
             if match:
                 return match.start()
             if not self._load_more():
                 return len(self._text)
 
     def _move_to(self, position: int) -> None:
-        self.line += self._text.count("\n", self._position, position)
-        self._position = position
+        self.line += self._text.count("\n", self.position, position)
+        self.position = position
 
     def _load_more(self) -> bool:
         """At least double the text after the cursor, which keeps repeated parsing linear. False at the file's end."""
-        rest = self._text[self._position :]
+        rest = self._text[self.position :]
         if len(rest) > MAX_SIZE:
             _refuse_long_record(self._source, self.line)
         parts, added = [rest], 0
@@ -197,7 +186,7 @@ class _JsonCursor:
             added += len(block)
             if added > len(rest):
                 break
-        self._text, self._position = "".join(parts), 0
+        self._text, self.position = "".join(parts), 0
         return added > 0
 
 
@@ -240,7 +229,11 @@ def _csv_rows(source: Source, lines: Iterable[str], head: str) -> NumberedRecord
             if is_blank or (line == 1 and cells[0] == "sep="):  # `sep=;` tells Excel the separator.
                 pass
             elif not header:
-                header = _csv_header(cells, source)
+                _check_columns(len(cells), source)
+                header = [cell.strip() for cell in cells]
+                for name, count in Counter(header).items():
+                    if name and count > 1:
+                        raise csv.Error(f"two columns are named {name[:40]!r}")
             elif [cell.strip("\ufeff ") for cell in cells] != header:  # Files joined by `cat` repeat their header.
                 yield line, _csv_record(header, cells)
             line = reader.line_num + 1
@@ -250,15 +243,6 @@ def _csv_rows(source: Source, lines: Iterable[str], head: str) -> NumberedRecord
             "and a cell with a separator, a line end or a quote must be in quotes, with its own quotes doubled. "
             "Mend the file, or set data.format to text."
         ) from None
-
-
-def _csv_header(cells: list[str], source: Source) -> list[str]:
-    _check_columns(len(cells), source)
-    header = [cell.strip() for cell in cells]
-    for name, count in Counter(header).items():
-        if name and count > 1:
-            raise csv.Error(f"two columns are named {name[:40]!r}")
-    return header
 
 
 def _csv_record(header: list[str], cells: list[str]) -> dict[str, str]:

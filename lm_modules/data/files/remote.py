@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path, PurePath, PurePosixPath
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from fsspec.utils import glob_translate
@@ -18,12 +18,6 @@ from ...errors import UserError
 from .cache import CacheEntry, cache_folder, digest
 
 _HUB_TIMEOUT = 15  # Seconds.
-
-
-class _Download(NamedTuple):
-    local_name: str
-    remote_path: str = ""  # Empty on the web, where the URL is the file.
-    size: int | None = None
 
 
 class RemoteData:
@@ -51,7 +45,7 @@ class RemoteData:
         name = _local_name(unquote(urlsplit(self._address).path.rpartition("/")[2]))
         key = digest(self._url)
         if self._checksum:  # It says which content is meant, so the server need not be asked.
-            return self._cached(key, [_Download(name)])
+            return self._cached(key, {name: ("", None)})
         copies = [folder for folder in cache_folder().glob(f"downloads/{key}*") if (folder / name).is_file()]
         try:
             info = self._required_info(Store(self._address, retries=not copies), "")
@@ -60,8 +54,8 @@ class RemoteData:
                 raise
             warnings.warn(f"{error} The copy that was downloaded before is used.", stacklevel=2)
             latest = max(copies, key=lambda folder: folder.stat().st_mtime)
-            return self._cached(latest.name, [_Download(name)])
-        return self._cached(f"{key}-{digest(_version(info))}", [_Download(name, size=info["size"])])
+            return self._cached(latest.name, {name: ("", None)})
+        return self._cached(f"{key}-{digest(_version(info))}", {name: ("", info["size"])})
 
     def download_from_store(self, path: str | PurePosixPath) -> Path:
         """The local copy of a file. A token file brings along the index and the metadata that lie beside it."""
@@ -70,11 +64,8 @@ class RemoteData:
         remote_paths = {stem + path.suffix: str(path)}
         infos = [self._required_info(self._store, str(path))]
         if path.suffix.lower() in (".bin", ".npy"):
-            siblings = {
-                stem + ".idx": path.with_suffix(".idx"),
-                stem + ".meta.json": path.with_suffix(".meta.json"),
-                "meta.pkl": path.with_name("meta.pkl"),
-            }
+            siblings = {stem + suffix: path.with_suffix(suffix) for suffix in (".idx", ".meta.json")}
+            siblings["meta.pkl"] = path.with_name("meta.pkl")
             for local_name, sibling in siblings.items():
                 info = self._file_info(str(sibling))
                 if info:
@@ -82,7 +73,7 @@ class RemoteData:
                     infos.append(info)
         key = digest(self._url, remote_paths, [_version(info) for info in infos])
         files = zip(remote_paths, infos, strict=True)
-        return self._cached(key, [_Download(name, remote_paths[name], info["size"]) for name, info in files])
+        return self._cached(key, {name: (remote_paths[name], info["size"]) for name, info in files})
 
     def file_path(self, suffix: str = "") -> str | None:
         """The URL's path with `suffix` added, if the store has a file there."""
@@ -119,17 +110,18 @@ class RemoteData:
                 raise FileNotFoundError
         return info
 
-    def _cached(self, key: str, files: list[_Download]) -> Path:
-        """Download the files into one cache entry, unless it exists, and return the path of the first."""
+    def _cached(self, key: str, files: dict[str, tuple[str, int | None]]) -> Path:
+        """The first file of a cache entry. `files` maps each local name to a path in the store and a size."""
 
         def build(folder: Path) -> dict[str, Any]:
-            for file in files:
-                checksum = self._checksum if file is files[0] else None
+            checksum = self._checksum
+            for name, (path, size) in files.items():
                 with self._as_user_errors():
-                    download(self._store, file.remote_path, folder / file.local_name, file.size, checksum)
+                    download(self._store, path, folder / name, size, checksum)
+                checksum = None  # It is that of the first file.
             return {}
 
-        return CacheEntry("downloads", key, build).folder / files[0].local_name
+        return CacheEntry("downloads", key, build).folder / next(iter(files))
 
     @contextmanager
     def _as_user_errors(self) -> Iterator[None]:
@@ -189,9 +181,7 @@ def download_from_hub(name: str, revision: str | None, choose: Callable[[list[st
             snapshots = set(threads.map(download_to_snapshot, wanted))
     except Exception as error:
         cause = (str(error).strip() or type(error).__name__).splitlines()[0]
-        advice = "Run again."
-        if _http_status(error) in (401, 403):
-            advice = "If it is gated, run `hf auth login`."
+        advice = "If it is gated, run `hf auth login`." if _http_status(error) in (401, 403) else "Run again."
         raise UserError(f"{name} could not be downloaded. {advice} ({cause})") from error
     if len(snapshots) != 1:
         raise UserError(f"{name} changed on the hub while it was downloaded. Run again.")

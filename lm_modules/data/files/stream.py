@@ -26,6 +26,8 @@ _SAMPLE_BLOCK_TOKENS = 16384
 class TokenFile:
     """An array that lies in a file: token ids, or an array that goes with them. It pickles without its content.
 
+    Two of these are equal, and share one memory map, if they cover the same bytes.
+
     Attributes:
         count: The number of items.
         offset: The byte at which they start.
@@ -40,8 +42,8 @@ class TokenFile:
     dtype: np.dtype
     count: int
     offset: int = 0
-    scale: tuple[float, float] = (1.0, 1.0)
-    digest: str = ""
+    scale: tuple[float, float] = field(default=(1.0, 1.0), compare=False)
+    digest: str = field(default="", compare=False)
     document_starts: "DocumentStarts | None" = field(default=None, compare=False)
     checksums: "BlockChecksums | None" = field(default=None, compare=False)
     hash_all: bool = True
@@ -57,7 +59,7 @@ class TokenFile:
         path = entry.folder / name
         checksums = BlockChecksums(entry, name) if entry.checksum_file(name).exists() else None
         file = cls(path, dtype, path.stat().st_size // dtype.itemsize, checksums=checksums)
-        file._mapped()  # A mapped file stays readable when the cache is pruned in mid-run.
+        _memory_map(file)  # A mapped file stays readable when the cache is pruned in mid-run.
         return file
 
     @property
@@ -65,13 +67,10 @@ class TokenFile:
         return self.read_range(0, self.count)
 
     def read_range(self, start: int, stop: int) -> np.ndarray:
-        array = self._mapped()
+        array = _memory_map(self)
         if self.checksums:
             self.checksums.verify(array, start, stop)
         return array[start:stop]
-
-    def _mapped(self) -> np.ndarray:
-        return _memory_map(self.path, self.dtype, self.count, self.offset, self._version)
 
     def sample_blocks(self, count: int = _SAMPLE_BLOCKS) -> Iterator[tuple[int, np.ndarray]]:
         """`count` evenly spread blocks with their positions, from the first to the last. Of a small file, all."""
@@ -79,23 +78,22 @@ class TokenFile:
         if len(starts) > count:
             last = self.count - _SAMPLE_BLOCK_TOKENS
             starts = [last * i // (count - 1) for i in range(count)]
-        with self.path.open("rb", buffering=0) as file:
-            for start in starts:
-                file.seek(self.offset + start * self.dtype.itemsize)
-                size = min(_SAMPLE_BLOCK_TOKENS, self.count - start) * self.dtype.itemsize
-                yield start, np.frombuffer(file.read(size), self.dtype)
+        for start in starts:
+            yield start, self._read_block(start, _SAMPLE_BLOCK_TOKENS)
+
+    def _read_block(self, start: int, size: int) -> np.ndarray:
+        """Unlike the memory map, this lets the system read ahead, and keeps no pages."""
+        offset = self.offset + start * self.dtype.itemsize
+        return np.fromfile(self.path, self.dtype, min(size, self.count - start), offset=offset)
 
     def hash_of_ids(self) -> str:
         """A hash of all the ids, whatever their dtype. It is cached until the file changes."""
 
         def build(_: Path) -> dict[str, str]:
             hasher, step = xxh3_128(), 1 << 20
-            with self.path.open("rb") as file:
-                file.seek(self.offset)
-                starts = range(0, self.count, step)
-                for start in tqdm(starts, f"Hashing {ascii(self.path.name)}", unit="M tokens", delay=2, leave=False):
-                    tokens = np.frombuffer(file.read(min(step, self.count - start) * self.dtype.itemsize), self.dtype)
-                    hasher.update(tokens.astype("<u4").data)
+            starts = range(0, self.count, step)
+            for start in tqdm(starts, f"Hashing {ascii(self.path.name)}", unit="M tokens", delay=2, leave=False):
+                hasher.update(self._read_block(start, step).astype("<u4").data)
             return {"hash": hasher.hexdigest()}
 
         key = digest(file_version(self.path), self.dtype.str, self.offset, self.count)
@@ -116,20 +114,20 @@ class TokenFile:
 
 
 @lru_cache(maxsize=128)  # Each map holds a file descriptor, and a corpus may have thousands of shards.
-def _memory_map(path: Path, dtype: np.dtype, count: int, offset: int, version: tuple[int, int]) -> np.ndarray:
-    if not count:
-        return np.empty(0, dtype)
+def _memory_map(file: TokenFile) -> np.ndarray:
+    if not file.count:
+        return np.empty(0, file.dtype)
     try:
-        with path.open("rb") as stream:
+        with file.path.open("rb") as stream:
             mapped = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
     except FileNotFoundError:
         raise UserError(
-            f"{path} was deleted while it was in use. Put it back, unless it was part of the cache, "
+            f"{file.path} was deleted while it was in use. Put it back, unless it was part of the cache, "
             "and give the same command again. A run goes on from its last checkpoint."
         ) from None
     if hasattr(mmap, "MADV_RANDOM"):
         mapped.madvise(mmap.MADV_RANDOM)  # Reading ahead would fetch far more than a sample needs.
-    return np.frombuffer(mapped, dtype, count, offset)
+    return np.frombuffer(mapped, file.dtype, file.count, file.offset)
 
 
 class BlockChecksums:

@@ -102,7 +102,21 @@ def _tokens_after_header(path: Path, dtype: np.dtype, count: int, offset: int) -
 
 
 def _open_binidx(tokens: Path, index: Path) -> TokenFile:
-    dtype, sequences, documents = _read_index_header(index)
+    with index.open("rb") as file:
+        header = file.read(_INDEX_HEADER.size)
+    if header.startswith(b"TNTIDX\0\0"):
+        raise UserError(f"{index} has Megatron's older TNTIDX format. Write it again with --dataset-impl mmap.")
+    if len(header) < _INDEX_HEADER.size or not header.startswith(_INDEX_MAGIC):
+        raise UserError(
+            f"{index} is truncated or not a binidx index: it must start with a header of 34 bytes, MMIDIDX."
+        )
+    _, version, code, sequences, documents = _INDEX_HEADER.unpack(header)
+    if version != 1:
+        raise UserError(f"{index} has version {version} at byte 9. Only version 1 is known.")
+    if code not in _INDEX_DTYPES:
+        kind = "floats" if code in (6, 7) else "an unknown type"
+        raise UserError(f"{index} has the type code {code} at byte 17, which means {kind}. Token ids are integers.")
+    dtype = np.dtype(_INDEX_DTYPES[code])
     size, expected = index.stat().st_size, _INDEX_HEADER.size + 12 * sequences + 8 * documents
     if size not in (expected, expected + sequences):  # Megatron may add a byte for each sequence, its modality.
         raise UserError(
@@ -122,25 +136,6 @@ def _open_binidx(tokens: Path, index: Path) -> TokenFile:
         )
     starts = DocumentStarts(offsets, dtype.itemsize, first_sequences)
     return TokenFile(tokens, dtype, listed // dtype.itemsize, document_starts=starts)
-
-
-def _read_index_header(index: Path) -> tuple[np.dtype, int, int]:
-    """The tokens' dtype, the number of sequences, and the number of entries in the list of documents."""
-    with index.open("rb") as file:
-        header = file.read(_INDEX_HEADER.size)
-    if header.startswith(b"TNTIDX\0\0"):
-        raise UserError(f"{index} has Megatron's older TNTIDX format. Write it again with --dataset-impl mmap.")
-    if len(header) < _INDEX_HEADER.size or not header.startswith(_INDEX_MAGIC):
-        raise UserError(
-            f"{index} is truncated or not a binidx index: it must start with a header of 34 bytes, MMIDIDX."
-        )
-    _, version, code, sequences, documents = _INDEX_HEADER.unpack(header)
-    if version != 1:
-        raise UserError(f"{index} has version {version} at byte 9. Only version 1 is known.")
-    if code not in _INDEX_DTYPES:
-        kind = "floats" if code in (6, 7) else "an unknown type"
-        raise UserError(f"{index} has the type code {code} at byte 17, which means {kind}. Token ids are integers.")
-    return np.dtype(_INDEX_DTYPES[code]), sequences, documents
 
 
 def _listed_bytes(lengths: TokenFile, offsets: TokenFile, token_size: int) -> int:
@@ -274,8 +269,7 @@ def _likely_dtype(path: Path) -> str | None:
     high_counts = np.bincount(high >> 2, minlength=64)
     distance = np.abs(low_counts - high_counts).sum() / (2 * len(low))
     if distance > 0.03 and _histograms_differ(low_counts, high_counts):
-        is_clear = distance > 0.15 and high.mean() < 0.9 * low.mean()
-        return "uint16" if is_clear else None
+        return "uint16" if distance > 0.15 and high.mean() < 0.9 * low.mean() else None
     uniform = np.full(64, len(low) / 64)  # Uniformly random uint16 ids have equal halves too.
     if _histograms_differ(low_counts, uniform) and _histograms_differ(high_counts, uniform):
         return "uint8"

@@ -272,6 +272,7 @@ def test_a_run_keeps_its_date(tmp_path, bpe_file, monkeypatch):
     folder = tokenizer_for(trl_template("llama3_2"), bpe_file, tmp_path / "tokenizer", eos="<|eot_id|>")
     path = write(tmp_path / "a.jsonl", jsonl({"messages": [user(f"{i}?"), assistant(f"{i}!")]} for i in range(20)))
     model = "--model LLaMA --model.n_layer 1 --model.n_embd 16 --data.ctx_len 128 --data.micro_bsz 2 --lr null"
+    model += " --loss_plot null"
     command = ["fit", *model.split(), "--data.path", path, "--data.tokenizer", folder, "--trainer.log_every_n_steps=1"]
 
     def fit(day, place, steps):

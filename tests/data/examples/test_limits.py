@@ -54,7 +54,7 @@ def test_a_template_is_bounded_in_time_and_size(tmp_path, monkeypatch, program, 
 @pytest.mark.parametrize(
     ("record", "message"),
     [
-        (lambda: {"messages": [user("word " * 8_000_000), assistant("Yes.")]}, "longer than 4,194,304 characters"),
+        (lambda: {"messages": [user("word " * 2_000_000), assistant("Yes.")]}, "longer than 4,194,304 characters"),
         (lambda: {"prompt": "Go on.", "completion": "word " * 1_000_000}, "longer than 4,194,304 characters"),
         (lambda: {"messages": long_chat(5000)}, "10,000 messages, and the limit is 2,048"),
         (lambda: {"messages": long_chat(1000, 200)}, "1,000 answers, and the limit on their product"),

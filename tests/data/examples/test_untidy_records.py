@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from itertools import groupby
 
 import numpy as np
 import pytest
@@ -268,4 +269,5 @@ def test_twins_have_one_key_whatever_their_form_and_tokenizer(tmp_path, bpe_file
 def test_the_manual_lists_the_table_of_names():
     section = (ROOT / "docs/records.md").read_text("utf-8").partition("\n## Names\n")[2].partition("\n## ")[0]
     rows = [re.findall("`([^`]+)`", row.split("|")[1]) for row in section.splitlines() if row.startswith("| `")]
-    assert rows == [list(names) for meanings in [*NAMES.values(), SPLIT_WORDS] for names in meanings.values()]
+    splits = [list(words) for _, words in groupby(SPLIT_WORDS, SPLIT_WORDS.get)]
+    assert rows == [list(names) for meanings in NAMES.values() for names in meanings.values()] + splits

@@ -77,6 +77,7 @@ def test_a_run_that_meets_damage_stops_and_then_ends_as_an_unbroken_one(tmp_path
     monkeypatch.setattr(cache, "_CHECKED_AT_ONCE", 0)
     path = write(tmp_path / "a.txt", manual[:3000])
     command = ["fit", "--model=LLaMA", "--n_layer=1", "--n_embd=16", "--ctx_len=8", "--lr=null", "--data.path", path]
+    command.append("--loss_plot=null")
 
     def fit(name, steps, status=0):
         limits = f"--trainer.max_steps={steps}", "--trainer.log_every_n_steps=1"

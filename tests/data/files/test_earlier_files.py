@@ -55,6 +55,7 @@ def test_a_new_bpe_sees_a_text_cut_at_each_mebibyte_of_the_file(tmp_path):
 def test_a_run_on_utf16_without_a_mark_resumes_with_or_without_the_setting(tmp_path, monkeypatch):
     monkeypatch.chdir(write(tmp_path / "a.txt", TEXT.encode("utf-16le")).parent)
     command = ["fit", "--config=nanogpt.yaml", "--data.path=a.txt", "--n_layer=1", "--n_embd=16", "--ctx_len=8"]
+    command += ["--loss_plot=null"]
     cli(*command, "--trainer.max_steps=1")
     assert "Resuming from" in cli(*command, "--trainer.max_steps=2", "--data.encoding=utf-16le").out
     assert "Resuming from" in cli(*command, "--trainer.max_steps=3").out

@@ -60,7 +60,7 @@ def test_a_store_is_read_as_a_disk_is(kind, request, tmp_path, capsys):
 def test_no_key_reaches_a_runs_files(s3, manual, tmp_path):
     store, url = s3
     store.pipe("corpora/a.txt", manual[:3000].encode())
-    command = ["fit", "--config=nanogpt.yaml", "--n_layer=1", "--n_embd=16", "--ctx_len=8", "--trainer.max_steps=2"]
+    command = ["fit", "--config=nanogpt.yaml", "--n_layer=1", "--n_embd=16", "--ctx_len=8", "--trainer.max_steps=1"]
     for number, path in enumerate([f"{url}/a.txt", store.url("corpora/a.txt") + f"&token={SECRET}"]):
         result = cli(*command, "--data.path", path, "--run_dir", tmp_path / f"run{number}")
         files = [file for file in tmp_path.rglob("*") if file.is_file()]

@@ -77,6 +77,7 @@ def test_another_encoding_is_asked_for_with_the_position(tmp_path):
 
 @pytest.mark.parametrize("suffix", PACKERS)
 def test_compressed_text_is_whole_or_refused(tmp_path, manual, suffix):
+    manual = manual[:70_000]  # More than is read to recognise a file.
     packed = PACKERS[suffix](manual.encode())
     assert text_of(write(tmp_path / f"a.txt.{suffix}", packed)) == manual
     assert tokens_of(write(tmp_path / "no-extension", packed), tokenizer="byte") == list(manual.encode())
