@@ -1,1 +1,0 @@
-from .template import _MAX_WIDTH, MAX_LENGTH, MAX_SECONDS, MAX_SECONDS_PER_MESSAGE  # noqa: F401  # SHIM

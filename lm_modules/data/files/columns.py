@@ -1,1 +1,0 @@
-from .records import MAX_COLUMNS  # noqa: F401  # SHIM

@@ -1,1 +1,0 @@
-from .source import decode_text  # noqa: F401  # SHIM
