@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections import defaultdict
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -117,15 +118,10 @@ class DivergenceGuard(Callback):
 
     def _check_losses(self, trainer: "Trainer") -> None:
         losses, self._unchecked_losses = self._unchecked_losses, []
-        first_bad = None
-        if losses:
-            values = torch.stack([loss for _, loss in losses]).tolist()
-            for (step, _), value in zip(losses, values, strict=True):
-                if not math.isfinite(value):
-                    first_bad = (step, str(value))
-                    break
-        if on_any_rank(trainer, first_bad is not None):
-            step, shown = min(filter(None, all_gather(trainer, first_bad)))
+        values = torch.stack([loss for _, loss in losses]).tolist() if losses else []
+        bad = [(step, str(value)) for (step, _), value in zip(losses, values, strict=True) if not math.isfinite(value)]
+        if on_any_rank(trainer, bool(bad)):
+            step, shown = min(chain.from_iterable(all_gather(trainer, bad[:1])))
             self._fail(trainer, f"The loss became {shown} at step {step}")
 
     def _fail(self, trainer: "Trainer", what: str) -> None:
@@ -148,16 +144,13 @@ class _SpikeFilter:
 
     def before_step(self, trainer: "Trainer", optimizer: Optimizer) -> None:
         """Make the step change nothing if its gradient is a spike."""
-        self._limit = math.inf
-        if len(self.norms) >= SPIKE_WARMUP and statistics.median(self.norms) > 0:
-            self._limit = self.factor * statistics.median(self.norms)
-        strategy = StrategyHooks(trainer.strategy)
-        if strategy.skips_updates:
+        level = statistics.median(self.norms) if len(self.norms) >= SPIKE_WARMUP else 0.0
+        self._limit = self.factor * level if level else math.inf
+        strategy = _skipping_strategy(trainer)
+        if strategy:
             strategy.skip_update_above(self._limit)
             return
-        weights = []
-        for group in optimizer.param_groups:
-            weights += group["params"]
+        weights = list(chain.from_iterable(group["params"] for group in optimizer.param_groups))
         self._norm = _total_norm([weight.grad for weight in weights if weight.grad is not None])
         self._skips = on_any_rank(trainer, self._is_spike(trainer))
         if self._skips:
@@ -166,8 +159,8 @@ class _SpikeFilter:
 
     def after_step(self, trainer: "Trainer") -> tuple[float, bool]:
         """The update's gradient norm, and whether it was skipped."""
-        strategy = StrategyHooks(trainer.strategy)
-        if strategy.skips_updates:
+        strategy = _skipping_strategy(trainer)
+        if strategy:
             self._norm = float(strategy.gradient_norm())
             self._skips = self._is_spike(trainer)
         if math.isfinite(self._norm):
@@ -180,9 +173,15 @@ class _SpikeFilter:
         return not str(trainer.precision).startswith("16")  # An overflow in fp16 is the loss scaler's to handle.
 
 
+def _skipping_strategy(trainer: "Trainer") -> StrategyHooks | None:
+    """The Trainer's strategy, if its engine holds the gradients, and so skips an update itself."""
+    strategy: Any = trainer.strategy
+    return strategy if hasattr(strategy, "skip_update_above") else None
+
+
 def _require_reachable_gradients(trainer: "Trainer") -> None:
     is_stock_sharded = bool(stock_names(trainer.strategy) & {"DeepSpeedStrategy", "FSDPStrategy"})
-    if is_stock_sharded and not StrategyHooks(trainer.strategy).skips_updates:
+    if is_stock_sharded and not _skipping_strategy(trainer):
         raise SettingError(f"spike_factor cannot reach the gradients under {type(trainer.strategy).__name__}.")
     scaler = getattr(trainer.precision_plugin, "scaler", None)
     if scaler is not None and any(optimizer.defaults.get("fused") for optimizer in trainer.optimizers):

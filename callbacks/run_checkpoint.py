@@ -97,9 +97,7 @@ class RunCheckpoint(Callback):
             return None
         self._write(trainer, with_step=True)
         self._writer.advance(trainer)
-        if self._saved_position != self.run_state.position:
-            return None
-        return self.folder / step_name(self.clock.step)
+        return self.folder / step_name(self.clock.step) if self._saved_position == self.run_state.position else None
 
     def flush_mirror(self) -> None:
         """Wait until the mirror has all that is saved, or raise a RunError. Nothing is mirrored afterwards."""

@@ -63,12 +63,12 @@ class Throughput(Callback):
         if memory:
             metrics["peak_memory_gb"] = memory / 1e9
         if self._peak and "tokens_per_s" in metrics:
-            flops = hooks.flops_per_token(self.clock.meter.ctx_len)
+            flops = hooks.flops_per_token(self.clock.ctx_len)
             if flops:
                 metrics["utilization"] = metrics["tokens_per_s"] * flops / (self._peak * 1e12 * trainer.world_size)
         set_callback_metrics(trainer, metrics)
         for recorder in find(trainer, MetricsRecorder):
-            recorder.add_columns(metrics)
+            recorder.extra_columns = metrics
         if not hooks.rows_to_loggers:
             for logger in trainer.loggers:
                 logger.log_metrics(metrics, step=logger_step(trainer))

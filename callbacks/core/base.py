@@ -1,19 +1,23 @@
 """The base class of all callbacks, their order, and the clock that counts updates."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import fields, is_dataclass
 from enum import IntEnum
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
-from ..storage.files import FolderLock, local_folder
+import torch
+from torch import Tensor
+
+from ..storage.files import local_folder
 from ..storage.history import History
 from ..storage.run_dir import RunDir
 from .hooks import ModuleHooks
 from .internals import warn_if_untested
-from .meter import Meter
-from .ranks import data_parallel_size, on_rank_zero
+from .ranks import on_rank_zero
 
 if TYPE_CHECKING:
     from pytorch_lightning import Callback as LightningCallback
@@ -63,7 +67,7 @@ class Callback(LightningCallback):
     clock: "UpdateClock"
     dirpath: Path | None = None
     _default_folder = Path()
-    _lock: FolderLock | None = None
+    _lock: ExitStack | None = None
 
     def __init__(self, dirpath: str | Path | None = None) -> None:
         if dirpath is not None:
@@ -73,13 +77,11 @@ class Callback(LightningCallback):
     def of(cls: type[C], trainer: "Trainer") -> C:
         """In `setup`: the Trainer's one instance of an internal callback, which the first caller adds."""
         callbacks = find(trainer, object)  # A new list, because Lightning is going through the old one.
-        if not find(trainer, cls):
-            callbacks.append(cls())
-        callbacks.sort(key=lambda callback: _priority_of(callback, trainer))
-        trainer.callbacks = callbacks  # type: ignore[attr-defined]
-        instance = find(trainer, cls)[0]
-        instance.clock = find(trainer, UpdateClock)[0]
-        return instance
+        added = [] if find(trainer, cls) else [cls()]
+        trainer.callbacks = sorted(callbacks + added, key=lambda each: _priority_of(each, trainer))  # type: ignore[attr-defined]
+        for callback in added:
+            callback.setup(trainer, trainer.lightning_module, str(trainer.state.fn))
+        return find(trainer, cls)[0]
 
     @property
     def folder(self) -> Path:
@@ -100,7 +102,8 @@ class Callback(LightningCallback):
         if self.dirpath is None:
             self._default_folder = local_folder(trainer.default_root_dir)
         if stage == "fit" and keeps_files(trainer):
-            on_rank_zero(trainer, self._lock_folder)
+            lock = self._lock = self._lock or ExitStack()
+            on_rank_zero(trainer, lambda: lock.enter_context(self.run_dir.lock()))
 
     def teardown(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
         self.close()
@@ -111,8 +114,7 @@ class Callback(LightningCallback):
     def close(self) -> None:
         """Called when the Trainer's work ends, well or badly."""
         if self._lock:
-            self._lock.release()
-            self._lock = None
+            self._lock.close()
 
     # Hooks for callbacks that log. MetricsRecorder calls them on rank 0.
 
@@ -140,12 +142,6 @@ class Callback(LightningCallback):
     def on_resume_point(self, trainer: "Trainer", final: bool) -> None:
         """On every rank, when an update is over with its validation. A checkpoint made now resumes exactly."""
 
-    def _lock_folder(self) -> None:
-        if self._lock is None:
-            lock = FolderLock(self.folder)
-            lock.acquire()
-            self._lock = lock
-
 
 class UpdateClock(Callback):
     """Counts updates, and measures their speed. An update is a batch after which an optimiser has stepped.
@@ -159,9 +155,10 @@ class UpdateClock(Callback):
         self.step = 0  # Updates done.
         self.updated = False  # Whether the latest batch ended one.
         self.batch_tokens = 0  # The tokens of the latest batch, on all ranks together.
-        self.meter = Meter()
+        self.ctx_len = 0  # Its sequence length.
         self._global_step = 0
-        self._speeds: dict[str, float] | None = None
+        self._pauses = 0  # They may be nested.
+        self._reset_speeds()
 
     def logs_now(self, trainer: "Trainer") -> bool:
         """Whether the latest batch ended an update that is logged."""
@@ -171,25 +168,33 @@ class UpdateClock(Callback):
     def speeds(self) -> dict[str, float]:
         """Samples and tokens a second, since the last batch after which this was asked. It waits for the device."""
         if self._speeds is None:
-            self._speeds = self.meter.take_reading()
+            with self.paused():
+                speeds = {name: count / self._seconds for name, count in self._counts.items() if count}
+            self._reset_speeds()
+            self._speeds = speeds
         return dict(self._speeds)
 
     @contextmanager
     def paused(self) -> Iterator[None]:
         """Keep work that is not training, such as a benchmark, out of the logged speeds."""
-        self.meter.pause()
+        self._pause()
         try:
             yield
         finally:
-            self.meter.resume()
+            self._resume()
+
+    def setup(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
+        self._device = trainer.strategy.root_device
 
     def on_train_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         if trainer.global_step != self._global_step:  # The run starts from a checkpoint that has no count of ours.
             self.step = trainer.global_step // max(1, len(trainer.optimizers))
             self._global_step = trainer.global_step
         hooks = ModuleHooks.of(trainer)
-        device, replicas = trainer.strategy.root_device, data_parallel_size(trainer)
-        self.meter = Meter(device, replicas, hooks.rows_per_sample, hooks.tokens_per_sample)
+        self._rows_per_sample, self._tokens_per_sample = hooks.rows_per_sample, hooks.tokens_per_sample
+        self._replicas = (trainer.distributed_sampler_kwargs or {}).get("num_replicas", 1)
+        self._pauses = 0
+        self._reset_speeds()
 
     def on_train_batch_end(
         self, trainer: "Trainer", pl_module: "LightningModule", outputs: Any, batch: Any, batch_idx: int
@@ -197,21 +202,44 @@ class UpdateClock(Callback):
         self.updated = trainer.global_step != self._global_step
         if self.updated:
             self.step += 1
-        self._global_step = trainer.global_step
-        self.batch_tokens = self.meter.add(batch)
-        self._speeds = None
+        self._global_step, self._speeds, self.batch_tokens = trainer.global_step, None, 0
+        inputs = _inputs_of(batch)
+        if inputs is None:
+            return
+        samples = inputs.size(0) // self._rows_per_sample * self._replicas  # As if all ranks' batches were this size.
+        if inputs.ndim == 2 and not inputs.is_floating_point() and not inputs.is_nested:  # It holds tokens.
+            self.ctx_len = inputs.shape[1]
+            self.batch_tokens = samples * (self._tokens_per_sample or self.ctx_len * self._rows_per_sample)
+        self._counts["samples_per_s"] += samples
+        self._counts["tokens_per_s"] += self.batch_tokens
 
     def on_validation_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
-        self.meter.pause()
+        self._pause()
 
     def on_validation_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
-        self.meter.resume()
+        self._resume()
 
     def state_dict(self) -> dict[str, Any]:
         return {"step": self.step, "global_step": self._global_step}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.step, self._global_step = state_dict["step"], state_dict["global_step"]
+
+    def _reset_speeds(self) -> None:
+        self._counts = {"samples_per_s": 0, "tokens_per_s": 0}
+        self._speeds: dict[str, float] | None = None
+        self._seconds, self._running_since = 0.0, time.perf_counter()
+
+    def _pause(self) -> None:
+        if not self._pauses:
+            if self._device.type != "cpu" and hasattr(torch, self._device.type):
+                getattr(torch, self._device.type).synchronize()
+            self._seconds += time.perf_counter() - self._running_since
+        self._pauses += 1
+
+    def _resume(self) -> None:
+        self._pauses -= 1
+        self._running_since = time.perf_counter()
 
 
 def find(trainer: "Trainer", kind: type[T]) -> list[T]:
@@ -236,3 +264,21 @@ def _priority_of(callback: Any, trainer: "Trainer") -> Priority:
     if callback in trainer.checkpoint_callbacks:
         return Priority.MODEL_CHECKPOINT
     return Priority.NORMAL
+
+
+def _inputs_of(batch: Any) -> Tensor | None:
+    """The model's input, as far as a batch tells: `input_ids`, or else the first tensor."""
+    if isinstance(batch, Tensor) and batch.ndim:
+        return batch
+    if is_dataclass(batch):
+        batch = {each.name: getattr(batch, each.name, None) for each in fields(batch)}
+    if isinstance(batch, Mapping):
+        if "input_ids" in batch:
+            return _inputs_of(batch["input_ids"])
+        batch = list(batch.values())
+    if isinstance(batch, list | tuple):
+        for item in batch:
+            inputs = _inputs_of(item)
+            if inputs is not None:
+                return inputs
+    return None

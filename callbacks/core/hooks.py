@@ -1,19 +1,16 @@
-"""The optional hooks that the callbacks look for: those of a module or a DataModule, and those of a strategy.
-
-Nothing has to inherit from these classes. Each wraps an object, and has a default for every hook that it lacks.
-"""
+"""The optional hooks that the callbacks look for: those of a module or a DataModule, and those of a strategy."""
 
 import inspect
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, Protocol
 
 from torch import Tensor, nn
 
 
 class ModuleHooks:
-    """What a LightningModule and its DataModule may tell the callbacks."""
+    """What a LightningModule and its DataModule may tell the callbacks, with a default for each hook they lack."""
 
     def __init__(self, module: Any, datamodule: Any = None) -> None:
         self._module, self._datamodule = module, datamodule
@@ -30,9 +27,7 @@ class ModuleHooks:
     def record(self) -> Mapping[str, Any] | None:
         """What is needed beside the weights to rebuild the module, as plain data."""
         hook = optional_method(self._module, "record", 0)
-        if hook is None:
-            return None
-        record = hook()
+        record = hook() if hook else None
         return record if isinstance(record, Mapping) else None
 
     def flops_per_token(self, ctx_len: int) -> float | None:
@@ -73,25 +68,17 @@ class ModuleHooks:
         return hook(row) if hook else {}
 
 
-class StrategyHooks:
-    """What a strategy may do for the callbacks, where its engine keeps the gradients or the shards to itself."""
-
-    def __init__(self, strategy: Any) -> None:
-        self._strategy = strategy
-        self.skips_updates = hasattr(strategy, "skip_update_above") and hasattr(strategy, "gradient_norm")
-        self.saves_in_background = hasattr(strategy, "background_save")
+class StrategyHooks(Protocol):
+    """What a strategy may do for the callbacks. It has the first two methods together, or neither."""
 
     def skip_update_above(self, limit: float) -> None:
         """Make the coming update change nothing, unless its gradient's norm is at most `limit`."""
-        self._strategy.skip_update_above(limit)
 
     def gradient_norm(self) -> Tensor:
         """The norm of the last update's gradient, before clipping. It is the same on all ranks."""
-        return self._strategy.gradient_norm()
 
     def background_save(self) -> AbstractContextManager[list[Future[Any]]]:
         """In this context a save only copies the state. This rank's files are whole once the futures are done."""
-        return self._strategy.background_save()
 
 
 def optional_method(owner: object, name: str, arguments: int) -> Callable[..., Any] | None:

@@ -55,9 +55,7 @@ def returned_loss(trainer: "Trainer", outputs: Any) -> Tensor | None:
     loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
     if not isinstance(loss, Tensor):
         return None
-    loss = loss.detach().float()
-    if loss.ndim:
-        loss = loss.mean()
+    loss = loss.detach().float().mean() if loss.ndim else loss.detach().float()
     if trainer.accumulate_grad_batches > 1:
         loss = loss * trainer.accumulate_grad_batches
     return loss
@@ -80,7 +78,7 @@ class MetricsRecorder(Callback):
     priority = Priority.METRICS
 
     def __init__(self) -> None:
-        self._extra_columns: Row = {}
+        self.extra_columns: Row = {}  # Another callback's metrics for the coming training row.
         self._tokens: int | None = None  # Of the whole run.
         self._first_epoch: int | None = None
         self._elapsed = 0.0
@@ -92,10 +90,6 @@ class MetricsRecorder(Callback):
     @property
     def state_key(self) -> str:
         return "RowRecorder"  # As checkpoints store it.
-
-    def add_columns(self, metrics: Row) -> None:
-        """Add metrics to the coming training row."""
-        self._extra_columns = metrics
 
     def emit(self, trainer: "Trainer", metrics: Mapping[str, Any], epoch: int) -> None:
         """On rank 0, complete a row and log it."""
@@ -117,8 +111,12 @@ class MetricsRecorder(Callback):
                 logger.log_metrics({name: x for name, x in row.items() if name != "step"}, step=self.clock.step)
                 logger.save()
 
+    def setup(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        if ModuleHooks(pl_module).rows_to_loggers:
+            internals.mute_logger_rows(trainer)
+
     def on_train_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
-        _take_over_loggers(trainer)
         if self._first_epoch is None:
             self._first_epoch = trainer.current_epoch
         with self.clock.paused():
@@ -161,7 +159,7 @@ class MetricsRecorder(Callback):
             speeds = self.clock.speeds()
             if "tokens_per_s" in speeds:
                 row |= {"tokens": self._tokens, "tokens_per_s": speeds["tokens_per_s"]}
-            self.emit(trainer, row | self._extra_columns | metrics, trainer.current_epoch)
+            self.emit(trainer, row | self.extra_columns | metrics, trainer.current_epoch)
 
     def on_train_epoch_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         self._ended_epoch = trainer.current_epoch
@@ -177,15 +175,9 @@ class MetricsRecorder(Callback):
         self._emit_epoch_metrics(trainer)
         self._elapsed, self._started_at = self._seconds(), None
 
-    def on_validation_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
-        _take_over_loggers(trainer)
-
     def on_validation_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         if not trainer.sanity_checking:
             self.emit(trainer, internals.current_metrics(trainer), trainer.current_epoch)
-
-    def on_test_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
-        _take_over_loggers(trainer)
 
     def on_test_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         self.emit(trainer, internals.current_metrics(trainer), trainer.current_epoch)
@@ -209,9 +201,7 @@ class MetricsRecorder(Callback):
 
     def _seconds(self) -> float:
         """The seconds of training so far, summed over resumes."""
-        if self._started_at is None:
-            return self._elapsed
-        return time.monotonic() - self._started_at
+        return self._elapsed if self._started_at is None else time.monotonic() - self._started_at
 
     def _emit_epoch_metrics(self, trainer: "Trainer") -> None:
         """The module logs these after the callbacks' `on_train_epoch_end`, so they are fetched a hook later."""
@@ -222,11 +212,4 @@ class MetricsRecorder(Callback):
 
 def _listeners(trainer: "Trainer") -> list[Callback]:
     """The callbacks whose `on_log_*` hooks this rank calls."""
-    if trainer.is_global_zero and keeps_files(trainer):
-        return find(trainer, Callback)
-    return []
-
-
-def _take_over_loggers(trainer: "Trainer") -> None:
-    if ModuleHooks.of(trainer).rows_to_loggers:
-        internals.mute_logger_rows(trainer)
+    return find(trainer, Callback) if trainer.is_global_zero and keeps_files(trainer) else []

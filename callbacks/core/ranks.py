@@ -69,11 +69,6 @@ def on_rank_zero(trainer: "Trainer", action: Callable[[], object]) -> None:
         raise failure or shared
 
 
-def data_parallel_size(trainer: "Trainer") -> int:
-    """The number of ranks that see different batches."""
-    return (trainer.distributed_sampler_kwargs or {}).get("num_replicas", 1)
-
-
 def new_host_group(strategy: Any) -> Any:
     """A Gloo group of all ranks, with the strategy's timeout. None if Gloo could not join the nodes."""
     if "gloo" not in dist.get_backend() and getattr(strategy, "num_nodes", 1) > 1:

@@ -15,7 +15,7 @@ import torch
 
 from ..errors import SettingError
 from ..storage.checkpoints import step_of
-from ..storage.history import History, Lineage, SavedFile
+from ..storage.history import Lineage, SavedFile
 from ..storage.run_dir import RunDir
 from . import internals
 from .base import Callback, Priority, find, keeps_files
@@ -180,18 +180,15 @@ class RunState(Callback):
             for callback in callbacks:
                 in_the_way += callback.files_in_the_way(trainer, history)
             archive = run_dir.rewind(history, self.origin, in_the_way, keep=loaded_checkpoint(trainer, run_dir))
-            self._add_start(trainer, history, archive)
+            start = {"id": self.starts[-1][0], "step": trainer.global_step, "time": f"{datetime.now():%F %T}"}
+            start["from"] = str(trainer.ckpt_path) if self.origin and trainer.ckpt_path else None
+            start["set_aside"] = archive.name if archive else None
+            history.starts.append(start)
         if archive and trainer.global_step == 0:
             self._archives[run_dir.path] = archive
             warn(trainer, f"This run starts from step 0. The weights that were in {run_dir.path} are now in {archive}.")
         elif archive:
             self._announce(run_dir, archive)
-
-    def _add_start(self, trainer: "Trainer", history: History, archive: Path | None) -> None:
-        start = {"id": self.starts[-1][0], "step": trainer.global_step, "time": f"{datetime.now():%F %T}"}
-        start["from"] = str(trainer.ckpt_path) if self.origin and trainer.ckpt_path else None
-        start["set_aside"] = archive.name if archive else None
-        history.starts.append(start)
 
     def _announce(self, run_dir: RunDir, archive: Path) -> None:
         if run_dir.path not in self._archives:
@@ -233,12 +230,9 @@ class RunState(Callback):
 
 def loaded_checkpoint(trainer: "Trainer", run_dir: RunDir) -> str | None:
     """The name of the checkpoint that the Trainer has loaded, if it lies in this run's `checkpoints/`."""
-    if not trainer.ckpt_path:
-        return None
-    path = Path(trainer.ckpt_path).resolve()
-    if path.parent != (run_dir.path / "checkpoints").resolve():
-        return None
-    return f"checkpoints/{path.name}"
+    path = Path(trainer.ckpt_path or "").resolve()
+    is_own = trainer.ckpt_path and path.parent == (run_dir.path / "checkpoints").resolve()
+    return f"checkpoints/{path.name}" if is_own else None
 
 
 def get_random_state(device: torch.device) -> dict[str, Any]:

@@ -6,13 +6,14 @@ import os
 import secrets
 import shutil
 import time
+from collections import ChainMap
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor
@@ -115,10 +116,10 @@ class CheckpointWriter:
 
     def _capture(self, trainer: "Trainer", save: _Save) -> list[Stage]:
         """Take the state from the Trainer, and return this rank's stages that put it on the disk."""
-        strategy = StrategyHooks(trainer.strategy)
-        is_deferred = self._background and strategy.saves_in_background
+        strategy = cast(StrategyHooks, trainer.strategy)
+        is_deferred = self._background and hasattr(strategy, "background_save")
         with ExitStack() as stack:
-            captured = stack.enter_context(_capturing(trainer.strategy))
+            captured = stack.enter_context(_capturing(strategy))
             shard_writes = stack.enter_context(strategy.background_save()) if is_deferred else []
             trainer.save_checkpoint(save.partial, weights_only=False)
         is_sharded = captured.checkpoint is None and (is_deferred or save.partial.is_dir())
@@ -164,10 +165,7 @@ class CheckpointWriter:
 
         def commit(shares: list[dict[str, int]]) -> None:
             if rank == 0:
-                checksums = {}
-                for share in shares:
-                    checksums |= share
-                write_manifest(folder, checksums)
+                write_manifest(folder, dict(ChainMap(*shares)))
                 self._commit(save)
 
         return [write_shards, checksum_share, commit]
@@ -227,7 +225,7 @@ class CheckpointWriter:
             is_written = path.exists()
         else:
             path = save.target.with_name(f"frozen-{_digest(frozen)}.pt")
-            is_written = checkpoints.archive_is_valid(path)
+            is_written = checkpoints.is_valid(path)
             self._frozen_files[key] = path.name
         if not is_written:
             with files.atomic(path) as partial_file:

@@ -34,7 +34,6 @@ FROZEN_VERSION = 1
 STAMP_BYTES = 1 << 16  # So many bytes at a file's end enter its stamp.
 
 _DOS_FOLDER = 0x10  # A bit of a zip member's attributes.
-_valid_folders: set[tuple[Any, ...]] = set()
 
 
 def step_name(step: int) -> str:
@@ -50,11 +49,8 @@ def step_of(name: str | Path) -> int | None:
 
 def step_checkpoints(names: Iterable[str]) -> list[str]:
     """The step checkpoints among a run's file names, the newest first. A folder of shards is named once."""
-    steps = {}
-    for name in names:
-        match = re.match(r"(checkpoints/step-(\d+)\.ckpt)(/|$)", name)
-        if match:
-            steps[match[1]] = int(match[2])
+    matches = (re.match(r"(checkpoints/step-(\d+)\.ckpt)(/|$)", name) for name in names)
+    steps = {match[1]: int(match[2]) for match in matches if match}
     return sorted(steps, key=lambda name: -steps[name])
 
 
@@ -96,7 +92,7 @@ def with_frozen(checkpoint: Any, path: str | Path) -> Any:
 def require_frozen(checkpoint: Path, name: str) -> Path:
     """The file of frozen weights beside a checkpoint. One that is missing or damaged is a SettingError."""
     frozen = checkpoint.with_name(Path(name).name)
-    if not archive_is_valid(frozen):
+    if not is_valid(frozen):
         fault = "damaged" if frozen.exists() else "missing"
         raise SettingError(
             f"{checkpoint} keeps its frozen weights in {frozen}, which is {fault}. Copy it along with the checkpoint. "
@@ -147,44 +143,43 @@ def is_valid(path: Path, by_plugin: bool = False) -> bool:
     try:
         if by_plugin and path.exists() and not has_checksums(path):
             return True
-        if path.is_dir():
-            return _folder_is_valid(path)
-        return archive_is_valid(path)
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
-        return False
-
-
-def archive_is_valid(path: Path) -> bool:
-    """Whether a file of `torch.save` passes its checksums. An unchanged file is read only once."""
-    try:
-        return _archive_is_valid(path.absolute(), _file_version(path))
+        statuses = [part.stat() for part in [path, *path.rglob("*")]]
     except OSError:
         return False
+    return _passes_checksums(path.absolute(), tuple((each.st_ino, each.st_size, each.st_ctime_ns) for each in statuses))
+
+
+archive_is_valid = is_valid  # SHIM: use is_valid
 
 
 @lru_cache(maxsize=256)
-def _archive_is_valid(path: Path, version: tuple[int, ...]) -> bool:
+def _passes_checksums(path: Path, version: object) -> bool:
+    """`version` changes with any of the files, so that an unchanged checkpoint is read only once."""
     try:
-        with zipfile.ZipFile(path) as archive:
-            members = archive.infolist()
-            has_crcs = any(member.CRC for member in members)  # torch can be told to write none.
-            if has_crcs and archive.testzip() is not None:
-                return False
-        if not any(member.filename.endswith("/data.pkl") for member in members):
-            return False
-        # No checksum covers the table of contents, of which torch reads more than zipfile does.
-        for member in members:
-            if member.file_size and member.external_attr & _DOS_FOLDER:
-                return False  # torch would load such a tensor as uninitialised memory.
-            is_stored = member.compress_type == zipfile.ZIP_STORED
-            if member.volume or (is_stored and member.compress_size != member.file_size):
-                return False
-        can_map = all(member.compress_type == zipfile.ZIP_STORED for member in members)
-        with suppress(pickle.UnpicklingError):  # It holds other objects than tensors, which is no damage.
-            torch.load(path, map_location="cpu", weights_only=True, mmap=can_map)
-        return True
-    except Exception:  # A damaged table of contents can raise any class.
+        return _folder_is_valid(path) if path.is_dir() else _archive_is_valid(path)
+    except Exception:  # A damaged manifest or table of contents can raise any class.
         return False
+
+
+def _archive_is_valid(path: Path) -> bool:
+    with zipfile.ZipFile(path) as archive:
+        members = archive.infolist()
+        has_crcs = any(member.CRC for member in members)  # torch can be told to write none.
+        if has_crcs and archive.testzip() is not None:
+            return False
+    if not any(member.filename.endswith("/data.pkl") for member in members):
+        return False
+    # No checksum covers the table of contents, of which torch reads more than zipfile does.
+    for member in members:
+        if member.file_size and member.external_attr & _DOS_FOLDER:
+            return False  # torch would load such a tensor as uninitialised memory.
+        is_stored = member.compress_type == zipfile.ZIP_STORED
+        if member.volume or (is_stored and member.compress_size != member.file_size):
+            return False
+    can_map = all(member.compress_type == zipfile.ZIP_STORED for member in members)
+    with suppress(pickle.UnpicklingError):  # It holds other objects than tensors, which is no damage.
+        torch.load(path, map_location="cpu", weights_only=True, mmap=can_map)
+    return True
 
 
 def _folder_is_valid(folder: Path) -> bool:
@@ -194,18 +189,6 @@ def _folder_is_valid(folder: Path) -> bool:
         return False
     expected = manifest.get("crc32")
     if expected is None:  # The first release wrote only sizes, so only its archives can be checked.
-        return all(archive_is_valid(folder / name) for name in sizes if name.endswith((".pt", ".ckpt")))
-    version = tuple((name, value, _file_version(folder / name)) for name, value in expected.items())
-    if version not in _valid_folders:
-        with ThreadPoolExecutor(8) as threads:
-            found = list(threads.map(file_crc32, [folder / name for name in expected]))
-        if found != list(expected.values()):
-            return False
-        _valid_folders.add(version)
-    return True
-
-
-def _file_version(path: Path) -> tuple[int, ...]:
-    """Numbers that change whenever a file is written or replaced."""
-    status = path.stat()
-    return status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns
+        return all(_archive_is_valid(folder / name) for name in sizes if name.endswith((".pt", ".ckpt")))
+    with ThreadPoolExecutor(8) as threads:
+        return list(threads.map(file_crc32, [folder / name for name in expected])) == list(expected.values())

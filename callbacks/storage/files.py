@@ -170,7 +170,7 @@ class FolderLock:
         world_size = int(os.environ.get("WORLD_SIZE") or os.environ.get("SLURM_NTASKS") or 1)
         self._blocking = wait_for_ranks and world_size > 1
 
-    def acquire(self) -> None:
+    def __enter__(self) -> None:
         key = (os.getpid(), self.folder)
         if key not in _locks:
             _locks[key] = FileLock(self.folder / LOCK, thread_local=False)
@@ -184,15 +184,8 @@ class FolderLock:
                 raise RunError(f"Could not write {self.folder}: {error.strerror}. Free some space.") from error
             raise SettingError(f"Cannot write in {self.folder}: {error.strerror}. Choose another folder.") from error
 
-    def release(self) -> None:
-        _locks[os.getpid(), self.folder].release()
-
-    def __enter__(self) -> "FolderLock":
-        self.acquire()
-        return self
-
     def __exit__(self, *exception: object) -> None:
-        self.release()
+        _locks[os.getpid(), self.folder].release()
 
 
 @contextmanager

@@ -65,25 +65,18 @@ class History:
     files: dict[str, SavedFile] = field(default_factory=dict)  # By their names relative to the run's folder.
 
     @classmethod
-    def from_json(cls, text: bytes, place: object) -> "History":
-        """Parse the history of the run at `place`. A damaged one is a ValueError."""
+    def from_json(cls, text: bytes, place: object) -> "History | None":
+        """Parse the history of the run at `place`. None if it is damaged."""
         try:
             content = json.loads(text)
-            if content["format_version"] > VERSION:
-                raise SettingError(f"{place} was written by a newer release. Upgrade to continue it.")
-            history = cls(starts=[start | {"id": str(start["id"])} for start in content["starts"]])
-            if content["tip"]:
-                history.latest = (str(content["tip"][0]), int(content["tip"][1]))
-            for name, fields in content["files"].items():
-                saved = SavedFile(**fields)
-                if not isinstance(saved.step, int) or not isinstance(saved.stamp, str | None):
-                    raise ValueError("a field of the wrong type")
-                if not stays_inside(name) or (saved.needs and not stays_inside(saved.needs)):
-                    raise ValueError("a name outside the run's folder")
-                history.files[name] = saved
-        except (KeyError, TypeError, AttributeError, IndexError, RecursionError) as error:
-            raise ValueError("no history of a run") from error
-        return history
+            if content["format_version"] <= VERSION:
+                starts = [start | {"id": str(start["id"])} for start in content["starts"]]
+                latest = (str(content["tip"][0]), int(content["tip"][1])) if content["tip"] else None
+                files = {name: SavedFile(**fields) for name, fields in content["files"].items()}
+                return cls(starts, latest, files) if all(map(_is_well_formed, files, files.values())) else None
+        except (ValueError, KeyError, TypeError, AttributeError, IndexError, RecursionError):
+            return None
+        raise SettingError(f"{place} was written by a newer release. Upgrade to continue it.")
 
     def to_json(self) -> bytes:
         content = {"format_version": VERSION, "starts": self.starts, "tip": self.latest, "files": self.files}
@@ -109,9 +102,13 @@ class History:
 
     def writer_of(self, name: str) -> str | None:
         """The id of the start that wrote a file, if that is known."""
-        if name not in self.files:
-            return None
-        return self.files[name].start
+        return self.files[name].start if name in self.files else None
+
+
+def _is_well_formed(name: str, saved: SavedFile) -> bool:
+    """A history may come from a store, so none of its names may lead out of the run's folder."""
+    has_right_types = isinstance(saved.step, int) and isinstance(saved.stamp, str | None)
+    return has_right_types and stays_inside(name) and (not saved.needs or stays_inside(saved.needs))
 
 
 def log_names(weights: Iterable[str]) -> list[str]:

@@ -19,7 +19,6 @@ PROBE_AFTER = 10.0  # The seconds of silence in a transfer after which the store
 RETRY_WAITS = (0.5, 1.0, 2.0, 4.0)  # The seconds before each further try.
 SLOWEST = 50_000  # Bytes a second. A slower transfer may be given up even though the store answers other requests.
 _UNREPORTED = 500 << 20  # The bytes that s3fs sends between two reports of progress.
-_PERMANENT = (errno.ENOENT, errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 T = TypeVar("T")
 
@@ -117,7 +116,8 @@ def _is_permanent(error: BaseException) -> bool:
     status = http_status(error)
     if status:
         return status < 500 and status not in (408, 429)
-    return isinstance(error, FileNotFoundError | PermissionError) or getattr(error, "errno", None) in _PERMANENT
+    is_refusal = isinstance(error, FileNotFoundError | FileExistsError | PermissionError)
+    return is_refusal or getattr(error, "errno", None) in (errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def _reason(error: BaseException) -> str:

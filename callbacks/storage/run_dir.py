@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import threading
-import time
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -16,7 +15,7 @@ from typing import Any
 import yaml
 
 from ..errors import SettingError, StoreError
-from . import checkpoints, files, retries
+from . import checkpoints, files
 from .checkpoints import BEST, FROZEN, MANIFEST, WEIGHTS, is_frozen_file, stamp_of, step_checkpoints, step_of
 from .history import HISTORY, History, Lineage, SavedFile, log_names
 from .secrets import without_secrets
@@ -65,6 +64,7 @@ class RunDir:
         if isinstance(location, str):
             check_run_url(location)
         self._location = location
+        self.path = Path(location)  # Meaningful only for a run on this machine.
         self._is_direct = isinstance(location, Path)
 
     @classmethod
@@ -75,14 +75,7 @@ class RunDir:
         folder = path.parent
         if folder.absolute().name == "checkpoints":
             folder = folder.absolute().parent
-        if not (folder / "config.yaml").is_file():
-            return None
-        return cls(folder)
-
-    @cached_property
-    def path(self) -> Path:
-        """The folder of a run that is on this machine."""
-        return Path(self._location)
+        return cls(folder) if (folder / "config.yaml").is_file() else None
 
     @cached_property
     def store(self) -> Store:
@@ -195,9 +188,7 @@ class RunDir:
             return self.stamp(f"{name}/{MANIFEST}")
         start = max(0, (info["size"] or 0) - checkpoints.STAMP_BYTES)
         tail = self.store.read(name, start=start or None)
-        if tail is None:
-            return None
-        return checkpoints.stamp(info["size"], tail)
+        return None if tail is None else checkpoints.stamp(info["size"], tail)
 
     # The history.
 
@@ -207,25 +198,16 @@ class RunDir:
 
     def stored_history(self) -> History | None:
         """The content of `.lineage.json`, as it is. None if there is none, or if it is damaged."""
-        # Some stores show a file while it is written, so one that looks damaged there is read again.
-        waits = [0] if self._is_direct else [0, *retries.RETRY_WAITS]
-        for wait in waits:
-            time.sleep(wait)
-            text = self.read(HISTORY)
-            if text is None:
-                return None
-            if self.path in _last_written and _last_written[self.path][0] == text:
-                return _last_written[self.path][1].copy()
-            try:
-                return History.from_json(text, self._location)
-            except SettingError:
-                raise
-            except ValueError:
-                continue
-        if self._is_direct:
+        text = self.read(HISTORY)
+        if text is None:
+            return None
+        if self.path in _last_written and _last_written[self.path][0] == text:
+            return _last_written[self.path][1].copy()
+        history = History.from_json(text, self._location)
+        if history is None and self._is_direct:
             message = f"{self.path / HISTORY} is damaged, so no file in that folder will be replaced."
             warnings.warn(message, stacklevel=2)
-        return None
+        return history
 
     def migrate(self, history: History) -> History:
         """Give a history that lists no file the checkpoints that are in the folder. Nothing is written.
@@ -312,9 +294,7 @@ class RunDir:
             elif saved.start is not None:
                 leaving.add(name)
         leaving -= {keep}
-        if not leaving:
-            return None
-        return self.archive(history, leaving)
+        return self.archive(history, leaving) if leaving else None
 
     def archive_previous_run(self) -> None:
         """Before a new run begins, archive the checkpoints and the logs that another run, or the user, has left."""
@@ -364,10 +344,9 @@ class RunDir:
         return names
 
     def _verified_checkpoint(self, name: str) -> Path | None:
-        path = self.path / name
-        if not self.is_valid(path):
+        path, saved = self.path / name, self.history().files.get(name)
+        if not checkpoints.is_valid(path, by_plugin=saved is not None and saved.by_plugin):
             return None
-        saved = self.history().files.get(name)
         if saved and saved.needs:  # The earlier checkpoints need the same file, so none of them is a way out.
             checkpoints.require_frozen(path, saved.needs)
         return path

@@ -119,12 +119,8 @@ class Store:
         for entry in self._request("list", name, ls):
             path = entry["name"].rstrip("/")
             child = PurePosixPath(unquote(path) if self._on_web else path).name
-            if path == self._address(name).rstrip("/") or not files.stays_inside(child):
-                continue
-            if entry["type"] == "directory":
-                found[child] = None
-            else:
-                found[child] = entry["size"] or 0
+            if path != self._address(name).rstrip("/") and files.stays_inside(child):
+                found[child] = None if entry["type"] == "directory" else (entry["size"] or 0)
         return found
 
     def listing(self, name: str = "", depth: int | None = None) -> dict[str, int]:
@@ -152,27 +148,21 @@ class Store:
         path.parent.mkdir(parents=True, exist_ok=True)
         return self._request("download", name, get_file, size)
 
-    def put(self, path: Path, name: str, replace: bool = True) -> bool:
+    def put(self, path: Path, name: str, replace: bool = True) -> None:
         """Copy a file to the store, where it appears whole or not at all.
 
-        Without `replace`, the result is False if the name is taken, as far as the store can tell that.
+        Without `replace`, a name that is taken is a StoreError, as far as the store can tell that.
         """
 
-        def put_file(fs: Any, progress: Progress) -> bool:
-            try:
-                if not fs.async_impl:
-                    self._put_and_rename(fs, path, name, replace, progress)
-                elif self._can_create and not replace:
-                    fs.put_file(str(path), self._address(name), callback=progress, mode="create")
-                else:
-                    fs.put_file(str(path), self._address(name), callback=progress)
-            except FileExistsError:
-                if replace:
-                    raise
-                return False
-            return True
+        def put_file(fs: Any, progress: Progress) -> None:
+            if not fs.async_impl:
+                self._put_and_rename(fs, path, name, replace, progress)
+            elif self._can_create and not replace:
+                fs.put_file(str(path), self._address(name), callback=progress, mode="create")
+            else:
+                fs.put_file(str(path), self._address(name), callback=progress)
 
-        return self._request("write", name, put_file, path.stat().st_size)
+        self._request("write", name, put_file, path.stat().st_size)
 
     def try_writing(self, path: Path) -> None:
         """Write a small file and delete it, to learn early whether that works, and whether `put` can spare a file."""
@@ -327,9 +317,7 @@ def version_of(info: dict[str, Any]) -> list[str] | None:
             if abs(time.time() - parsedate_to_datetime(modified).timestamp()) < 2:
                 modified = os.urandom(8).hex()
         return [*version, modified]
-    if any(info.get(key) for key in _VERSION_KEYS):
-        return version
-    return None
+    return version if any(info.get(key) for key in _VERSION_KEYS) else None
 
 
 def _join(folder: str, name: str) -> str:

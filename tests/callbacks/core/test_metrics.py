@@ -10,18 +10,18 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from lm_modules import callbacks
 from lm_modules.callbacks import FileLog, LossPlot, LRSchedule, Throughput
-from lm_modules.callbacks.core import meter
+from lm_modules.callbacks.core import base
 from lm_modules.callbacks.core.base import Callback
 from lm_modules.callbacks.core.metrics import add_row, add_text
 from tests.callbacks.strangers import QUIET, Bigram, Regressor, column, fit, points, rows, texts
 
 
 class Seconds(pl.Callback):
-    """The meters' clock, on which a training batch takes a second and a validation batch an hour."""
+    """A wall clock, on which a training batch takes a second and a validation batch an hour."""
 
     def __init__(self, monkeypatch):
         self.now = 0.0
-        monkeypatch.setattr(meter, "time", self)
+        monkeypatch.setattr(base, "time", self)
 
     def perf_counter(self):
         return self.now
