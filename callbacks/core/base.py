@@ -80,7 +80,7 @@ class Callback(LightningCallback):
         added = [] if find(trainer, cls) else [cls()]
         trainer.callbacks = sorted(callbacks + added, key=lambda each: _priority_of(each, trainer))  # type: ignore[attr-defined]
         for callback in added:
-            callback.setup(trainer, trainer.lightning_module, str(trainer.state.fn))
+            callback.setup(trainer, trainer.lightning_module, trainer.state.fn or "")
         return find(trainer, cls)[0]
 
     @property

@@ -7,19 +7,10 @@ from .checkpoints import is_valid
 from .checkpoints import save_file as save_file  # SHIM
 from .checkpoints import step_of as step_of  # SHIM
 from .checkpoints import with_frozen as with_frozen  # SHIM
-from .run_dir import RunDir
 
 
 def by_step(names: Any) -> list[Any]:  # SHIM: use RunDir.checkpoints
     return sorted((name for name in names if step_of(name) is not None), key=lambda name: -(step_of(name) or 0))
-
-
-def saved_steps(folder: Path) -> list[Path]:  # SHIM: use RunDir.checkpoints
-    return [folder / name for name in RunDir(folder).checkpoints()]
-
-
-def newest_whole(folder: Path) -> Path | None:  # SHIM: use RunDir.latest_checkpoint
-    return RunDir(folder.parent).latest_checkpoint()
 
 
 def is_whole(path: Path, saved: Any = None) -> bool:  # SHIM: use RunDir.is_valid

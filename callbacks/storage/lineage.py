@@ -1,6 +1,4 @@
-from contextlib import contextmanager
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 from .checkpoints import MANIFEST as MANIFEST  # SHIM
@@ -12,17 +10,6 @@ class Record:  # SHIM: use RunDir.history
     @staticmethod
     def read(folder: Path) -> Any:
         return RunDir(folder).history()
-
-
-@contextmanager
-def editing(folder: Path) -> Any:  # SHIM: use RunDir.archive_previous_run and Mirror.finish
-    yield SimpleNamespace(
-        name_of=lambda path: path.relative_to(folder).as_posix(),
-        files={},
-        enter=lambda *_: None,
-        present=RunDir(folder).history().current_files,
-        set_aside=lambda _: RunDir(folder).archive_previous_run(),
-    )
 
 
 def read_identity(folder: Path | None) -> Any:  # SHIM: use RunDir.identity

@@ -56,8 +56,8 @@ class _Listing:
 class Mirror:
     """Keeps `url` up to date with a local run folder, whose lock the caller holds, and restores the folder from it."""
 
-    def __init__(self, url: str, folder: Path = Path()) -> None:  # SHIM: `folder` is required
-        self.url = self.store = url  # SHIM: `store` goes
+    def __init__(self, url: str, folder: Path) -> None:
+        self.url = url
         self._local, self._remote = RunDir(folder), RunDir(url)
         self._store = self._remote.store
         self._scratch = folder / ".mirroring"
@@ -97,13 +97,8 @@ class Mirror:
                     (self._scratch / name).rename(path)
                 print(f"Fetched {name} from {self.url}", file=sys.stderr, flush=True)
 
-    def _in(self, folder: Path | None) -> None:  # SHIM: check() and finish() take no folder
-        if folder:
-            self._local, self._scratch = RunDir(folder), folder / ".mirroring"
-
-    def check(self, folder: Path | None = None) -> None:
+    def check(self) -> None:
         """Before training: refuse a URL that holds anything but this folder's run, and make a trial write."""
-        self._in(folder)  # SHIM
         if self._store.is_at(self._local.path):
             raise SettingError(f"The mirror {self.url} is the run's own folder. Choose another place.")
         try:
@@ -143,9 +138,8 @@ class Mirror:
                 "and the same command on this machine completes the mirror."
             ) from None
 
-    def finish(self, folder: Path | None = None) -> None:
+    def finish(self) -> None:
         """Like `flush`, for a run that is complete. Its last checkpoint is sent even if its history lacks that."""
-        self._in(folder)  # SHIM
         latest = self._local.latest_checkpoint()
         if latest is not None:
             name = f"checkpoints/{latest.name}"

@@ -7,7 +7,7 @@ import threading
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -37,19 +37,6 @@ def check_run_url(url: str) -> None:
             f"{without_secrets(url)} has a key in it, which would reach the logs. "
             "Give that in the environment, or in fsspec's own config."
         )
-
-
-@dataclass(frozen=True)
-class RunSnapshot:
-    """What a local run folder held at one moment, as plain data."""
-
-    folder: Path
-    names: frozenset[str] = frozenset()  # All that lies in the folder and in its `checkpoints/`.
-    checkpoints: tuple[Path, ...] = ()  # The step checkpoints, the newest first. They are not verified.
-    latest: Path | None = None  # The newest of them that passes its checksums.
-    weights: tuple[Path, ...] = ()  # The `.pth` files.
-    run_json: bytes | None = None
-    history: History = field(default_factory=History)
 
 
 class RunDir:
@@ -163,19 +150,6 @@ class RunDir:
         if home.name.startswith("earlier-"):
             home = home.parent
         return home == self.path.resolve()
-
-    def snapshot(self, verify: bool = True) -> RunSnapshot:
-        """All that decides where a local run goes on. Without `verify`, no checkpoint is read, and `latest` is None."""
-        names = self.listing()
-        return RunSnapshot(
-            folder=self.path,
-            names=frozenset(names),
-            checkpoints=tuple(self.path / name for name in step_checkpoints(names)),
-            latest=self.latest_checkpoint() if verify else None,
-            weights=tuple(self.path / name for name in names if name.endswith(".pth") and "/" not in name),
-            run_json=self.read("run.json"),
-            history=self.history(),
-        )
 
     def stamp(self, name: str) -> str | None:
         """The quick fingerprint of a file or a checkpoint. At a URL, only the file's end is downloaded for it."""

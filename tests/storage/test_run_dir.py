@@ -25,14 +25,11 @@ def folder(tmp_path):
     return tmp_path / "run"
 
 
-def test_a_snapshot_has_the_checkpoints_in_order_and_the_latest_valid_one(folder):
+def test_the_checkpoints_come_in_order_and_the_latest_is_valid(folder):
     flip(folder / "checkpoints/step-6.ckpt")
-    assert RunDir(folder).snapshot(verify=False).latest is None
+    assert RunDir(folder).checkpoints() == [f"checkpoints/step-{step}.ckpt" for step in (6, 4, 2)]
     with pytest.warns(UserWarning, match="step-6.ckpt is damaged"):
-        snapshot = RunDir(folder).snapshot()
-    assert [path.name for path in snapshot.checkpoints] == ["step-6.ckpt", "step-4.ckpt", "step-2.ckpt"]
-    assert snapshot.latest == folder / "checkpoints/step-4.ckpt"
-    assert snapshot.weights == (folder / "regressor-0.pth", folder / "regressor-1.pth")
+        assert RunDir(folder).latest_checkpoint() == folder / "checkpoints/step-4.ckpt"
 
 
 def test_a_url_gives_what_the_path_gives(folder):

@@ -1,1 +1,0 @@
-from ..core.writer import SEEN_WITHIN as SEEN_WITHIN  # SHIM

@@ -1,2 +1,0 @@
-from .files import FolderLock as FolderLock  # SHIM
-from .files import local_folder as local_folder  # SHIM

@@ -1,1 +1,0 @@
-from .damage import room_for as room_for  # SHIM

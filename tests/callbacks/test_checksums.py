@@ -1,1 +1,0 @@
-from .damage import flip as flip  # SHIM
