@@ -4,8 +4,8 @@ import math
 import os
 import re
 import warnings
-from collections.abc import Mapping, MutableMapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping, MutableMapping
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,27 +18,14 @@ from ..safe_loading import SafeLoading
 from .batches.auto import TrainingStep, choose_row_format, model_limit
 from .batches.corpus import Corpus
 from .batches.loader import EvaluationLoader, SampleCursor, Sampler, TrainLoader, data_parallel_rank
-from .batches.settings import DEFAULT_CTX_LEN, DataSettings, LengthLimit, RowFormat
+from .batches.settings import DEFAULT_CTX_LEN, DataSettings, RowFormat
 from .batches.splits import Splits
 from .earlier_data import changed_reading_note, reopen_as_saved, rules_of
 from .examples.settings import RecordSettings, label_key
 from .tokenizers import Tokenizer
-from .tokenizers.choice import WeightsVocabulary
 
 # How records become rows. Unlike the files and their format, these carry over from a run to another corpus.
-READING_SETTINGS = (
-    "text_key",
-    "prompt_template",
-    "answer_template",
-    "label_words",
-    "pack",
-    "pairs",
-    "chat_template",
-    "end_token",
-    "score_end",
-    "as_chat",
-    "ignore_keys",
-)
+READING_SETTINGS = ("pack", *(field.name for field in fields(RecordSettings) if field.name != "reading"))
 _LOSS_KEY = re.compile(r"(?P<prefix>(?P<split>train|val|test)/((?P<set>.+)/)?)loss")
 
 
@@ -120,41 +107,10 @@ class TokenData(SafeLoading, LightningDataModule):
     ) -> None:
         if seed is None:
             seed = int(os.environ.get("PL_GLOBAL_SEED", 42))
-        arguments = {name: _plain(value) for name, value in locals().items() if name not in ("self", "__class__")}
+        given = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
         super().__init__()
-        self.save_hyperparameters(arguments)
-        fields = RecordSettings(
-            text_key=text_key,
-            prompt_template=prompt_template,
-            answer_template=answer_template,
-            label_words={label_key(value): word for value, word in (label_words or {}).items()} or None,
-            chat_template=chat_template and str(chat_template),
-            end_token=end_token,
-            pairs=pairs,
-            score_end=score_end,
-            as_chat=as_chat,
-            ignore_keys=tuple(ignore_keys or ()),
-            reading=reading,
-        )
-        self.settings = DataSettings(
-            paths=_path_list(path),
-            val_paths=_validation_sets(val_path),
-            mix=mix,
-            format=(format or "auto").lower(),
-            encoding=encoding,
-            fields=fields,
-            tokenizer=None if tokenizer is None else str(tokenizer),
-            vocab_size=vocab_size,
-            holdout=holdout,
-            holdout_seed=seed if holdout_seed is None else holdout_seed,
-            val_fraction=val_fraction,
-            val_tokens=val_tokens,
-            test_fraction=test_fraction,
-            ctx_len=ctx_len,
-            overlong=overlong,
-            pack="auto" if pack == "auto" else bool(pack),
-            magic_prime=magic_prime,
-        )
+        self.save_hyperparameters({name: _plain(value) for name, value in given.items()})
+        self.settings = DataSettings.from_arguments(given)
         self.micro_bsz, self.epoch_steps, self.workers, self.seed = micro_bsz, epoch_steps, workers, seed
         self.rows_per_sample = self.settings.rows_per_sample
         self._corpus: Corpus | None = None
@@ -165,28 +121,10 @@ class TokenData(SafeLoading, LightningDataModule):
         self._overfit_batches = 0
 
     @classmethod
-    def for_command(
-        cls,
-        arguments: Mapping[str, Any],
-        *,
-        weights: WeightsVocabulary | None = None,
-        added_tokens: Sequence[str] = (),
-        limit: LengthLimit | None = None,
-        score_all: bool = False,
-        score_documents: bool = False,
-        hold_every_example: bool = False,
-    ) -> "TokenData":
-        """`TokenData(**arguments)`, with the further `DataSettings` that a command works out and no user gives."""
+    def for_command(cls, arguments: Mapping[str, Any], **further: Any) -> "TokenData":
+        """`TokenData(**arguments)`, with the fields of `DataSettings` that a command works out and no user gives."""
         data = cls(**arguments)
-        data.settings = replace(
-            data.settings,
-            weights=weights,
-            added_tokens=tuple(added_tokens),
-            limit=limit,
-            score_all=score_all,
-            score_documents=score_documents,
-            hold_every_example=hold_every_example,
-        )
+        data.settings = replace(data.settings, **further)
         return data
 
     @property
@@ -240,14 +178,13 @@ class TokenData(SafeLoading, LightningDataModule):
 
     def _resolve_auto(self, trainer: Trainer, training: bool) -> None:
         """In a Trainer of the user's own, choose for its model. Only training makes the choice final."""
-        model = trainer.lightning_module
-        if not training:
-            self._lay_out(choose_row_format(self.corpus, limit=model_limit(model)))
-            return
-        _, ranks = data_parallel_rank(trainer)
-        samples_per_step = self.micro_bsz * trainer.accumulate_grad_batches * ranks
-        step = TrainingStep(model, self.micro_bsz, samples_per_step, trainer.strategy.root_device.type)
-        self.set_row_format(choose_row_format(self.corpus, limit=model_limit(model), step=step))
+        model, step = trainer.lightning_module, None
+        if training:
+            samples_per_step = self.micro_bsz * trainer.accumulate_grad_batches * data_parallel_rank(trainer)[1]
+            step = TrainingStep(model, self.micro_bsz, samples_per_step, trainer.strategy.root_device.type)
+        self._lay_out(choose_row_format(self.corpus, limit=model_limit(model), step=step))
+        if training:
+            self._row_format = self.row_format
 
     def _keep_updates_whole(self, trainer: Trainer) -> None:
         """Lightning's limits count micro-batches, and it makes a smaller update of what is left at an epoch's end."""
@@ -431,25 +368,7 @@ class TokenData(SafeLoading, LightningDataModule):
 
 def _limited(batches: int, limit: float) -> int:
     """What one of Lightning's limits, a count or a fraction, leaves of a loader's batches."""
-    if isinstance(limit, int):
-        return min(limit, batches)
-    return int(limit * batches)
-
-
-def _path_list(paths: str | Path | list[str | Path] | None) -> list[str]:
-    if not paths:
-        return []
-    if isinstance(paths, str | os.PathLike):
-        return [str(paths)]
-    return [str(path) for path in paths]
-
-
-def _validation_sets(val_path: Any) -> dict[str | None, list[str]]:
-    if not val_path:
-        return {}
-    if isinstance(val_path, Mapping):
-        return {str(name): _path_list(paths) for name, paths in val_path.items()}
-    return {None: _path_list(val_path)}
+    return min(limit, batches) if isinstance(limit, int) else int(limit * batches)
 
 
 def _plain(value: Any) -> Any:

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from fractions import Fraction
+from functools import partial
 from itertools import chain, groupby
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
@@ -39,18 +40,28 @@ class Corpus:
         files_left_out: How many other files its folders and globs have.
         train: One entry for each corpus of a mix.
         val, test: An entry for each corpus or named set. One that has both documents and examples gives two.
+        all_rows: The entries of all three splits.
     """
 
     def __init__(self, settings: DataSettings) -> None:
         settings.check()
         self.settings = settings
-        corpora, val_sets = _find_files(settings)
+        # The one place where paths become local files. This downloads what is remote.
+        find = partial(locate, reading=settings.fields.reading)
+        val_sets: dict[str | None, list[Path]] = {}
+        val_files: list[Path] = []
+        if settings.score_all:
+            corpora = [find(settings.paths, scoring=True)]
+            val_sets[None] = corpora[0].all
+        else:
+            for name, val_paths in settings.val_paths.items():
+                val_sets[name] = find(val_paths, scoring=True).all
+                val_files += val_sets[name]
+            groups = [[path] for path in settings.paths] if settings.mix else [settings.paths]
+            corpora = [find(paths, held_out=val_files) for paths in groups]
         self.files_left_out = sum(files.left_out for files in corpora)
-        val_files = _all_paths(val_sets)
         if val_files:
             corpora = [_without(files, val_files) for files in corpora]
-        if settings.score_all:
-            val_sets = {None: corpora[0].all}
         self.paths = list(chain.from_iterable(files.all for files in corpora))
         self.contents = Contents(corpora, val_files, settings)
         self.tokenizer, self.vocab_size = self.contents.tokenizer, self.contents.vocab_size
@@ -66,27 +77,14 @@ class Corpus:
             names = _mix_names(settings.paths) if len(corpora) > 1 else [None]
             for number, files in enumerate(corpora):
                 self._add_corpus(number, files, names[number])
+        self.all_rows = [*chain.from_iterable(each.kinds for each in self.train), *self.val, *self.test]
+        self.records_left_out = sum(cached.summary["left_out"] for cached in self._cached)
         for warning in self.remarks("warnings"):
             warnings.warn(warning, stacklevel=2)
 
-    @property
-    def all_rows(self) -> list[Rows]:
-        """The entries of all three splits."""
-        training = []
-        for training_set in self.train:
-            training += training_set.kinds
-        return training + self.val + self.test
-
-    @property
-    def records_left_out(self) -> int:
-        return sum(cached.summary["left_out"] for cached in self._cached)
-
     def remarks(self, kind: str) -> list[str]:
         """The `notes` or the `warnings` from reading the records, each once."""
-        remarks: list[str] = []
-        for cached in self._cached:
-            remarks += cached.summary.get(kind, ())
-        return list(dict.fromkeys(remarks))
+        return list(dict.fromkeys(chain.from_iterable(cached.summary.get(kind, ()) for cached in self._cached)))
 
     def fingerprint(self, train: Sequence[Rows], pack: bool) -> str:
         """A hash of the tokens, the splits, the mix and the packing. Stored runs depend on its exact value."""
@@ -162,14 +160,14 @@ class Corpus:
         training = []
         for rows in kinds:
             parts = self._split_by_hash(rows, files, val_tokens) or self._split_at_end(rows, number, files, val_tokens)
-            train = parts.train
+            train, val, test = parts
             if isinstance(train, Windows):  # Training batches are padded only if the data has examples too.
                 train = replace(train, keeps_last=bool(self.contents.with_answers))
             training.append(train)
-            if parts.val is not None:
-                self.val.append(parts.val)
-            if parts.test is not None:
-                self.test.append(parts.test)
+            if val is not None:
+                self.val.append(val)
+            if test is not None:
+                self.test.append(test)
         self.train.append(TrainingSet(files.train, training, [rows.units for rows in kinds]))
         self.val += self._read(files.val, name)
         self.test += self._read(files.test, name)
@@ -192,10 +190,10 @@ class Corpus:
             val_share, _ = held_out_counts(settings, files, rows.units)
             val_tokens = min(val_tokens, 2 * val_share)
         self._is_split_by_hash = True
-        parts = split_by_keys(rows, keys, chosen[0], chosen[1], val_tokens)
-        if isinstance(parts.val, Windows):
-            return parts._replace(val=parts.val.part(0, max(Windows.fewest_units, val_tokens)))
-        return parts
+        train, val_rows, test_rows = split_by_keys(rows, keys, chosen[0], chosen[1], val_tokens)
+        if isinstance(val_rows, Windows):
+            val_rows = val_rows.part(0, max(Windows.fewest_units, val_tokens))
+        return train, val_rows, test_rows
 
     def _split_at_end(self, rows: Rows, number: int, files: SplitFiles, val_tokens: int) -> Partition:
         val, test = held_out_counts(self.settings, files, rows.units)
@@ -209,20 +207,6 @@ class Corpus:
             if test:
                 test = max(rows.fewest_units, int(test * share))
         return split_at_end(rows, val, test)
-
-
-def _find_files(settings: DataSettings) -> tuple[list[SplitFiles], dict[str | None, list[Path]]]:
-    """The local files of each corpus of the mix, and of each set in `val_path`. This downloads what is remote."""
-    reading = settings.fields.reading
-    if settings.score_all:
-        return [locate(settings.paths, scoring=True, reading=reading)], {}
-    val_sets = {name: locate(paths, scoring=True, reading=reading).all for name, paths in settings.val_paths.items()}
-    groups = [[path] for path in settings.paths] if settings.mix else [settings.paths]
-    return [locate(paths, held_out=_all_paths(val_sets), reading=reading) for paths in groups], val_sets
-
-
-def _all_paths(sets: dict[str | None, list[Path]]) -> list[Path]:
-    return list(chain.from_iterable(sets.values()))
 
 
 def _without(files: SplitFiles, val_files: Sequence[Path]) -> SplitFiles:
@@ -249,6 +233,4 @@ def _mix_names(paths: Sequence[str]) -> list[str | None]:
 
 def name_files(paths: Sequence[Path]) -> str:
     """Some files, for a message."""
-    if len(paths) == 1:
-        return str(paths[0])
-    return f"{paths[0]} with {len(paths) - 1} more file(s)"
+    return f"{paths[0]} with {len(paths) - 1} more file(s)" if len(paths) > 1 else str(paths[0])

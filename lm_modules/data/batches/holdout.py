@@ -5,7 +5,6 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from fractions import Fraction
-from typing import NamedTuple
 
 import numpy as np
 
@@ -19,11 +18,7 @@ from .settings import DataSettings
 # A corpus of fewer documents, such as a few books, is running text: any one of them would be too large a part of it.
 _FEWEST_DOCUMENTS = 20
 
-
-class Partition(NamedTuple):
-    train: Rows
-    val: Rows | None
-    test: Rows | None
+Partition = tuple[Rows, Rows | None, Rows | None]  # For training, for validation and for the test.
 
 
 def held_out_counts(settings: DataSettings, files: SplitFiles, size: int) -> tuple[int, int]:
@@ -48,7 +43,7 @@ def split_at_end(rows: Rows, val: int, test: int) -> Partition:
         test = max(rows.fewest_units, test)
     test_start = rows.cut_before(max(0, rows.units - test))
     val_start = rows.cut_before(max(0, test_start - val))
-    return Partition(
+    return (
         rows.part(0, val_start),
         rows.part(val_start, test_start) if val else None,
         rows.part(test_start, rows.units) if test else None,
@@ -104,7 +99,7 @@ def split_by_keys(
         changes = np.flatnonzero(np.diff(chosen, prepend=False, append=False))
         return replace(rows, stream=_Excerpts(rows.stream, edges[changes].reshape(-1, 2)))
 
-    return Partition(
+    return (
         select(~in_val & ~in_test),
         select(in_val) if in_val.any() else None,
         select(in_test) if in_test.any() else None,
@@ -119,9 +114,7 @@ def _keys_that_fit(wanted: np.ndarray, keys: np.ndarray, lengths: np.ndarray, mo
     sizes = np.bincount(index_in_wanted, lengths[matches], len(wanted))
     fits = sizes <= most_tokens
     fits &= (sizes * fits).cumsum() <= most_tokens
-    if fits.any():
-        return wanted[fits]
-    return wanted[[sizes.argmin()]]
+    return wanted[fits] if fits.any() else wanted[[sizes.argmin()]]
 
 
 class _Excerpts(TokenStream):

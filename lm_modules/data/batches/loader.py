@@ -8,7 +8,7 @@ import hashlib
 import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache
 from typing import Any
 
@@ -29,9 +29,7 @@ _MASKED_ROW = Row(np.array([0]), np.array([IGNORE]))
 def data_parallel_rank(trainer: Any) -> tuple[int, int]:
     """This process's number among those that read different samples, and how many those are."""
     layout = trainer.distributed_sampler_kwargs if trainer else None
-    if not layout:
-        return 0, 1
-    return layout["rank"], layout["num_replicas"]
+    return (layout["rank"], layout["num_replicas"]) if layout else (0, 1)
 
 
 def permute(index: int, size: int, key: str) -> int:
@@ -203,9 +201,7 @@ class TrainLoader:
         if self._period:
             sample %= self._period
         batch = self.read(sample + self._offset, self.micro_bsz)
-        if self._pin_memory:  # That lets the copy to the device overlap with its work.
-            return batch.pin_memory()
-        return batch
+        return batch.pin_memory() if self._pin_memory else batch  # The copy to the device then overlaps its work.
 
     def _read_in_bursts(self, samples: range) -> Iterator[Batch]:
         """Read small batches several at a time, since a step evicts the reading code from the processor's caches."""
@@ -220,15 +216,14 @@ class TrainLoader:
         yield from ready
 
     def _read_in_threads(self, samples: range) -> Iterator[Batch]:
-        ahead = 2 * self.workers
         pool = ThreadPoolExecutor(self.workers, thread_name_prefix="train-loader", initializer=self._use_own_device)
+        pending: deque[Future[Batch]] = deque()
         try:
-            pending = deque(pool.submit(self._read_own_batch, sample) for sample in samples[:ahead])
-            for sample in samples[ahead:]:
+            for sample in samples:
                 pending.append(pool.submit(self._read_own_batch, sample))
-                yield pending.popleft().result()
-            while pending:
-                yield pending.popleft().result()
+                if len(pending) > 2 * self.workers:
+                    yield pending.popleft().result()
+            yield from (future.result() for future in pending)
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 

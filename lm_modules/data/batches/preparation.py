@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 from functools import partial
+from itertools import chain, product
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ from ..files.stream import DocumentStarts, TokenFile
 from ..files.token_files import read_meta, sibling
 from ..tokenizers import Tokenizer, from_record, read_json
 from ..tokenizers.builtin import ByteTokenizer, CharTokenizer, code_points
-from ..tokenizers.choice import Candidate, CorpusVocabulary, choose_tokenizer, reads_any_bytes
+from ..tokenizers.choice import CorpusVocabulary, choose_tokenizer, reads_any_bytes
 from ..tokenizers.huggingface import train_bpe
 from .holdout import held_out_counts, held_out_keys, holds_out_by_hash
 from .settings import DataSettings
@@ -63,13 +64,14 @@ class Contents:
 
     def __init__(self, corpora: Sequence[SplitFiles], val_files: Sequence[Path], settings: DataSettings) -> None:
         self._corpora, self._settings = corpora, settings
-        self._stored_tokenizers: dict[str, Candidate] = {}  # By the digest of the record, since shards share one.
+        self._stored: dict[str, Tokenizer] = {}  # The tokenizers beside the token files.
         self._listed_size = 0
+        any_bytes = reads_any_bytes(settings.tokenizer, settings.weights)
         self._items: dict[Path, list[Source | TokenFile]] = {}
-        for files in corpora:
-            self._recognise(files.all)
-        self._recognise(val_files)
-        items = self._items_of(list(self._items))
+        for path in chain(*(files.all for files in corpora), val_files):
+            found = recognise(path, settings.format, settings.encoding, any_bytes, settings.fields.reading)
+            self._items[path] = [self._with_metadata(item) if isinstance(item, TokenFile) else item for item in found]
+        items = list(chain.from_iterable(self._items.values()))
         self.token_files = [item for item in items if isinstance(item, TokenFile)]
         self.sources = [item for item in items if isinstance(item, Source)]
 
@@ -77,34 +79,30 @@ class Contents:
         answered = [source for source in self.sources if fields.has_answers(source)]
         self.with_answers = set(answered)
         plain = [item.path for item in items if item not in self.with_answers]
-        if plain and fields.pairs:
-            raise UserError(f"data.pairs is set, but {plain[0]} holds plain documents.")
-        if plain and fields.answer_template and not answered:
-            raise UserError(f"data.answer_template is set, but {plain[0]} holds plain documents.")
+        if plain and (fields.pairs or (fields.answer_template and not answered)):
+            setting = "pairs" if fields.pairs else "answer_template"
+            raise UserError(f"data.{setting} is set, but {plain[0]} holds plain documents.")
 
         self.unseen_by_bpe: dict[tuple[int, bool], int] = {}
-        choice = choose_tokenizer(settings.tokenizer, settings.weights, corpus=self._vocabulary())
+        vocabulary = CorpusVocabulary(
+            stored=self._stored,
+            has_text=bool(self.sources),
+            token_file=str(self.token_files[0].path) if self.token_files else None,
+            make_tokenizer=self._make_tokenizer,
+            scan_size=partial(_scan_vocab_size, self.token_files),
+            given_size=settings.vocab_size,
+            listed_size=self._listed_size,
+            added_tokens=settings.added_tokens,
+            sets_chat_format=bool(fields.chat_template or fields.end_token),
+        )
+        choice = choose_tokenizer(settings.tokenizer, settings.weights, corpus=vocabulary)
         self.vocab_size, self.tokenizer_note = choice.vocab_size, choice.note
-        self.tokenizer: Tokenizer | None = None
-        if choice.tokenizer:
-            self.tokenizer = fields.configure_tokenizer(choice.tokenizer, answered, settings.date)
+        self.tokenizer = choice.tokenizer and fields.configure_tokenizer(choice.tokenizer, answered, settings.date)
 
     def of_kind(self, paths: Sequence[Path], answers: bool) -> list[Any]:
         """What these files hold of examples with answers, or else of documents and tokens."""
-        return [item for item in self._items_of(paths) if (item in self.with_answers) == answers]
-
-    def _items_of(self, paths: Sequence[Path]) -> list[Source | TokenFile]:
-        items = []
-        for path in paths:
-            items += self._items[path]
-        return items
-
-    def _recognise(self, paths: Sequence[Path]) -> None:
-        settings = self._settings
-        any_bytes = reads_any_bytes(settings.tokenizer, settings.weights)
-        for path in paths:
-            items = recognise(path, settings.format, settings.encoding, any_bytes, settings.fields.reading)
-            self._items[path] = [self._with_metadata(item) if isinstance(item, TokenFile) else item for item in items]
+        items = chain.from_iterable(self._items[path] for path in paths)
+        return [item for item in items if (item in self.with_answers) == answers]
 
     def _with_metadata(self, file: TokenFile) -> TokenFile:
         """Read what `prepare` or nanoGPT left beside a token file, and note any tokenizer that it has."""
@@ -115,7 +113,8 @@ class Contents:
                 raise UserError(f"{path} was written by a newer lm-modules. Upgrade, or prepare the data again.")
             if meta.get("tokens") != file.count:
                 raise UserError(f"{path} describes other tokens than {file.path.name}. Prepare it again, or delete it.")
-            self._note_tokenizer(meta["tokenizer"], f"the tokenizer of {file.path}")
+            if all(known.record() != meta["tokenizer"] for known in self._stored.values()):  # Shards share one.
+                self._stored[f"the tokenizer of {file.path}"] = from_record(meta["tokenizer"])
             return replace(file, scale=tuple(meta.get("scale", file.scale)))
 
         pickled, is_binidx = sibling(file.path, "meta.pkl"), sibling(file.path, file.path.stem + ".idx")
@@ -124,53 +123,24 @@ class Contents:
             self._listed_size = max(self._listed_size, meta.get("vocab_size", 0))
             table = CharTokenizer.from_table(meta.get("itos"))
             if table:
-                self._note_tokenizer(table.record(), str(pickled))
+                self._stored[str(pickled)] = table
         return file
 
-    def _note_tokenizer(self, record: dict[str, Any], origin: str) -> None:
-        key = digest(record)
-        if key not in self._stored_tokenizers:
-            self._stored_tokenizers[key] = Candidate(from_record(record), origin)
-
-    def _vocabulary(self) -> CorpusVocabulary:
+    def _make_tokenizer(self, size: int | None) -> Tokenizer:
+        """A BPE of this size, trained on the training split only, or else a character table. Both are cached."""
         settings = self._settings
-        return CorpusVocabulary(
-            stored=list(self._stored_tokenizers.values()),
-            has_text=bool(self.sources),
-            token_file=str(self.token_files[0].path) if self.token_files else None,
-            make_tokenizer=self._make_tokenizer,
-            scan_size=partial(_scan_vocab_size, self.token_files),
-            given_size=settings.vocab_size,
-            listed_size=self._listed_size,
-            added_tokens=settings.added_tokens,
-            sets_chat_format=bool(settings.fields.chat_template or settings.fields.end_token),
-        )
-
-    def _make_tokenizer(self, bpe_size: int | None) -> Tokenizer:
-        if bpe_size is None:
-            return _character_table(self.sources, self._settings.fields)
-        return self._cached_bpe(bpe_size)
-
-    def _cached_bpe(self, size: int) -> Tokenizer:
-        """A BPE that is trained on the training split only."""
-        settings = self._settings
+        if size is None:
+            return _character_table(self.sources, settings.fields)
         parts = {}
-        for number, files in enumerate(self._corpora):
-            for answers in (False, True):
-                sources = self.of_kind(files.train, answers)
-                if sources:
-                    parts[number, answers] = sources
+        for number, answers in product(range(len(self._corpora)), (False, True)):
+            sources = self.of_kind(self._corpora[number].train, answers)
+            if sources:
+                parts[number, answers] = sources
 
         def build(_: Path) -> dict[str, Any]:
-            unseen = []
-
-            def all_texts() -> Iterator[str]:
-                for (number, answers), sources in parts.items():
-                    held_out, seen, total = _plan_bpe_training(sources, answers, self._corpora[number], settings)
-                    unseen.append(total - seen)
-                    yield from _bpe_training_texts(sources, answers, settings.fields, held_out, seen)
-
-            return {"record": train_bpe(all_texts(), size).record(), "unseen": unseen}
+            unseen: list[int] = []
+            texts = (self._bpe_texts(*part, sources, unseen) for part, sources in parts.items())
+            return {"record": train_bpe(chain.from_iterable(texts), size).record(), "unseen": unseen}
 
         contents = [content_key(sources, settings.fields) for sources in parts.values()]
         shares = [held_out_counts(settings, files, 10**9) for files in self._corpora]
@@ -181,39 +151,36 @@ class Contents:
         self.unseen_by_bpe = dict(zip(parts, trained["unseen"], strict=True))
         return from_record(trained["record"])
 
+    def _bpe_texts(self, number: int, answers: bool, sources: list[Source], unseen: list[int]) -> Iterator[str]:
+        """The texts of one corpus that will not be held out. How much is left out at its end is appended to `unseen`.
 
-def _plan_bpe_training(
-    sources: Sequence[Source], answers: bool, files: SplitFiles, settings: DataSettings
-) -> tuple[set[int], int, int]:
-    """The keys of the records that will be held out, how much to train on, and the size of the whole.
-
-    Sizes are those of `_record_size`. Where the end of a corpus is held out, it is cut in tokens, which do not exist
-    yet. So that share of its text is left out here, and `Corpus` then holds out no more than that text.
-    """
-    keys, size = array("Q"), 0
-    for key, record in _record_texts(sources, settings.fields, "Measuring"):
-        keys.append(key)
-        size += _record_size(record, answers)
-    if holds_out_by_hash(settings, sources):
-        val, test = held_out_counts(settings, files, len(keys))
-        chosen = held_out_keys(np.asarray(keys), settings.holdout_seed, val, test, answers)
+        The end is held out in tokens, which do not exist yet. So that share of the text is left out here, and `Corpus`
+        then holds out no more than that text.
+        """
+        settings, files = self._settings, self._corpora[number]
+        keys, size_left = array("Q"), 0
+        for key, record in _record_texts(sources, settings.fields, "Measuring"):
+            keys.append(key)
+            size_left += _record_size(record, answers)
+        chosen = None
+        if holds_out_by_hash(settings, sources):
+            val, test = held_out_counts(settings, files, len(keys))
+            chosen = held_out_keys(np.asarray(keys), settings.holdout_seed, val, test, answers)
         if chosen:
-            return set(np.concatenate(chosen).tolist()), size, size
-    return set(), size - sum(held_out_counts(settings, files, size)), size
-
-
-def _bpe_training_texts(
-    sources: Sequence[Source], answers: bool, fields: RecordSettings, held_out: set[int], size_left: int
-) -> Iterator[str]:
-    for key, record in _record_texts(sources, fields, "Training the tokenizer"):
-        size = _record_size(record, answers)
-        if size > size_left:
-            if not answers:
-                yield _utf8("".join(record))[:size_left].decode(errors="ignore")
-            return
-        if key not in held_out:
-            yield from record
-        size_left -= size
+            held_out, end = set(np.concatenate(chosen).tolist()), 0
+        else:
+            held_out, end = set(), sum(held_out_counts(settings, files, size_left))
+        unseen.append(end)
+        size_left -= end
+        for key, record in _record_texts(sources, settings.fields, "Training the tokenizer"):
+            size = _record_size(record, answers)
+            if size > size_left:
+                if not answers:
+                    yield "".join(record).encode(errors="ignore")[:size_left].decode(errors="ignore")
+                return
+            if key not in held_out:
+                yield from record
+            size_left -= size
 
 
 def _record_texts(sources: Sequence[Source], fields: RecordSettings, title: str) -> Iterator[tuple[int, list[str]]]:
@@ -229,11 +196,7 @@ def _record_size(record: list[str], answers: bool) -> int:
         return int(has_text)
     if len(record) > 1 and not has_text:
         return 0
-    return len(_utf8("".join(record)))
-
-
-def _utf8(text: str) -> bytes:
-    return text.encode(errors="ignore")  # Tokenizing refuses lone surrogates later, and knows their line.
+    return len("".join(record).encode(errors="ignore"))  # Tokenizing refuses lone surrogates later, with their line.
 
 
 def _character_table(sources: Sequence[Source], fields: RecordSettings) -> CharTokenizer:
@@ -260,12 +223,11 @@ def _scan_vocab_size(files: Sequence[TokenFile]) -> int:
             f"{files[0].path} names no tokenizer, and {size / 1e9:.1f} GB is too much to scan for the largest id. "
             "Set data.tokenizer, or data.vocab_size (50304 for GPT-2, 65536 for World)."
         )
-    largest, step = 0, 1 << 21
+    largest = 0
     for file in files:
-        for start in range(0, file.count, step):
-            count, offset = min(step, file.count - start), file.offset + start * file.dtype.itemsize
-            tokens = np.fromfile(file.path, file.dtype, count, offset=offset)
-            file.check_ids(tokens, start, _LARGEST_ID)
+        if file.count:
+            tokens = np.memmap(file.path, file.dtype, "r", file.offset, file.count)  # Ours would not read ahead.
+            file.check_ids(tokens, 0, _LARGEST_ID)
             largest = max(largest, int(tokens.max()))
     return largest + 1
 
@@ -274,10 +236,16 @@ class CachedTokens:
     """The cache entry with the tokens of some sources, which are all documents, or with `answers` all examples."""
 
     def __init__(self, sources: Sequence[Source], fields: RecordSettings, tokenizer: Tokenizer, answers: bool) -> None:
+        def build(folder: Path) -> dict[str, Any]:
+            with progress_bar(sources, "Tokenizing") as bar:
+                encoder = CorpusEncoder(tokenizer, fields, bar.update)
+                blocks = encoder.examples(sources) if answers else encoder.documents(sources, close_last=False)
+                return write_blocks(folder, blocks, token_dtype(tokenizer.vocab_size), encoder)
+
         key: list[Any] = [content_key(sources, fields), tokenizer.record()]
         if tokenizer.start_ids:
             key.append(1)  # Unlike the entries of version 0.1, which could give a text two BOS tokens.
-        self._entry = CacheEntry("tokens", digest(*key), partial(_tokenize, sources, fields, tokenizer, answers))
+        self._entry = CacheEntry("tokens", digest(*key), build)
         self.summary = self._entry.summary
         self.tokens = replace(
             self.array("tokens"),
@@ -301,15 +269,6 @@ def content_key(sources: Sequence[Source], fields: RecordSettings) -> str:
     settings = asdict(fields)
     reading, ignored = settings.pop("reading"), settings.pop("ignore_keys")
     return digest(files, settings, reading, *ignored)
-
-
-def _tokenize(
-    sources: Sequence[Source], fields: RecordSettings, tokenizer: Tokenizer, answers: bool, folder: Path
-) -> dict[str, Any]:
-    with progress_bar(sources, "Tokenizing") as bar:
-        encoder = CorpusEncoder(tokenizer, fields, bar.update)
-        blocks = encoder.examples(sources) if answers else encoder.documents(sources, close_last=False)
-        return write_blocks(folder, blocks, token_dtype(tokenizer.vocab_size), encoder)
 
 
 def token_dtype(vocab_size: int) -> np.dtype:

@@ -7,9 +7,9 @@ A split is counted in *units*: tokens for `Windows`, and whole examples for `Exa
 import hashlib
 from bisect import bisect_left, insort
 from collections.abc import Iterator
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -27,12 +27,8 @@ class Row(NamedTuple):
     starts: np.ndarray | None = None  # In a packed row, where each document after the first starts.
 
 
-class MaskedTokens(NamedTuple):
-    """A stretch of a split, with flags for the tokens that are inputs of a row, and for the scored targets."""
-
-    tokens: np.ndarray
-    is_input: np.ndarray
-    is_target: np.ndarray
+# A stretch of a split, with flags for the tokens that are inputs of a row, and flags for the scored targets.
+MaskedTokens = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,13 +104,7 @@ class Windows:
 
     # Counting.
 
-    @property
-    def tokens(self) -> int:
-        return len(self.stream)
-
-    @property
-    def document_tokens(self) -> int:
-        return len(self.stream)
+    tokens = document_tokens = units
 
     @property
     def input_tokens(self) -> int:
@@ -127,7 +117,7 @@ class Windows:
         for start in range(0, len(self.stream), max(_BLOCK, len(self.stream) // 16)):
             tokens = self.stream.read_range(start, start + _BLOCK).astype(np.int64)
             everywhere = np.ones(len(tokens), bool)
-            yield MaskedTokens(tokens, everywhere, everywhere)
+            yield tokens, everywhere, everywhere
 
     def measure_targets(self, tokenizer: Tokenizer, estimate: bool) -> np.ndarray:
         """[3]: the bytes, the characters and the number of the targets. An estimate reads 64 short blocks."""
@@ -168,7 +158,7 @@ class Documents(Windows):
 
 @dataclass(frozen=True, eq=False)
 class Examples:
-    """One example in a row, with a loss mask. A plain document among the examples takes as many rows as it needs.
+    """Examples with a loss mask. A plain document among them takes as many rows as it needs.
 
     An example that is too long is truncated: it loses the start of its prompt, down to half the sequence length, and
     then its end. So every row keeps some of its answer.
@@ -183,6 +173,7 @@ class Examples:
         pairs: Whether examples 2i and 2i + 1 are the two sides of a preference pair.
         name: That of the validation set, or of the corpus in a mix.
         ctx_len: The sequence length. It is 0, and there are no rows yet, until `Splits` sets it.
+        packed: Whether a row holds several examples.
     """
 
     stream: TokenStream
@@ -194,14 +185,32 @@ class Examples:
     pairs: bool = False
     name: str | None = None
     ctx_len: int = 0
+    packed: bool = False
 
     def __len__(self) -> int:
-        return len(self.spans)
+        return len(self._packing[1]) - 1 if self.packed else len(self.spans)
 
     def __getitem__(self, index: int) -> Row:
+        if not self.packed:
+            return self._read_span(index)
+        order, row_starts = self._packing
+        parts = [self._read_span(number) for number in order[row_starts[index] : row_starts[index + 1]]]
+        inputs = np.concatenate([part.inputs for part in parts])
+        targets = np.concatenate([part.targets for part in parts])
+        return Row(inputs, targets, np.cumsum([len(part.inputs) for part in parts])[:-1])
+
+    def _read_span(self, index: int) -> Row:
         start, stop = self.spans[index].tolist()
         tokens = self.stream.read_range(start, stop).astype(np.int64)
         return Row(tokens[:-1], np.where(self.loss_mask.read_range(start + 1, stop), tokens[1:], IGNORE))
+
+    @cached_property
+    def _packing(self) -> tuple[np.ndarray, np.ndarray]:
+        """The spans, row after row, and where each row starts among them. It depends on their lengths alone."""
+        rows = best_fit(self.span_lengths, self.ctx_len)
+        # Best fit opens its rows with the longest examples, and validation may be limited to the first few rows.
+        rows = _scrambled(rows.max(initial=-1) + 1)[rows]
+        return np.argsort(rows, kind="stable"), np.append(0, np.bincount(rows).cumsum())
 
     def whole(self) -> "Examples":
         """The same examples, with none truncated."""
@@ -209,7 +218,7 @@ class Examples:
 
     @cached_property
     def spans(self) -> np.ndarray:
-        """[rows, 2]: the first token that each row keeps, and its end."""
+        """[spans, 2]: the first token and the end of each row, before any packing."""
         starts, ends, prompt_lengths = self._bounds()
         room = self.ctx_len + 1
         excess, spare_prompt = ends - starts - room, prompt_lengths - room // 2
@@ -318,43 +327,15 @@ class Examples:
             changes[spans[:, 1] - 1 - start] -= 1
             is_input = changes.cumsum(dtype=np.int8).view(bool)
             is_target = np.roll(is_input, 1) & self.loss_mask.read_range(start, stop)
-            yield MaskedTokens(self.stream.read_range(start, stop), is_input, is_target)
+            yield self.stream.read_range(start, stop), is_input, is_target
 
     def measure_targets(self, tokenizer: Tokenizer, estimate: bool) -> np.ndarray:
         """[3]: the bytes, the characters and the number of the scored tokens. It is always exact."""
         total = np.zeros(3)
-        for block in self.masked_tokens():
-            targets = block.tokens[block.is_target]
+        for tokens, _, is_target in self.masked_tokens():
+            targets = tokens[is_target]
             total += np.append(tokenizer.measure(targets) * self.stream.files[0].scale, len(targets))
         return total
-
-
-class PackedExamples(Examples):
-    """Several examples in a row. Which share a row depends on their lengths alone, so it is the same in every pass."""
-
-    @classmethod
-    def of(cls, examples: Examples) -> "PackedExamples":
-        values: dict[str, Any] = {field.name: getattr(examples, field.name) for field in fields(examples)}
-        return cls(**values)
-
-    @cached_property
-    def _packing(self) -> tuple[np.ndarray, np.ndarray]:
-        """The examples, row after row, and where each row starts among them."""
-        rows = best_fit(self.span_lengths, self.ctx_len)
-        # Best fit opens its rows with the longest examples, and validation may be limited to the first few rows.
-        rows = _scrambled(rows.max(initial=-1) + 1)[rows]
-        return np.argsort(rows, kind="stable"), np.append(0, np.bincount(rows).cumsum())
-
-    def __len__(self) -> int:
-        _, row_starts = self._packing
-        return len(row_starts) - 1
-
-    def __getitem__(self, index: int) -> Row:
-        order, row_starts = self._packing
-        parts = [Examples.__getitem__(self, number) for number in order[row_starts[index] : row_starts[index + 1]]]
-        inputs = np.concatenate([part.inputs for part in parts])
-        targets = np.concatenate([part.targets for part in parts])
-        return Row(inputs, targets, np.cumsum([len(part.inputs) for part in parts])[:-1])
 
 
 Rows = Windows | Examples

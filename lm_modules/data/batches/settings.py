@@ -1,12 +1,14 @@
 """The data's settings, and the format of its rows. Both are frozen."""
 
 import math
+import os
 import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from ...errors import UserError, require_positive
-from ..examples.settings import RecordSettings
+from ..examples.settings import RecordSettings, label_key
 from ..files.formats import check_format
 from ..tokenizers.choice import WeightsVocabulary
 
@@ -63,7 +65,7 @@ class DataSettings:
     tokenizer: str | None = None
     vocab_size: int = 0
     weights: WeightsVocabulary | None = None
-    added_tokens: tuple[str, ...] = ()
+    added_tokens: Sequence[str] = ()
     date: str | None = None
     # The held-out splits.
     holdout: Literal["hash", "end"] = "hash"
@@ -80,6 +82,30 @@ class DataSettings:
     pack: bool | Literal["auto"] = False
     magic_prime: int | None = None
     score_documents: bool = False
+
+    @classmethod
+    def from_arguments(cls, given: Mapping[str, Any]) -> "DataSettings":
+        """From the arguments of `TokenData`. Each goes to the field of its name, here or in `RecordSettings`."""
+        val_sets = given["val_path"] or {}
+        if isinstance(val_sets, Mapping):
+            val_paths = {str(name): _path_list(paths) for name, paths in val_sets.items()}
+        else:
+            val_paths = {None: _path_list(val_sets)}  # type: ignore[dict-item]
+        values = {
+            **given,
+            "paths": _path_list(given["path"]),
+            "val_paths": val_paths,
+            "format": (given["format"] or "auto").lower(),
+            "tokenizer": given["tokenizer"] and str(given["tokenizer"]),
+            "chat_template": given["chat_template"] and str(given["chat_template"]),
+            "label_words": {label_key(value): word for value, word in (given["label_words"] or {}).items()} or None,
+            "ignore_keys": tuple(given["ignore_keys"] or ()),
+            "pack": "auto" if given["pack"] == "auto" else bool(given["pack"]),
+        }
+        if given["holdout_seed"] is None:
+            values["holdout_seed"] = given["seed"]
+        values["fields"] = RecordSettings(**{name: values[name] for name in RecordSettings.__dataclass_fields__})
+        return cls(**{name: values[name] for name in cls.__dataclass_fields__ if name in values})
 
     @property
     def mix_weights(self) -> list[float]:
@@ -130,3 +156,9 @@ class DataSettings:
             raise UserError("data.magic_prime suits one context length. Give that as data.ctx_len, in place of auto.")
         if self.magic_prime and (self.pack is True or self.mix):
             raise UserError("data.magic_prime orders the windows of one corpus. Leave it, or data.mix and pack, out.")
+
+
+def _path_list(paths: Any) -> list[str]:
+    if paths and isinstance(paths, str | os.PathLike):
+        return [str(paths)]
+    return [str(path) for path in paths or ()]

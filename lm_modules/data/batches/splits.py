@@ -10,7 +10,7 @@ import numpy as np
 from ...callbacks.storage.secrets import short_url
 from ...errors import UserError
 from .corpus import Corpus, TrainingSet, name_files
-from .rows import Examples, PackedExamples, Rows, Windows
+from .rows import Examples, Rows, Windows
 from .settings import RowFormat
 
 
@@ -81,12 +81,13 @@ class Splits:
     def _lay_out(self, rows: Rows) -> Rows:
         """The rows in this format. It counts the examples that are dropped or truncated."""
         ctx_len, per_sample = self.row_format.ctx_len, self.settings.rows_per_sample
-        if isinstance(rows, Windows):
-            return replace(rows, ctx_len=ctx_len, packed=self.row_format.pack)
-        kept = self._without_dropped(replace(rows, ctx_len=ctx_len))
-        self.dropped += (rows.units - kept.units) // per_sample
-        self.truncated += int((kept.needed_lengths > ctx_len).reshape(-1, per_sample).any(1).sum())
-        return PackedExamples.of(kept) if self.row_format.pack else kept
+        rows = replace(rows, ctx_len=ctx_len)
+        if isinstance(rows, Examples):
+            kept = self._without_dropped(rows)
+            self.dropped += (rows.units - kept.units) // per_sample
+            self.truncated += int((kept.needed_lengths > ctx_len).reshape(-1, per_sample).any(1).sum())
+            rows = kept
+        return replace(rows, packed=self.row_format.pack)
 
     def _without_dropped(self, examples: Examples) -> Examples:
         """The examples that are trained on or scored. The two sides of a pair stay or go together."""

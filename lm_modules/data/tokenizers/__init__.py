@@ -50,9 +50,7 @@ def from_record(record: dict[str, Any]) -> Tokenizer:
 
 def identity_of(record: dict[str, Any] | None) -> dict[str, Any] | None:
     """`Tokenizer.identity`, from a record and without building the tokenizer."""
-    if record is None:
-        return None
-    return {key: value for key, value in record.items() if key != "chat"}
+    return record and {key: value for key, value in record.items() if key != "chat"}
 
 
 def open_tokenizer(spec: str) -> Tokenizer:

@@ -225,10 +225,7 @@ def _trie_pattern(words: list[str]) -> str:
     branches = []
     for first, group in groupby(filter(None, words), lambda word: word[0]):
         branches.append(re.escape(first) + _trie_pattern([word[1:] for word in group]))
-    if not branches:
-        return ""
-    if words[0] == "":  # A word ends here, so the longer ones are optional.
-        return f"(?:{'|'.join(branches)})?"
-    if len(branches) == 1:
-        return branches[0]
-    return f"(?:{'|'.join(branches)})"
+    ends_here = words[0] == ""  # The longer words are then optional.
+    if len(branches) > 1 or (branches and ends_here):
+        return f"(?:{'|'.join(branches)})" + "?" * ends_here
+    return "".join(branches)

@@ -1,8 +1,9 @@
 """Decide which tokenizer a command uses, and the size of the vocabulary. `choose_tokenizer` alone does that."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from ...errors import UserError
 from . import Tokenizer, from_record, open_tokenizer
@@ -34,19 +35,12 @@ class WeightsVocabulary:
         return self.record or self.guess
 
 
-class Candidate(NamedTuple):
-    """A tokenizer, and where it comes from, as a phrase for messages."""
-
-    tokenizer: Tokenizer
-    origin: str
-
-
 @dataclass(frozen=True)
 class CorpusVocabulary:
     """What a corpus and the data's settings say about its tokens.
 
     Attributes:
-        stored: The tokenizers that lie beside its token files.
+        stored: The tokenizers that lie beside its token files, each under a phrase that names it in messages.
         has_text: Whether some of it has yet to be tokenized.
         token_file: The name of its first token file, if it has any.
         make_tokenizer: Makes a tokenizer from its text: a BPE of the given size, or a character table for None.
@@ -57,7 +51,7 @@ class CorpusVocabulary:
         sets_chat_format: Whether a chat template or an end token is set, which needs a tokenizer.
     """
 
-    stored: Sequence[Candidate]
+    stored: dict[str, Tokenizer]
     has_text: bool
     token_file: str | None
     make_tokenizer: Callable[[int | None], Tokenizer]
@@ -114,43 +108,48 @@ def choose_tokenizer(
         _check_settings(name, weights, corpus)
         required = corpus.has_text or corpus.sets_chat_format or bool(corpus.added_tokens)
 
-    candidates = []
+    candidates: dict[str, Tokenizer] = {}  # By their origin, as a phrase for messages.
     if name and not (corpus and _is_made_from_text(name)):
-        candidates.append(Candidate(open_tokenizer(name), f"{setting} ({name})"))
+        candidates[f"{setting} ({name})"] = open_tokenizer(name)
     if weights and weights.record:
-        candidates.append(Candidate(from_record(weights.record), "the weights' tokenizer"))
+        candidates["the weights' tokenizer"] = from_record(weights.record)
     if corpus:
-        candidates += corpus.stored
-    _check_agreement(candidates, setting)
+        candidates |= corpus.stored
 
     note = ""
     if candidates:
-        chosen = candidates[0]
+        origin, tokenizer = _first_if_all_agree(candidates, setting)
     elif weights and weights.guess and not name and (required or not corpus):
-        chosen = Candidate(from_record(weights.guess), "the weights' tokenizer")
+        origin, tokenizer = "the weights' tokenizer", from_record(weights.guess)
         note = _GUESS_NOTE.format(size=weights.vocab_size)
     elif corpus and corpus.has_text and not corpus.token_file and not weights:
-        chosen = Candidate(corpus.make_tokenizer(bpe_size(name)), f"{setting} ({name or 'char'})")
+        origin, tokenizer = f"{setting} ({name or 'char'})", corpus.make_tokenizer(bpe_size(name))
     elif required:
         raise UserError(_why_a_tokenizer_is_needed(setting, weights, corpus))
-    elif weights:
-        return TokenizerChoice(None, weights.vocab_size)
-    else:
-        assert corpus is not None
+    elif corpus and not weights:
         return TokenizerChoice(None, corpus.given_size or corpus.listed_size or corpus.scan_size())
+    else:
+        assert weights is not None
+        return TokenizerChoice(None, weights.vocab_size)
 
-    if weights and (name or corpus) and chosen.tokenizer.vocab_size > weights.vocab_size:
+    if weights and (name or corpus) and tokenizer.vocab_size > weights.vocab_size:
         raise UserError(
-            f"There are {chosen.tokenizer.vocab_size:,} ids in {chosen.origin}, and {weights.vocab_size:,} in the "
-            "weights. Use the tokenizer that they were trained with."
+            f"There are {tokenizer.vocab_size:,} ids in {origin}, and {weights.vocab_size:,} in the weights. "
+            "Use the tokenizer that they were trained with."
         )
     if corpus is None:
         assert weights is not None
-        return TokenizerChoice(chosen.tokenizer, weights.vocab_size, note)
-    tokenizer = chosen.tokenizer.with_tokens(corpus.added_tokens)
+        return TokenizerChoice(tokenizer, weights.vocab_size, note)
+    tokenizer = tokenizer.with_tokens(corpus.added_tokens)
+    size = tokenizer.vocab_size
     if weights:  # The model grows by the added tokens.
-        return TokenizerChoice(tokenizer, max(weights.vocab_size, tokenizer.vocab_size), note)
-    return TokenizerChoice(tokenizer, _size_of_new_model(tokenizer, chosen.origin, corpus))
+        return TokenizerChoice(tokenizer, max(weights.vocab_size, size), note)
+    if 0 < corpus.given_size < size:
+        raise UserError(
+            f"There are {size} ids in {origin}, more than vocab_size, {corpus.given_size}. Leave vocab_size out."
+        )
+    padded = math.ceil(size / tokenizer.pad_to) * tokenizer.pad_to
+    return TokenizerChoice(tokenizer, corpus.given_size or max(corpus.listed_size, padded))
 
 
 def bpe_size(name: str | None) -> int | None:
@@ -196,16 +195,14 @@ def _check_settings(name: str | None, weights: WeightsVocabulary | None, corpus:
         raise UserError(f"data.tokenizer is {name}, but {corpus.token_file} holds tokens. Leave it out.")
 
 
-def _check_agreement(candidates: Sequence[Candidate], setting: str) -> None:
-    """Refuse a candidate whose ids mean other text than those of the first."""
-    if not candidates:
-        return
-    first = candidates[0]
-    for other in candidates[1:]:
-        if other.tokenizer.record() == first.tokenizer.record() or other.tokenizer.agrees_with(first.tokenizer):
-            continue
-        remedy = f"Leave {setting} out." if first.origin.startswith(setting) else "Tokenize the text again."
-        raise UserError(f"The same ids mean other text in {first.origin} than in {other.origin}. {remedy}")
+def _first_if_all_agree(candidates: dict[str, Tokenizer], setting: str) -> tuple[str, Tokenizer]:
+    """The first candidate. One whose ids mean other text than the first's is refused."""
+    (first_origin, first), *others = candidates.items()
+    for origin, other in others:
+        if other.record() != first.record() and not other.agrees_with(first):
+            remedy = f"Leave {setting} out." if first_origin.startswith(setting) else "Tokenize the text again."
+            raise UserError(f"The same ids mean other text in {first_origin} than in {origin}. {remedy}")
+    return first_origin, first
 
 
 def _why_a_tokenizer_is_needed(setting: str, weights: WeightsVocabulary | None, corpus: CorpusVocabulary | None) -> str:
@@ -220,16 +217,3 @@ def _why_a_tokenizer_is_needed(setting: str, weights: WeightsVocabulary | None, 
     if weights.vocab_size in _USUAL_TOKENIZERS:
         message += f" With {weights.vocab_size:,} ids, that is probably {_USUAL_TOKENIZERS[weights.vocab_size]}."
     return message
-
-
-def _size_of_new_model(tokenizer: Tokenizer, origin: str, corpus: CorpusVocabulary) -> int:
-    """The vocabulary size where there are no weights: `data.vocab_size`, or else the tokenizer's, padded."""
-    if not corpus.given_size:
-        padded = -(-tokenizer.vocab_size // tokenizer.pad_to) * tokenizer.pad_to
-        return max(corpus.listed_size, padded)
-    if corpus.given_size < tokenizer.vocab_size:
-        raise UserError(
-            f"There are {tokenizer.vocab_size} ids in {origin}, more than vocab_size, {corpus.given_size}. "
-            "Leave vocab_size out."
-        )
-    return corpus.given_size

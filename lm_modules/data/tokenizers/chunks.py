@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterable, Iterator
 from itertools import islice
-from typing import NamedTuple
 
 from .tokenizer import Tokenizer
 
@@ -13,18 +12,13 @@ _LONGEST_CHUNK = 1 << 20
 _BETWEEN_WORDS = re.compile(r"(?<=\S)\s")
 
 
-class Chunk(NamedTuple):
-    """A part of a text. It starts with the end of the chunk before, or a tokenizer might put a space in front."""
+def split_text(blocks: Iterable[str], tokenizer: Tokenizer) -> Iterator[tuple[str, int, int]]:
+    """The chunks of a text that arrives in blocks, each with the characters and the tokens that it repeats.
 
-    text: str
-    repeated_chars: int = 0
-    repeated_tokens: int = 0
-
-
-def split_text(blocks: Iterable[str], tokenizer: Tokenizer) -> Iterator[Chunk]:
-    """The chunks of a text that arrives in blocks of any size."""
+    A chunk starts with the end of the one before, or a tokenizer might take it for a new text and add a space.
+    """
     if tokenizer.context_free:
-        yield from map(Chunk, blocks)
+        yield from ((block, 0, 0) for block in blocks)
         return
     text, repeated_chars, repeated_tokens = "", 0, 0
     search_from = CHUNK_CHARS
@@ -37,12 +31,12 @@ def split_text(blocks: Iterable[str], tokenizer: Tokenizer) -> Iterator[Chunk]:
                 continue
             # A megabyte without a safe cut is cut anywhere. No text is lost, but a token or two may differ.
             end, next_chars, next_tokens = cut or (search_from, 0, 0)
-            yield Chunk(text[start:end], repeated_chars, repeated_tokens)
+            yield text[start:end], repeated_chars, repeated_tokens
             repeated_chars, repeated_tokens = next_chars, next_tokens
             start, search_from = end - repeated_chars, end + CHUNK_CHARS
         text, search_from = text[start:], search_from - start
     if text:
-        yield Chunk(text, repeated_chars, repeated_tokens)
+        yield text, repeated_chars, repeated_tokens
 
 
 def _find_safe_cut(text: str, start: int, tokenizer: Tokenizer) -> tuple[int, int, int] | None:

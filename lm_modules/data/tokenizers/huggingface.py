@@ -3,8 +3,9 @@
 import copy
 import re
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 from ...errors import UserError
@@ -35,7 +36,10 @@ class HuggingFaceTokenizer(Tokenizer):
         self._vocabulary = self._backend.get_vocab()
         self.vocab_size = max(self._vocabulary.values(), default=0) + 1
 
-        self._roles = _token_roles(config)
+        self._roles: dict[str, str] = {}  # The strings of `bos_token`, `eos_token` and their like.
+        for key, value in config.items():
+            if key.endswith("_token") and isinstance(value, str | dict):
+                self._roles[key] = value if isinstance(value, str) else value["content"]
         for name in (self._roles.get("eos_token", ""), *_USUAL_EOS_TOKENS):
             if name and name in self._vocabulary:
                 self._roles["eos_token"], self.eos_id = name, self._vocabulary[name]
@@ -163,17 +167,6 @@ class HuggingFaceTokenizer(Tokenizer):
         return copy.deepcopy(self._backend), self._config | self._roles
 
 
-def _token_roles(config: dict[str, Any]) -> dict[str, str]:
-    """The strings of `bos_token`, `eos_token` and their like in a `tokenizer_config.json`."""
-    roles = {}
-    for key, value in config.items():
-        if key.endswith("_token") and isinstance(value, dict):
-            roles[key] = value["content"]
-        elif key.endswith("_token") and isinstance(value, str):
-            roles[key] = value
-    return roles
-
-
 def _alias(index: int) -> str:
     """A string of noncharacters, which no text holds, to stand for the token with this id."""
     return f"{ESCAPE}\U0010ffff{index}\U0010fffe"
@@ -184,19 +177,15 @@ def train_bpe(texts: Iterable[str], size: int) -> Tokenizer:
     import tokenizers
     from tokenizers.pre_tokenizers import ByteLevel
 
-    def documents() -> Iterator[str]:
-        for text in texts:
-            for document in text.split(END_OF_TEXT):
-                # Lone surrogates are dropped here. Tokenizing refuses them later, and knows their line.
-                yield document.encode("utf-8", "ignore").decode()
-
+    # Lone surrogates are dropped here. Tokenizing refuses them later, and knows their line.
+    documents = chain.from_iterable(text.encode(errors="ignore").decode().split(END_OF_TEXT) for text in texts)
     backend = tokenizers.Tokenizer(tokenizers.models.BPE())
     backend.pre_tokenizer = ByteLevel(add_prefix_space=False)
     backend.decoder = tokenizers.decoders.ByteLevel()
     trainer = tokenizers.trainers.BpeTrainer(
         vocab_size=size, special_tokens=[END_OF_TEXT], initial_alphabet=ByteLevel.alphabet(), show_progress=False
     )
-    backend.train_from_iterator(documents(), trainer)
+    backend.train_from_iterator(documents, trainer)
     found = backend.get_vocab_size()
     if found < size:
         warnings.warn(f"The text has only enough different words for {found:,} tokens, not {size:,}.", stacklevel=2)

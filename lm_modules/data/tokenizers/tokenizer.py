@@ -74,9 +74,7 @@ class Tokenizer:
     @cached_property
     def end_ids(self) -> list[int]:
         """What follows a document or an answer: the EOS token, or a blank line if there is none."""
-        if self.eos_id is None:
-            return self.encode("\n\n")
-        return [self.eos_id]
+        return self.encode("\n\n") if self.eos_id is None else [self.eos_id]
 
     @cached_property
     def template_tokens(self) -> dict[str, str]:
@@ -116,8 +114,7 @@ class Tokenizer:
 
     def encode_prompt(self, text: str) -> list[int]:
         """The ids of a prompt that a user typed. Special tokens count as such, and BOS comes once."""
-        [ids] = self.encode_marked([verbatim(text)])
-        return self.with_bos(as_list(ids))
+        return self.with_bos(as_list(self.encode_marked([verbatim(text)])[0]))
 
     def encode_ordinary(self, text: str, first: bool) -> list[int]:
         """The ids of text in which no token is matched by name. Unless it is `first`, it follows a named token."""
@@ -135,9 +132,8 @@ class Tokenizer:
         parts, done = [""], 0
         for match in self._marks.finditer(text):
             parts[-1] += text[done : match.start()]
-            escaped = match[1]
-            if escaped:
-                parts[-1] += escaped
+            if match[1]:  # An escaped character.
+                parts[-1] += match[1]
             else:
                 parts += [match[0], ""]
             done = match.end()
@@ -175,9 +171,7 @@ class Tokenizer:
                 text = decoder.decode(pieces[token])
                 if text:
                     yield text
-        rest = decoder.decode(b"", final=True)
-        if rest:
-            yield rest
+        yield from decoder.decode(b"", final=True)  # What is left of a broken character.
 
     @cached_property
     def text_sizes(self) -> np.ndarray:
@@ -213,9 +207,7 @@ class Tokenizer:
         return other
 
     def _id_of_end_token(self, name: str) -> int:
-        if name in self.named_ids:
-            return self.named_ids[name]
-        ids = self.encode(name)
+        ids = [self.named_ids[name]] if name in self.named_ids else self.encode(name)
         if len(ids) == 1:
             return ids[0]
         message = f"data.end_token is {name!r}, which is {len(ids)} tokens and must be one. "
@@ -352,15 +344,8 @@ def named_template(config: dict[str, Any], name: str = "default") -> str | None:
 
 def byte_alphabet() -> list[str]:
     """The printable character that stands for each byte in a byte-level `tokenizer.json`, as in GPT-2."""
-    alphabet, spare = [], 256
-    for value in range(256):
-        is_printable = 32 < value < 127 or (value > 160 and value != 173)
-        if is_printable:
-            alphabet.append(chr(value))
-        else:
-            alphabet.append(chr(spare))
-            spare += 1
-    return alphabet
+    printable, spare = {*range(33, 127), *range(161, 173), *range(174, 256)}, iter(range(256, 512))
+    return [chr(value if value in printable else next(spare)) for value in range(256)]
 
 
 def verbatim(text: str) -> str:
