@@ -11,7 +11,7 @@ from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausa
 
 from lm_modules import RWKV, LLaMA, NanoGPT
 from lm_modules.models.module import LanguageModel
-from lm_modules.ops import dispatch, linear, reference
+from lm_modules.ops import linear, wkv
 from lm_modules.strategies import cpu_heap
 
 
@@ -32,21 +32,14 @@ SHAPES = {
 }
 RWKVS = ["rwkv4", "rwkv5", "rwkv6", "rwkv7"]
 OURS = [*RWKVS, "llama", "nanogpt"]
-PRODUCTS = {
-    "torch": F.linear,
-    "onednn": lambda a, b: torch.ops.mkldnn._linear_pointwise(a, b, None, "none", [], ""),
-    "ours": linear.linear,
-    "bf16": F.linear,
-}
+MATMULS = {"torch": F.linear, "ours": linear.linear, "bf16": F.linear}
 
 
 @dataclass(frozen=True)
 class Contender:
     model: str  # One of OURS, `hf-rwkv`, `hf-gpt2`, `hf-llama` or `matmul`.
     shape: str = ""
-    variant: str = (
-        ""  # Ours may be `plain` (on the plain recurrence), `compiled` or `bf16`. `matmul` is one of PRODUCTS.
-    )
+    variant: str = ""  # Ours may be `plain` (the naive recurrence), `compiled` or `bf16`. For `matmul`, see MATMULS.
 
     def __str__(self) -> str:
         return " ".join(filter(None, [self.model, self.variant, self.shape]))
@@ -75,7 +68,7 @@ def peer(name: str, shape: Shape) -> nn.Module:
     if name == "hf-gpt2":
         return GPT2LMHeadModel(GPT2Config(n_head=n_head, resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0, **settings))
     with torch.device("meta"):
-        n_ffn = ours("llama", shape).settings["n_ffn"]
+        n_ffn = ours("llama", shape).config.n_ffn
     return LlamaForCausalLM(LlamaConfig(num_attention_heads=n_head, intermediate_size=n_ffn, **settings))
 
 
@@ -85,7 +78,7 @@ def prepare(contender: Contender, device: str = "cpu") -> Work:
     cpu_heap.keep_freed_blocks()  # As `fit` does. The peers gain from it too.
     if contender.model == "matmul":
         a, b = torch.randn(2, 4096, 4096, device=device).to(torch.bfloat16 if contender.variant == "bf16" else None)
-        return Work(lambda: PRODUCTS[contender.variant](a, b), 0, 2 * 4096**3)
+        return Work(lambda: MATMULS[contender.variant](a, b), 0, 2 * 4096**3)
 
     shape = SHAPES[contender.shape]
     model: Any
@@ -93,7 +86,7 @@ def prepare(contender: Contender, device: str = "cpu") -> Work:
         model = ours(contender.model, shape)
         flops = model.flops_per_token(shape.ctx_len)
         if contender.variant == "plain":
-            dispatch.backend = lambda *_: reference
+            wkv.choose_backend = lambda *_, **__: "naive"
         if contender.variant == "compiled":
             for block in model.network.blocks:
                 block.compile()

@@ -32,8 +32,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 import torch
 from lightning_utilities.core.rank_zero import rank_zero_only
 
-from lm_modules.callbacks.storage.checkpoint_files import by_step
-from lm_modules.callbacks.storage.lineage import Record
+from lm_modules.callbacks.storage.run_dir import RunDir
 from lm_modules.commands import fit
 
 RUN = """
@@ -109,7 +108,7 @@ class Attempt:
 
 
 def start_ids(folder: Path) -> set[str]:
-    return set(Record.read(folder).ids)
+    return set(RunDir(folder).history().start_ids)
 
 
 def mirror_of(folder: Path) -> Path:
@@ -141,7 +140,8 @@ def kill_once(
 
 
 def damage_newest(folder: Path, dice: random.Random) -> bool:
-    for newest in by_step(folder.glob("checkpoints/step-*.ckpt"))[:1]:
+    for name in RunDir(folder).checkpoints()[:1]:
+        newest = folder / name
         path = max(newest.rglob("*.*"), key=lambda part: part.stat().st_size) if newest.is_dir() else newest
         content = bytearray(path.read_bytes())
         content[dice.randrange(len(content))] ^= 1 << dice.randrange(8)
@@ -179,7 +179,7 @@ def trial(root: Path, strategy: str, kills: range, dice: random.Random) -> None:
     for folder in (killed, unbroken):
         Attempt(folder, strategy, steps).wait_until()
     expected, found = outcome(unbroken, steps), outcome(killed, steps)
-    starts = Record.read(killed).starts
+    starts = RunDir(killed).history().starts
     print(
         f"{strategy}: {len(kills)} kills over {steps} steps, {counts['in a save']} in a save; {counts['damaged']} "
         f"checkpoints damaged, {counts['deleted']} folders deleted; the last start was at step {starts[-1]['step']}."

@@ -32,7 +32,7 @@ turns: list[tuple[float, float]] = []  # Seconds in `fit`, and then in the bare 
 class BareLoop(Callback):
     def on_train_start(self, trainer: Any, module: Any) -> None:
         self.network = type(module)(**module.settings).network
-        self.optimizer = build_optimizer(self.network, module.settings)
+        self.optimizer = build_optimizer(self.network, module.config)
         self.since: float | None = None
 
     def on_train_batch_start(self, trainer: Any, module: Any, *_: Any) -> None:

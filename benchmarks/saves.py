@@ -24,7 +24,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from lm_modules import LLaMA, load
 from lm_modules.callbacks import EpochCheckpoint, RunCheckpoint
-from lm_modules.callbacks.storage.checkpoint_files import is_whole
+from lm_modules.callbacks.storage.checkpoints import is_valid
 
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 seconds: dict[str, list[float]] = defaultdict(list)
@@ -92,7 +92,7 @@ def time_loads(folder: Path, checkpoint: Path, make: Callable[[], LLaMA], batche
     [weights] = folder.glob("*.pth")
     for path, name in ((checkpoint, "checkpoint"), (weights, "weights")):
         path.touch()
-        timed(f"check {name}", lambda: is_whole(path) or sys.exit(f"{path} is damaged"))  # noqa: B023
+        timed(f"check {name}", lambda: is_valid(path) or sys.exit(f"{path} is damaged"))  # noqa: B023
     timed("load weights", lambda: load(weights))
     model = make()
     timed("load checkpoint", resume)

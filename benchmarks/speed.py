@@ -28,8 +28,7 @@ ROWS = {
     "gpt2": versus([*RWKVS, "nanogpt"], "hf-gpt2", "small", "wide"),
     "llama": versus(["llama"], "hf-llama", "small", "wide"),
     "vocab": versus(OURS, "hf-llama", "vocab"),
-    "flops": [(Contender(model, "wide"), MATMUL) for model in OURS]
-    + [(Contender("matmul", variant=library), MATMUL) for library in ("torch", "onednn")],
+    "flops": [(Contender(m, "wide"), MATMUL) for m in OURS] + [(Contender("matmul", variant="torch"), MATMUL)],
     "bf16": [(Contender(model, "wide", "bf16"), Contender("matmul", variant="bf16")) for model in OURS],
     "precision": [(Contender(m, s, "bf16"), Contender(m, s)) for s in ("small", "wide") for m in ("rwkv7", "llama")],
     "plain": [(Contender(model, "wide"), Contender(model, "wide", "plain")) for model in RWKVS[1:]],
@@ -39,7 +38,7 @@ ROWS = {
 
 
 def report(match: Match, ours: Timing, peer: Timing) -> None:
-    """Print one line. Against a matrix product, speed is in FLOP/s."""
+    """Print one line. Against a matmul, speed is in FLOP/s."""
     unit, work = (
         ("tokens/s", [ours.tokens, peer.tokens]) if peer.tokens else ("GFLOP/s", [ours.flops / 1e9, peer.flops / 1e9])
     )
