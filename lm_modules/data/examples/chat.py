@@ -158,7 +158,9 @@ class Chat:
             return Turn(prompt, text)
         if not has_stop_token and (not stop or self.tokenizer.eos_id is not None):
             return Turn(prompt, text, stop, add_eos=True)
-        return Turn(prompt, text, stop + trailing if scored_ending == "all" else stop)
+        if scored_ending == "all":
+            stop += trailing
+        return Turn(prompt, text, stop)
 
     def _final_token(self, text: str) -> str:
         """The special or added token with which a marked text ends. It is empty if there is none."""

@@ -286,7 +286,9 @@ def _place_of_character(character: str, sources: Sequence[Source]) -> str:
             if character in block:
                 return place(source, line + block.count("\n", 0, block.index(character))) + ","
             line += block.count("\n")
-    return f"{sources[0]}, or a later file," if len(sources) > 1 else str(sources[0])
+    if len(sources) > 1:
+        return f"{sources[0]}, or a later file,"
+    return str(sources[0])
 
 
 def training_texts(
@@ -319,7 +321,8 @@ def _without_repeated_history(turns: Iterable[Turn]) -> list[str]:
     texts, previous = [], ""
     for turn in turns:
         text = turn.prompt + turn.answer + turn.stop
-        extends_previous = previous and turn.prompt.startswith(previous)
-        texts.append(text.removeprefix(previous.removesuffix(END_OF_TEXT)) if extends_previous else text)
+        if not turn.prompt.startswith(previous):
+            previous = ""
+        texts.append(text.removeprefix(previous.removesuffix(END_OF_TEXT)))
         previous = text if turn.stop == END_OF_TEXT else ""
     return texts

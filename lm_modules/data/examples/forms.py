@@ -309,7 +309,9 @@ def _template_variables(record: DataRecord) -> dict[str, Any]:
 
 
 def _take_json(record: DataRecord, meaning: str) -> Any:
-    return unstringified(record.take(meaning)) if record.find(meaning) else None
+    if record.find(meaning):
+        return unstringified(record.take(meaning))
+    return None
 
 
 def _is_list_of_objects(value: Any) -> bool:
@@ -322,7 +324,9 @@ def _candidates(record: DataRecord) -> list[AliasedDict]:
     if not _is_list_of_objects(raw):
         return []
     candidates = [AliasedDict(candidate, "candidate", record.aliases) for candidate in raw]
-    return candidates if all(candidate.find("score") for candidate in candidates) else []
+    if all(candidate.find("score") for candidate in candidates):
+        return candidates
+    return []
 
 
 def _candidates_in_last_message(record: DataRecord) -> Any:
@@ -376,7 +380,9 @@ def _pair_of_transcripts(record: DataRecord, texts: list[Any], options: ParseOpt
             raise UserError(f"there is no prompt for `{key}`, which a file of chats needs. Put it under `prompt`.")
         return _pair_of_chats(record, [record.parser.parse(_transcript_messages(text)) for text in texts])
     shared = commonprefix(texts)
-    start = _last_answer_start(texts[0], shared) if options.whole_answer else len(shared.removesuffix(" "))
+    start = len(shared.removesuffix(" "))
+    if options.whole_answer:
+        start = _last_answer_start(texts[0], shared)
     return [Completion(text[:start], text[start:]) for text in texts]
 
 

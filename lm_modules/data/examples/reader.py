@@ -170,7 +170,7 @@ class ExampleReader:
         if self._strict:
             self._chat.check_lost_keys(record.parser.lost_keys)
         sides = tuple(condense(self._turns(example)) for example in examples)
-        if len(sides) < (2 if self._settings.pairs else 1) or not all(sides):
+        if not sides or not all(sides) or (self._settings.pairs and len(sides) < 2):
             return RecordText()
         return RecordText(holdout_key(examples[0]), sides=sides)
 
@@ -280,7 +280,9 @@ class ExampleReader:
         if self._has_completions or _DOCUMENTS in self._forms or not tokens:
             eos = self._tokenizer.template_tokens.get("eos_token")
             if eos is None:  # Only a tokenizer with special tokens has one that the user could name.
-                return ["no end token (data.end_token names one)"] if self._tokenizer.special_tokens else []
+                if self._tokenizer.special_tokens:
+                    return ["no end token (data.end_token names one)"]
+                return []
             if (self._forms or self._settings.end_token) and eos not in tokens:
                 tokens.append(eos)
         return [f"end token {listed(tokens)}"] if tokens else []

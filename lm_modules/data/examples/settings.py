@@ -157,7 +157,9 @@ class RecordSettings:
         template, tool_template = _templates_named(self.chat_template)
         if not template or not _is_jinja(template):
             raise UserError(f"data.chat_template is {self.chat_template}, which holds no Jinja template.")
-        return template, tool_template if self.reading > 1 else None
+        if self.reading == 1:
+            tool_template = None
+        return template, tool_template
 
 
 def label_key(value: Any) -> str:
@@ -185,7 +187,9 @@ def _normalised(raw: dict[str, Any], source: Source) -> dict[str, Any]:
         for key in groups.get("system", ()):
             fields[key] = _system_prompt_in_cell(fields[key])
     for key in groups.get("question", ()):  # OpenAI's pairs have their messages and tools under `input`.
-        inner = unstringified(fields[key]) if "chosen" in groups else fields[key]
+        inner = fields[key]
+        if "chosen" in groups:
+            inner = unstringified(inner)
         if isinstance(inner, dict) and "messages" in ALIASES.group("field", inner):
             return inner | {name: value for name, value in fields.items() if name != key and has_content(value)}
     return fields

@@ -149,7 +149,9 @@ class ChatTemplate:
         """None if the probe's answer cannot be found in its rendering."""
         eos = self.tokenizer.template_tokens.get("eos_token")
         built_in = {PLAIN_CHAT: eos or "\n\n", RWKV_CHAT: ""}
-        tail = built_in[self.source] if self.source in built_in else self._text_after(1, length=2)
+        tail = built_in.get(self.source)
+        if tail is None:
+            tail = self._text_after(1, length=2)
         if tail is None:
             return None
         tokens = self._tokens_in(tail)

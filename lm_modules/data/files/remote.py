@@ -77,7 +77,9 @@ class RemoteData:
 
     def file_path(self, suffix: str = "") -> str | None:
         """The URL's path with `suffix` added, if the store has a file there."""
-        return self.path + suffix if self._file_info(self.path + suffix) else None
+        if self._file_info(self.path + suffix):
+            return self.path + suffix
+        return None
 
     def file_sizes(self) -> dict[PurePosixPath, int]:
         """The size of each file that matches the URL as a glob, or that lies under it."""

@@ -269,7 +269,9 @@ def _likely_dtype(path: Path) -> str | None:
     high_counts = np.bincount(high >> 2, minlength=64)
     distance = np.abs(low_counts - high_counts).sum() / (2 * len(low))
     if distance > 0.03 and _histograms_differ(low_counts, high_counts):
-        return "uint16" if distance > 0.15 and high.mean() < 0.9 * low.mean() else None
+        if distance > 0.15 and high.mean() < 0.9 * low.mean():
+            return "uint16"
+        return None
     uniform = np.full(64, len(low) / 64)  # Uniformly random uint16 ids have equal halves too.
     if _histograms_differ(low_counts, uniform) and _histograms_differ(high_counts, uniform):
         return "uint8"
