@@ -105,9 +105,12 @@ def test_one_layer_at_an_odd_context_trains_in_each_precision(make, precision):
 @pytest.mark.slow
 @pytest.mark.parametrize("make", [MODELS["rwkv7"], MODELS["llama"]], ids=["rwkv7", "llama"])
 def test_compiled_blocks_train_alike(make):
+    from torch._inductor import config
+
     data, histories = batches(3), []
     for compiled in (False, True):
         torch.manual_seed(1)
-        histories.append(train(make(compile=compiled, n_layer=1), data))
+        with config.patch({"cpp.vec_isa_ok": False}):  # Probing for vector instructions takes many seconds.
+            histories.append(train(make(compile=compiled, n_layer=1), data))
     assert histories[1].losses == pytest.approx(histories[0].losses, abs=1e-5)
     assert histories[1].grad_norms == pytest.approx(histories[0].grad_norms, rel=1e-4)
