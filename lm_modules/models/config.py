@@ -2,16 +2,17 @@
 
 import functools
 import inspect
+import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import MISSING, dataclass, field, fields
 from enum import Enum, auto
 from inspect import Parameter
-from typing import Any, Literal, get_type_hints
+from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
 
 import torch
 
-from ..errors import UserError, require_positive
+from ..errors import UserError
 from .objective import Objective
 
 MOST_LAYERS = 2048  # Even without values, each takes some milliseconds to build.
@@ -40,6 +41,13 @@ class Affects(Enum):
 
 WEIGHTS, TRAINING, SPEED = Affects
 
+# Types for a config's fields, each with its range: in words, and as a test. A `Literal` is checked too.
+Count = Annotated[int, "at least 1", lambda value: value >= 1]
+CountOrOff = Annotated[int, "0 (off) or more", lambda value: value >= 0]
+Positive = Annotated[float, "above 0", lambda value: 0 < value < math.inf]
+NotNegative = Annotated[float, "at least 0", lambda value: value >= 0]
+Share = Annotated[float, "at least 0 and below 1", lambda value: 0 <= value < 1]
+
 
 def setting(default: Any, help: str, affects: Affects = WEIGHTS, inherited: bool = True, stored: bool = True) -> Any:
     """A field of a config. A plain dataclass field is a setting too: it affects the weights and has no help.
@@ -64,11 +72,11 @@ def run_setting(default: Any, help: str, affects: Affects = TRAINING) -> Any:
 class ModelConfig:
     """The settings of every model. An architecture's config adds its own, and checks them in `__post_init__`."""
 
-    vocab_size: int = setting(0, "The number of token ids. On the command line, 0 takes it from the data or weights.")
-    ctx_len: int = setting(1024, "The sequence length of training. The command line takes it from the data.", TRAINING)
-    weight_decay: float = setting(0.1, "The weight decay, which reaches matrices only.", TRAINING)
+    vocab_size: Count = setting(0, "The number of token ids. On the command line, 0 takes it from data or weights.")
+    ctx_len: Count = setting(1024, "The sequence length. The command line takes it from the data.", TRAINING)
+    weight_decay: NotNegative = setting(0.1, "The weight decay, which reaches matrices only.", TRAINING)
     betas: tuple[float, float] = setting((0.9, 0.95), "Adam's two averaging factors.", TRAINING)
-    adam_eps: float = setting(1e-8, "Adam's epsilon.", TRAINING)
+    adam_eps: NotNegative = setting(1e-8, "Adam's epsilon.", TRAINING)
     optimizer: str | dict[str, Any] = setting(
         "adamw",
         "`adamw`; `muon`, for the blocks' matrices beside AdamW for the rest; or any optimiser's `class_path` and "
@@ -77,13 +85,13 @@ class ModelConfig:
     )
     grad_cp: bool = setting(False, "Activation checkpointing: recompute each block in the backward pass.", SPEED)
     compile: bool = run_setting(False, "Run the blocks through `torch.compile`.", SPEED)
-    lora_rank: int = run_setting(0, "Freeze the weights and train LoRA adapters of this rank. 0 trains the weights.")
-    lora_alpha: float = run_setting(16.0, "The adapters' output is scaled by `lora_alpha / lora_rank`.")
+    lora_rank: CountOrOff = run_setting(0, "Freeze the weights and train LoRA adapters of this rank. 0 is off.")
+    lora_alpha: Positive = run_setting(16.0, "The adapters' output is scaled by `lora_alpha / lora_rank`.")
     lora_targets: list[str] | None = run_setting(
         None, "The projections that get adapters, by the ends of their names. By default, all in the blocks."
     )
-    lora_dropout: float = run_setting(0.0, "The share of an adapter's input that training drops.")
-    frozen_dtype: Literal["bfloat16"] | None = run_setting(
+    lora_dropout: Share = run_setting(0.0, "The share of an adapter's input that training drops.")
+    frozen_dtype: Literal["bfloat16"] = run_setting(
         None, "`bfloat16` halves the memory of the blocks' frozen matrices. It needs `bf16-mixed` precision."
     )
     added_tokens: list[str] | None = run_setting(
@@ -92,7 +100,7 @@ class ModelConfig:
     objective: Literal["lm", "dpo"] | Objective = run_setting(
         "lm", "`lm` predicts each next token. `dpo` learns from a chosen and a rejected answer. Or any `Objective`."
     )
-    dpo_beta: float = run_setting(0.1, "How strongly DPO holds the model to the weights that it started from.")
+    dpo_beta: Positive = run_setting(0.1, "How strongly DPO holds the model to the weights that it started from.")
     lora_tokens: list[int] | Literal["auto"] = run_setting(
         "auto",
         "The ids whose rows of the embedding and the head train beside the adapters. On the command line, `auto` takes "
@@ -104,21 +112,13 @@ class ModelConfig:
 
     def __post_init__(self) -> None:
         self.resolve(betas=tuple(self.betas), optimizer=check_optimizer(self.optimizer), grad_cp=bool(self.grad_cp))
-        require_positive(vocab_size=self.vocab_size, ctx_len=self.ctx_len)
+        hints = get_type_hints(type(self), include_extras=True)
+        for each in fields(self):
+            value = getattr(self, each.name)
+            if value is not None or each.default is not None:
+                _check_range(each.name, value, hints[each.name])
         if len(self.betas) != 2 or not all(0 <= beta < 1 for beta in self.betas):
             raise UserError(f"betas must be two numbers from 0 up to 1, not {list(self.betas)}.")
-        for name in ("weight_decay", "adam_eps", "lora_rank"):
-            if not getattr(self, name) >= 0:
-                raise UserError(f"{name} must not be negative, and is {getattr(self, name)}.")
-        for name in ("lora_alpha", "dpo_beta"):
-            if not getattr(self, name) > 0:
-                raise UserError(f"{name} must be above 0, not {getattr(self, name)}.")
-        self._check_lora()
-
-    def _check_lora(self) -> None:
-        require_share(lora_dropout=self.lora_dropout)
-        if self.frozen_dtype not in ("bfloat16", None):
-            raise UserError(f"frozen_dtype must be bfloat16 or None, not {self.frozen_dtype!r}.")
         given = [name for name in ("lora_targets", "lora_dropout", "frozen_dtype") if getattr(self, name)]
         ids, size = self.lora_tokens, self.vocab_size
         if ids not in ("auto", []):
@@ -147,15 +147,14 @@ class ModelConfig:
         names = [each.name for each in fields(self) if each.metadata.get("stored", True)]
         return {name: getattr(self, name) for name in names} | {"betas": list(self.betas)}
 
-    @classmethod
-    def names(cls, *affects: Affects, inherited: bool | None = None) -> frozenset[str]:
-        """The fields that affect any of these, or all fields. `inherited` narrows them to those that are, or not."""
-        found = set()
-        for each in fields(cls):
-            is_of_kind = not affects or each.metadata.get("affects", WEIGHTS) in affects
-            if is_of_kind and inherited in (None, each.metadata.get("inherited", True)):
-                found.add(each.name)
-        return frozenset(found)
+
+def _check_range(name: str, value: Any, hint: Any) -> None:
+    arguments = get_args(hint)
+    if get_origin(hint) is Literal and value not in arguments:
+        choices = " or ".join(", ".join(map(str, arguments)).rsplit(", ", 1))
+        raise UserError(f"{name} must be {choices}, not {value!r}.")
+    if get_origin(hint) is Annotated and callable(arguments[-1]) and not arguments[-1](value):
+        raise UserError(f"{name} must be {arguments[1]}, not {value}.")
 
 
 def takes_settings(config_class: type[ModelConfig]) -> Callable[[Callable[..., None]], Callable[..., None]]:
@@ -215,13 +214,6 @@ def check_optimizer(value: Any) -> str | dict[str, Any]:
     if path.startswith("torch.optim.") and name in _UNFIT_OPTIMIZERS:
         raise UserError(f"The optimizer {path} {_UNFIT_OPTIMIZERS[name]}, so it cannot train this model.")
     return {"class_path": path, "init_args": dict(arguments)}
-
-
-def require_share(**shares: float) -> None:
-    """Refuse a dropout rate outside [0, 1), by its name."""
-    for name, share in shares.items():
-        if not 0 <= share < 1:
-            raise UserError(f"{name} must be at least 0 and below 1, not {share}.")
 
 
 def check_sizes(config: Mapping[str, Any], where: str) -> None:

@@ -4,7 +4,7 @@ import functools
 import inspect
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any, ClassVar
 
 import torch
@@ -111,10 +111,15 @@ class LanguageModel(SafeLoading, Steps):
     @classmethod
     def setting_names(cls, *affects: Affects, inherited: bool | None = None) -> frozenset[str]:
         """The settings that affect any of these. `inherited` narrows them to those that weights pass on, or do not."""
-        names = cls.spec.config.names(*affects, inherited=inherited)
-        if Affects.TRAINING in affects and inherited is not False and "dropout" in cls.defaults():
-            return names | {"dropout"}  # Also where it is an argument of `build`, and no field.
-        return names
+        kinds: dict[str, Mapping[str, Any]] = {each.name: each.metadata for each in fields(cls.spec.config)}
+        if "dropout" in cls.defaults():  # It may be an argument of `build`, and no field.
+            kinds.setdefault("dropout", {"affects": Affects.TRAINING})
+        names = set()
+        for name, kind in kinds.items():
+            is_wanted = not affects or kind.get("affects", Affects.WEIGHTS) in affects
+            if is_wanted and inherited in (None, kind.get("inherited", True)):
+                names.add(name)
+        return frozenset(names)
 
     @property
     def context_window(self) -> int | None:
@@ -316,9 +321,7 @@ class LanguageModel(SafeLoading, Steps):
 
     def cpu(self) -> "LanguageModel":
         """Lightning calls this after any error. On a model that is still empty, it would fail and hide that error."""
-        if any(weight.is_meta for weight in self.parameters()):
-            return self
-        return super().cpu()
+        return self if any(weight.is_meta for weight in self.parameters()) else super().cpu()
 
     # Checkpoints.
 
@@ -329,13 +332,12 @@ class LanguageModel(SafeLoading, Steps):
         """
         own = {OWN + name: state_dict[name] for name in self._own_tensors() if name in state_dict}
         tensors = {name.removeprefix("network."): x for name, x in state_dict.items() if name.startswith("network.")}
-        if not tensors:  # They have the network's names already.
-            tensors = dict(state_dict)
+        tensors = tensors or dict(state_dict)  # They may have the network's names already.
         if self.config.frozen_dtype:  # The matrices without an adapter get the type of those with one.
             tensors |= {name: tensor.float() for name, tensor in tensors.items() if tensor.is_floating_point()}
         if self.config.lora_rank:
             tensors = dict(lora.merged(self.network, tensors, self.config.lora_alpha / self.config.lora_rank))
-        return dict(self.spec.converter.to_flat(self.settings, tensors | own))
+        return self.spec.converter.to_flat(self.settings, tensors | own)
 
     def record(self) -> dict[str, Any]:
         """All that is needed beside the weights to rebuild and use this model, as plain data."""
@@ -383,7 +385,8 @@ def _records_arguments(init: Callable[..., None]) -> Callable[..., None]:
     def __init__(self: LanguageModel, *args: Any, **kwargs: Any) -> None:
         given = signature.bind(self, *args, **kwargs)
         given.apply_defaults()
-        own = {name: given.arguments[name] for name in names if name not in self.spec.config.names()}
+        in_config = {each.name for each in fields(self.spec.config)}
+        own = {name: given.arguments[name] for name in names if name not in in_config}
         self._arguments = json_values(own) | self._arguments  # The outermost constructor's value counts.
         init(self, *args, **kwargs)
 

@@ -71,10 +71,7 @@ class Network(nn.Module):
         per_token: bool,
     ) -> Any:
         """What `forward` returns. A network whose logits are more than `head` of its `features` overrides this."""
-        if positions is None:  # noqa: SIM108
-            hidden = self.features(tokens, state)
-        else:
-            hidden = self.features(tokens, state, positions)
+        hidden = self.features(tokens, state) if positions is None else self.features(tokens, state, positions)
         if last_only:
             hidden = hidden[:, -1:]
         return self.head(hidden, targets, per_token)
@@ -105,9 +102,7 @@ class Network(nn.Module):
 
     def run_block(self, block: nn.Module, *inputs: Any) -> Any:
         """Call a block. With `grad_cp`, its activations are recomputed in the backward pass."""
-        if self.grad_cp and self.training:
-            return checkpointed(block, *inputs)
-        return block(*inputs)
+        return checkpointed(block, *inputs) if self.grad_cp and self.training else block(*inputs)
 
 
 def whole_shape(parameter: Tensor) -> torch.Size:

@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim import AdamW, Optimizer
 
 from ..errors import UserError
-from .config import ModelConfig, check_optimizer  # noqa: F401  # SHIM
+from .config import ModelConfig
 from .lora import plain_name
 from .network import Network, whole_shape
 
@@ -50,7 +50,7 @@ def build_optimizer(
     others: Iterable[tuple[str, nn.Parameter]] = (),
 ) -> Optimizer:
     """The optimiser that the config chooses, over the trainable parameters of the network and `others`."""
-    config = ModelConfig(**{k: config[k] for k in ModelConfig.names()}) if isinstance(config, dict) else config  # fmt: skip # noqa # SHIM: pass model.config
+    config = ModelConfig(**{k: config[k] for k in ModelConfig.__dataclass_fields__}) if isinstance(config, dict) else config  # fmt: skip # noqa # SHIM: pass model.config
     muon_groups, groups = _parameter_groups(network, config, lr, others)
     adam = {"betas": config.betas, "eps": config.adam_eps}
     if not isinstance(config.optimizer, str):

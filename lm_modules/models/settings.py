@@ -1,7 +1,6 @@
 from .config import Affects  # SHIM
-from .llama.config import LLaMAConfig  # SHIM
-from .rwkv.config import RWKVConfig  # SHIM
+from .llama import LLaMA  # SHIM
+from .rwkv import RWKV  # SHIM
 
-SPEED_SETTINGS = RWKVConfig.names(Affects.SPEED)  # SHIM
-_ALL = RWKVConfig.names(Affects.TRAINING) | LLaMAConfig.names(Affects.TRAINING)  # SHIM
-TRAINING_SETTINGS = SPEED_SETTINGS | _ALL - {"ctx_len"}  # SHIM
+_KINDS = Affects.TRAINING, Affects.SPEED  # SHIM
+TRAINING_SETTINGS = RWKV.setting_names(*_KINDS) | LLaMA.setting_names(*_KINDS)  # SHIM

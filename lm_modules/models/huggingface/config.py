@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from ...errors import UserError
-from ..config import TRAINING, ModelConfig, check_sizes, run_setting, setting
+from ..config import TRAINING, Count, ModelConfig, check_sizes, run_setting, setting
 
 REVISION = "_revision"  # The commit of the hub that the weights came from, and so must their code.
 # With these, a config can make transformers fetch a kernel from the hub and run it.
@@ -30,7 +30,7 @@ class HuggingFaceConfig(ModelConfig):
     trust_remote_code: bool = run_setting(
         False, "Run the Python code that some models come with. No file can turn this on."
     )
-    ctx_len: int = setting(
+    ctx_len: Count = setting(
         None, "The sequence length of training. By default 1024, or the model's limit if that is less.", TRAINING
     )
 

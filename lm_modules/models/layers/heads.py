@@ -106,6 +106,4 @@ class TiedHead(Head):
 def score_logits(logits: Tensor, targets: Tensor, per_token: bool, logit_penalty: float = 0.0) -> Scores:
     """The `Scores` that `Head` would give, for a network that has to hold all its logits."""
     loss = token_losses(logits, targets) if per_token else cross_entropy(logits, targets, logit_penalty)
-    if torch.is_grad_enabled():
-        return Scores(loss)
-    return Scores(loss, logits.argmax(-1))
+    return Scores(loss, None if torch.is_grad_enabled() else logits.argmax(-1))

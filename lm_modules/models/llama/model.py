@@ -39,7 +39,6 @@ class LLaMANetwork(Network):
         super().__init__()
         self._config = config  # peft would take a network with a `config` for one of transformers' own.
         self.head_size = config.head_size or config.n_embd // config.n_head
-        self.n_positions = config.n_positions  # SHIM: use model.context_window
         self.emb = None if config.tie_head else nn.Embedding(config.vocab_size, config.n_embd)
         self.blocks = nn.ModuleList(Block(config, self.head_size) for _ in range(config.n_layer))
         self.norm = RMSNorm(config.n_embd, config.norm_eps)

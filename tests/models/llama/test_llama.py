@@ -65,7 +65,7 @@ def test_initial_values():
         ({"n_layer": 0}, "n_layer must be at least 1"),
         ({"n_embd": 12}, "twice n_head"),
         ({"n_kv_head": 3}, "multiple of n_kv_head"),
-        ({"rope_base": 0}, "above 0"),
+        ({"rope_base": 0}, "rope_base must be above 0"),
         ({"dropout": 1.0}, "below 1"),
         ({"rope_scaling": {"factor": 2.0}}, "takes exactly"),
         ({"rope_scaling": tiny.LLAMA3 | {"low_freq_factor": 4.0}}, "below high_freq_factor"),

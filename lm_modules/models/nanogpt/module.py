@@ -1,1 +1,0 @@
-from . import NanoGPT  # noqa: F401  # SHIM

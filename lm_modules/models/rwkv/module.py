@@ -1,1 +1,0 @@
-from . import RWKV  # noqa: F401  # SHIM

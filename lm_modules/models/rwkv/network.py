@@ -1,1 +1,0 @@
-from .model import RWKVNetwork  # noqa: F401  # SHIM
