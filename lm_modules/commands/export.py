@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Any, Literal
 
-from ..callbacks._shared.output import say
+from ..callbacks.core.console import say
 from ..errors import UserError
 from ..weights.export import export_checkpoint
 from .loading import open_model
-from .run.parsing import run_function
+from .parsing import run_function
 
 _FOLDER_FORMATS = ("hf", "peft")  # The other formats are files.
 

@@ -207,4 +207,3 @@ def require_heads(n_head: Any) -> int:
 
 
 Converted = LazyTensors  # SHIM
-replaced = with_tensors  # SHIM

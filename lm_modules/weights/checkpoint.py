@@ -25,7 +25,7 @@ from .lora_stages import Adapter, LoraStages
 _FINGERPRINT_SAMPLES = 32  # Values of each tensor.
 
 
-@dataclass(eq=False)  # SHIM: frozen once commands no longer assigns to it
+@dataclass(frozen=True, eq=False)
 class LoadedCheckpoint:
     """Weights, with all that their file says about the model. The tensors are memory-mapped, and not yet read.
 
@@ -65,16 +65,8 @@ class LoadedCheckpoint:
     extra_tensors: Tensors = field(default_factory=dict)
     own_weights: frozenset[str] = frozenset()
 
-    origin = property(lambda self: self.path)  # SHIM: use path
-    likely_tokenizer = property(lambda self: self.vocabulary.guess)  # SHIM: use vocabulary
-    default_tokenizer = likely_tokenizer  # SHIM: use vocabulary
-    fixed = property(lambda self: self.fixed_settings)  # SHIM: use fixed_settings
+    default_tokenizer = property(lambda self: self.vocabulary.guess)  # SHIM: use vocabulary
     layout = property(lambda self: self.meta_model)  # SHIM: use meta_model
-
-    @property
-    def notes(self) -> list[str]:  # SHIM: use choose_tokenizer(...).note
-        guess = "These weights have 65,536 ids and carry no tokenizer, so they get RWKV's World tokenizer."
-        return [guess] if self.default_tokenizer else []
 
     @property
     def vocabulary(self) -> WeightsVocabulary:

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..callbacks.storage.lineage import read_identity
+from ..callbacks.storage.run_dir import RunDir
 from ..callbacks.storage.secrets import without_secrets
 from ..data.files.cache import cache_folder, digest
 from ..errors import UserError
@@ -23,8 +23,6 @@ from .peft_adapter import ADAPTER_CONFIG, PeftFolder, merge_peft_folder, read_pe
 from .resolve import is_local, read_run_config, resolve, resolve_offline, shareable_name
 from .single_file import open_single_file
 from .tokens import with_added_tokens
-
-Weights = LoadedCheckpoint  # SHIM
 
 
 class BaseModelChanged(UserError):
@@ -131,7 +129,7 @@ def starting_weights(checkpoint: LoadedCheckpoint) -> LoadedCheckpoint | None:
     if run_dir is None:
         return None
     source = read_run_config(run_dir).get("weights")
-    fingerprint = (read_identity(run_dir) or {}).get("weights")
+    fingerprint = (RunDir(run_dir).identity() or {}).get("weights")
     if not source or not fingerprint:
         return None
     paths = []

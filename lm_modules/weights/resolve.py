@@ -2,28 +2,28 @@
 
 import os
 import re
-import warnings
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import unquote
 
 import yaml
 
 from ..callbacks.errors import SettingError, StoreError
-from ..callbacks.storage.checkpoint_files import WEIGHTS
-from ..callbacks.storage.download import Checksum, download, split_checksum, version_of
-from ..callbacks.storage.run_dir import RunDir, check_run_url, step_checkpoints
+from ..callbacks.storage.checkpoints import WEIGHTS, step_checkpoints
+from ..callbacks.storage.history import HISTORY
+from ..callbacks.storage.run_dir import RunDir, check_run_url
 from ..callbacks.storage.secrets import without_secrets
-from ..callbacks.storage.store import is_on_web
+from ..callbacks.storage.store import Checksum, download, is_on_web, split_checksum, version_of
 from ..data.files.cache import cache_folder, digest, locked
 from ..data.files.remote import cached_snapshot
 from ..errors import UserError
 from ..local_paths import absolute, relative_name
 from .hub import PTH_SUFFIXES, hub_name, model_files, name_of_cached, resolve_hub_name, with_revision
-from .tensor_files import SUFFIXES, DamagedFile, read_tensor_file, record_names
+from .tensor_files import SUFFIXES, is_intact, record_names
 
-T = TypeVar("T")
+_EPOCH_FILE = r"[^./][^/]*-(\d+)\.pth"
 
 
 def resolve(source: str | Path) -> Path:
@@ -70,13 +70,6 @@ def shareable_name(source: str, near: Path | None = None) -> str:
     return name_of_cached(absolute(source)) or relative_name(source, near)
 
 
-def run_folder(path: Path) -> Path | None:
-    """The folder of the run that wrote this weights file, if it still lies there."""
-    folder = path.parent.parent if path.name == "weights.ckpt" else path.parent
-    folder = folder.absolute().parent if folder.absolute().name == "checkpoints" else folder
-    return folder if (folder / "config.yaml").is_file() else None
-
-
 def read_run_config(run_dir: Path | None) -> dict[str, Any]:
     """The config.yaml in a run's folder. Empty if there is none."""
     if run_dir is None or not (run_dir / "config.yaml").is_file():
@@ -102,158 +95,163 @@ def _file_or_its_folder(path: Path) -> Path:
 
 def _weights_in_folder(folder: Path) -> Path:
     """In this order: a sharded checkpoint's weights, a run's latest checkpoint, a model, an epoch's .pth, any file."""
-    if (folder / WEIGHTS).exists():
+    run = RunDir(folder)
+    names = run.listing()
+    if WEIGHTS in names:
         return folder / WEIGHTS
-    for place, pattern in (folder / "checkpoints", "step-*.ckpt"), (folder, "step-*.ckpt"):
-        if found := _numbered(place, pattern):
-            return _newest_whole(found)
-    if (folder / "config.json").is_file() or (folder / "adapter_config.json").is_file():
+    steps = step_checkpoints(names) or _highest_first(names, r"step-(\d+)\.ckpt")
+    if steps:
+        return _latest_valid(run, steps, partial(_local_weights, folder))
+    if "config.json" in names or "adapter_config.json" in names:
         return folder
-    epochs = [*folder.glob("*-final.pth"), *_numbered(folder, "*-*.pth")]
-    if len({path.stem.rpartition("-")[0] for path in epochs}) == 1:
-        return _newest_whole(epochs)
-    files = sorted(path for path in folder.glob("[!.]*") if path.suffix.lower() in SUFFIXES)
+    visible = [name for name in names if "/" not in name and not name.startswith(".")]
+    epochs = [name for name in visible if name.endswith("-final.pth")] + _highest_first(names, _EPOCH_FILE)
+    if len({name.rpartition("-")[0] for name in epochs}) == 1:
+        return _latest_valid(run, epochs, partial(_local_weights, folder))
+    files = [name for name in visible if Path(name).suffix.lower() in SUFFIXES]
     if len(files) > 1:
-        raise UserError(f"{folder} holds several files that may be weights, such as {files[0].name}. Name one.")
+        raise UserError(f"{folder} holds several files that may be weights, such as {files[0]}. Name one.")
     if not files:
         raise UserError(f"{folder} holds no checkpoint, no weights file and no config.json.")
-    return resolve(files[0])
+    return resolve(folder / files[0])
 
 
-def _numbered(folder: Path, pattern: str) -> list[Path]:
-    """The matches whose names end in a number, highest first."""
-    numbers = {path: path.stem.rpartition("-")[2] for path in folder.glob(pattern) if path.name[0] != "."}
-    return sorted((path for path in numbers if numbers[path].isdecimal()), key=lambda path: -int(numbers[path]))
+def _local_weights(folder: Path, name: str) -> Path:
+    """The file with the weights of a checkpoint, which may be a folder of shards."""
+    if (folder / name).is_dir():
+        return folder / name / WEIGHTS
+    return folder / name
 
 
-def _newest_whole(candidates: list[Path]) -> Path:
-    faults = []
-    for candidate in candidates:
-        path = candidate / "weights.ckpt" if candidate.is_dir() else candidate
-        try:
-            read_tensor_file(path)
-        except DamagedFile as error:
-            faults.append(error)
-            continue
-        if faults:
-            warnings.warn(f"{candidates[0]} is damaged, so the weights come from {candidate}.", stacklevel=2)
-        return path
-    raise faults[0]
+def _highest_first(names: list[str], pattern: str) -> list[str]:
+    """The names that match a pattern, by the number in its group."""
+    numbers = {}
+    for name in names:
+        match = re.fullmatch(pattern, name)
+        if match:
+            numbers[name] = int(match[1])
+    return sorted(numbers, key=lambda name: -numbers[name])
+
+
+def _latest_valid(run: RunDir, names: list[str], get: Callable[[str], Path]) -> Path:
+    """The first of these files that is intact. The last is taken unchecked, so that opening it says what is wrong."""
+
+    def get_if_intact(name: str) -> Path | None:
+        path = get(name)
+        return path if is_intact(path) else None
+
+    return run.first_valid(names[:-1], get_if_intact) or get(names[-1])
 
 
 def _download_from_url(url: str) -> Path:
-    """Fetch a file, a model's folder or a run's newest weights into the cache, unless they are there and unchanged."""
+    """Download a file, a model's folder or a run's latest weights into the cache, unless they are there unchanged."""
     try:
         check_run_url(url)
         address, checksum = split_checksum(url)
-        place, name = _place_and_name(address)
+        folder_url, name = _split_url(address)
         if checksum and not name:
             raise UserError(f"{address} is no single file, so it takes no checksum.")
-        with locked("weights", key := digest(place)):
-            copy = _CachedCopy(RunDir(place), cache_folder() / "weights" / key)
-            return copy.weights_file(name, checksum) if name else copy.newest_weights()
+        key = digest(folder_url)
+        copy = _CachedCopy(RunDir(folder_url), cache_folder() / "weights" / key)
+        with locked("weights", key):
+            if name:
+                return copy.weights_file(name, checksum)
+            return copy.latest_weights()
+    except FileNotFoundError as error:
+        raise UserError(f"There is no file or folder {error} to take weights from.") from None
     except (SettingError, StoreError) as error:
         raise UserError(str(error)) from None
 
 
-def _place_and_name(url: str) -> tuple[str, str]:
-    """The URL of the folder, and the name in it of the weights file if the URL names one."""
-    path, mark, query = url.partition("?") if is_on_web(url) else (url, "", "")
+def _split_url(url: str) -> tuple[str, str]:
+    """The URL of a run's or a model's folder, and the weights file's name within it if the URL names a file."""
+    path = url
+    if is_on_web(url):
+        path = url.partition("?")[0]
+    query = url.removeprefix(path)
     folder, _, name = path.rstrip("/").rpartition("/")
     if PurePosixPath(name).suffix not in SUFFIXES:
         return url, ""
+    if is_on_web(url):
+        name = unquote(name)
     if folder.endswith("/checkpoints"):
-        folder, name = folder.removesuffix("/checkpoints"), f"checkpoints/{name}"
-    return folder + mark + query, unquote(name) if is_on_web(url) else name
-
-
-class _Missing(UserError):
-    """The store has answered that it lacks a file."""
+        return folder.removesuffix("/checkpoints") + query, f"checkpoints/{name}"
+    return folder + query, name
 
 
 class _CachedCopy:
-    """A folder of the cache that holds, of the files at a URL, those that were asked for and are still there."""
+    """The cache's copy of those files of a remote folder that have been asked for.
 
-    def __init__(self, store: RunDir, folder: Path) -> None:
-        self._store, self._folder = store, folder
+    A file that the store lacks raises FileNotFoundError, with its URL.
+    """
 
-    def weights_file(self, name: str, checksum: Checksum | None = None) -> Path:
-        """One file, with what describes it and with any frozen weights that it keeps beside it."""
-        if name.endswith(".ckpt") and self._has(f"{name}/{WEIGHTS}"):
-            name = f"{name}/{WEIGHTS}"
-        path = self._fetch(name, checksum)
-        for other in ("config.yaml", "run.json", *([] if name.endswith(".ckpt") else record_names(name))):
-            self._fetch_if_there(other)
-        record = _unless_denied(self._store.record) if name.startswith("checkpoints/") else None
-        if record and name in record.files and record.files[name].needs:
-            self._fetch(f"checkpoints/{record.files[name].needs}")
-        try:
-            read_tensor_file(path)
-        except DamagedFile:  # It may be the cache's copy that is damaged.
-            path.unlink()
-            read_tensor_file(self._fetch(name, checksum))
-        return path
+    def __init__(self, remote: RunDir, folder: Path) -> None:
+        self._remote = remote
+        self._store = remote.store
+        self._folder = folder
 
-    def newest_weights(self) -> Path:
-        """A run's newest whole weights, or the folder of a model."""
-        record = _unless_denied(self._store.record)
-        names = list(record.present if record else self._store.listing(depth=3))  # A record lists whole files.
+    def latest_weights(self) -> Path:
+        """A run's latest valid weights, or the folder of a model."""
+        names = self._remote.listing()
         if not names:
-            raise _Missing(f"There is no file or folder {self._store.url} to take weights from.")
-        epochs = {name: int(match[1]) for name in names if (match := re.fullmatch(r"[^/]+-(\d+)\.pth", name))}
+            raise FileNotFoundError(self._store.url)
         candidates = step_checkpoints(names)
         if not candidates and "config.json" not in names:
-            candidates = sorted(epochs, key=lambda name: -epochs[name])
-        for candidate in candidates:
-            try:
-                return self.weights_file(candidate)
-            except (DamagedFile, _Missing) as error:
-                if candidate == candidates[-1]:
-                    raise
-                fault = "missing" if isinstance(error, _Missing) else "damaged"
-                warnings.warn(f"{self._store.shown(candidate)} is {fault}, so an earlier one is taken.", stacklevel=2)
+            candidates = _highest_first(names, _EPOCH_FILE)
+        if candidates:
+            return _latest_valid(self._remote, candidates, self.weights_file)
+
         wanted = model_files(names, self._store.url.rstrip("/"))
-        for path in self._folder.rglob("[!.]*"):  # Whoever opens the folder would take them for the store's.
+        for path in self._folder.rglob("[!.]*"):  # A file that the store has lost must not be opened with the rest.
             if path.is_file() and path.relative_to(self._folder).as_posix() not in names:
                 path.unlink()
-        first, *_ = [self._fetch(name) for name in wanted]
-        return first if first.suffix in PTH_SUFFIXES else self._folder
+        paths = [self._fetch(name) for name in wanted]
+        if paths[0].suffix in PTH_SUFFIXES:
+            return paths[0]
+        return self._folder
 
-    def _has(self, name: str) -> bool:
-        info = _unless_denied(lambda: self._store.info(name))
-        return info is not None
-
-    def _fetch_if_there(self, name: str) -> None:
-        if self._has(name):
-            self._fetch(name)
-        else:
-            (self._folder / name).unlink(missing_ok=True)
-
-    def _fetch(self, name: str, checksum: Checksum | None = None) -> Path:
-        """A file's copy. One of which the store gives no version is downloaded each time, unless it has a checksum."""
-        path = self._folder / name
-        mark = path.with_name(f".{path.name}.version")
-        missing = _Missing(f"There is no file or folder {self._store.shown(name)} to take weights from.")
-        info = self._store.info(name)
-        if info is None:
-            raise missing
-        version = checksum or version_of(info)
-        if version is None or not (path.exists() and mark.exists() and mark.read_text() == str(version)):
-            mark.unlink(missing_ok=True)
-            try:
-                download(self._store, name, path, info["size"], checksum)
-            except FileNotFoundError:
-                raise missing from None
-            mark.write_text(str(version))
-        os.utime(self._folder)  # The cache is pruned by the last use.
+    def weights_file(self, name: str, checksum: Checksum | None = None) -> Path:
+        """One weights file, with the files that describe it and any frozen weights that it keeps beside it."""
+        companions = ["config.yaml", "run.json"]
+        if not name.endswith(".ckpt"):
+            companions += record_names(name)
+        elif self._has(f"{name}/{WEIGHTS}"):
+            name = f"{name}/{WEIGHTS}"
+        path = self._fetch(name, checksum)
+        if not is_intact(path):  # It may be only the cache's copy that is damaged.
+            path.unlink()
+            self._fetch(name, checksum)
+        for companion in companions:
+            if self._has(companion):
+                self._fetch(companion)
+            else:
+                (self._folder / companion).unlink(missing_ok=True)
+        if name.startswith("checkpoints/") and self._has(HISTORY):
+            history = self._remote.stored_history()
+            if history and name in history.files and history.files[name].needs:
+                self._fetch(f"checkpoints/{history.files[name].needs}")
         return path
 
+    def _has(self, name: str) -> bool:
+        try:
+            return self._store.info(name) is not None
+        except StoreError as error:
+            if error.denied:  # A bucket that may not be listed denies access to what it lacks.
+                return False
+            raise
 
-def _unless_denied(request: Callable[[], T]) -> T | None:
-    """For a file that need not exist. A bucket that may not be listed denies access to what it lacks."""
-    try:
-        return request()
-    except StoreError as error:
-        if error.denied:
-            return None
-        raise
+    def _fetch(self, name: str, checksum: Checksum | None = None) -> Path:
+        """A file's copy. Without a checksum or a version from the store, it is downloaded each time."""
+        path = self._folder / name
+        version_file = path.with_name(f".{path.name}.version")
+        info = self._store.info(name)
+        if info is None:
+            raise FileNotFoundError(self._store.shown(name))
+        version = checksum or version_of(info)
+        is_current = version and path.exists() and version_file.exists() and version_file.read_text() == str(version)
+        if not is_current:
+            version_file.unlink(missing_ok=True)
+            download(self._store, name, path, info["size"], checksum)
+            version_file.write_text(str(version))
+        os.utime(self._folder)  # The cache is pruned by the last use.
+        return path

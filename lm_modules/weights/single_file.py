@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ..callbacks.storage.run_dir import RunDir
 from ..errors import UserError
 from ..local_paths import find_relative
 from ..models import lora, token_rows
@@ -19,7 +20,7 @@ from ..models.conversion import Settings, Tensors, split_by_prefix
 from ..models.module import FORMAT_VERSION, OWN, RECORD_KEY, STAGES_KEY, LanguageModel
 from .checkpoint import LoadedCheckpoint, build_on_meta, builtin_classes, converter_of, converting_classes
 from .lora_stages import Adapter, LoraStages
-from .resolve import read_run_config, run_folder
+from .resolve import read_run_config
 from .tensor_files import as_state_dict, read_tensor_file, record_names
 
 # What a run's state dict depends on, besides the settings that a new model inherits.
@@ -62,7 +63,12 @@ def open_single_file(
             checkpoint = _open_recorded(path, record, as_state_dict(content, path), model_class, trust_remote_code)
         else:
             checkpoint = _open_upstream(path, content, model_class, n_head)
-    return replace(checkpoint, run_dir=run_folder(path))
+    return replace(checkpoint, run_dir=_run_folder(path))
+
+
+def _run_folder(path: Path) -> Path | None:
+    run = RunDir.of(path)
+    return run.path if run else None
 
 
 def _open_upstream(
@@ -247,7 +253,7 @@ def _with_code_folder(config: dict[str, Any], path: Path) -> dict[str, Any]:
     name = config.get("_name_or_path", "")
     if not name.startswith("./"):
         return config
-    section = read_run_config(run_folder(path))
+    section = read_run_config(_run_folder(path))
     for key in ("model", "init_args", "config"):
         section = section.get(key) or {}
     folders = find_relative(section.get("_name_or_path", name), path) + find_relative(name, path)

@@ -14,8 +14,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from ..callbacks.errors import SettingError
-from ..callbacks.storage.checkpoint_files import with_frozen
-from ..callbacks.storage.checksums import archive_is_sound
+from ..callbacks.storage.checkpoints import archive_is_valid, with_frozen
 from ..errors import UserError
 
 SUFFIXES = (".pth", ".pt", ".ckpt", ".safetensors", ".bin")
@@ -49,7 +48,7 @@ def read_tensor_file(path: Path) -> Any:
     is_pickle = start.startswith(b"\x80")
     if not (is_safetensors or is_zip or is_pickle):
         raise _unknown_format(path, start)
-    if is_zip and not archive_is_sound(path):
+    if is_zip and not archive_is_valid(path):
         raise DamagedFile(
             f"{path} is truncated or damaged, or holds no weights: it fails its checksums. Copy or download it again."
         )
@@ -63,6 +62,17 @@ def read_tensor_file(path: Path) -> Any:
         raise DamagedFile(str(error)) from None
     except Exception as error:  # A damaged pickle can raise any class.
         raise _load_failure(path, error) from error
+
+
+def is_intact(path: Path) -> bool:
+    """Whether a weights file is complete and passes its checksums. Frozen weights beside it are not checked."""
+    if archive_is_valid(path):  # That result is cached, which spares most files a second reading.
+        return True
+    try:
+        read_tensor_file(path)
+    except DamagedFile:
+        return False
+    return True
 
 
 def _unknown_format(path: Path, start: bytes) -> UserError:
@@ -111,7 +121,3 @@ def cast(name: str, dtype: torch.dtype, tensor: Tensor) -> Tensor:
     if result.isinf().sum() > tensor.isinf().sum():
         raise UserError(f"{name} has values too large for {dtype}. Choose bfloat16 or float32.")
     return result
-
-
-read_file = read_tensor_file  # SHIM
-as_tensors = as_state_dict  # SHIM

@@ -1,1 +1,0 @@
-from .resolve import is_local as is_local  # SHIM

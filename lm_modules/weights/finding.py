@@ -1,1 +1,0 @@
-from .resolve import run_folder as run_folder  # SHIM

@@ -1,1 +1,0 @@
-from .tokens import untrained_tokens as untrained_tokens  # SHIM
