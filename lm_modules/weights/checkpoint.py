@@ -16,10 +16,10 @@ import lm_modules
 from ..data.tokenizers.choice import WeightsVocabulary
 from ..errors import UserError
 from ..models import lora
-from ..models.conversion import Converter, LazyTensors, Settings, Tensors, stored_tensors, with_tensors
-from ..models.filling import empty, fills_later
+from ..models.config import Affects
+from ..models.conversion import LazyTensors, Settings, Tensors, stored_tensors, with_tensors
+from ..models.filling import empty, stays_empty
 from ..models.module import OWN, LanguageModel
-from ..models.settings import TRAINING_SETTINGS
 from .lora_stages import Adapter, LoraStages
 
 _FINGERPRINT_SAMPLES = 32  # Values of each tensor.
@@ -72,7 +72,7 @@ class LoadedCheckpoint:
     def vocabulary(self) -> WeightsVocabulary:
         """What `choose_tokenizer` needs to know of these weights."""
         vocab_size = self.settings["vocab_size"]
-        usual = converter_of(self.model_class).tokenizer_by_vocab_size.get(vocab_size)
+        usual = self.model_class.spec.converter.tokenizer_by_vocab_size.get(vocab_size)
         if usual and self.tokenizer_record is None:
             return WeightsVocabulary(None, vocab_size, guess={"kind": usual})
         return WeightsVocabulary(self.tokenizer_record, vocab_size)
@@ -80,8 +80,8 @@ class LoadedCheckpoint:
     @property
     def fixed_settings(self) -> frozenset[str]:
         """The names of the settings that decide what the weights compute, and so cannot be overridden."""
-        free = TRAINING_SETTINGS | {"ctx_len", "trust_remote_code"} | self.own_settings
-        return frozenset(self.settings) - free
+        free = self.model_class.setting_names(Affects.TRAINING, Affects.SPEED)
+        return frozenset(self.settings) - free - self.own_settings
 
     @cached_property
     def fingerprint(self) -> str:
@@ -122,13 +122,13 @@ class LoadedCheckpoint:
         model.source = with_tensors(self.tensors, self._extra_tensors_for(model))
         model.tokenizer_record = self.vocabulary.default_record
         model.generation = dict(self.generation)
-        if self.all_stages and model.settings["lora_rank"]:
+        if self.all_stages and model.config.lora_rank:
             model.earlier_stages = self.all_stages.to_dict()
         parts = {name: part for name, part in model.named_modules() if isinstance(part, LanguageModel)}
         for name, part in parts.items():
             if part.source is None:  # A second model, such as a teacher, for which the constructor loaded nothing.
                 part.source = self._saved_submodel(name, part)
-        if not fills_later():
+        if not stays_empty():
             for part in parts.values():
                 part.materialize()
                 part.source = None  # Unmaps the file.
@@ -169,7 +169,7 @@ class LoadedCheckpoint:
         stored = stored_tensors(self.tensors)
         faults = []
         for name in wanted:
-            if name not in stored and not partial and not converter_of(model).is_optional(name, self.settings):
+            if name not in stored and not partial and not model.spec.converter.is_optional(name, self.settings):
                 faults.append(f"it has no {name}")
         for name, tensor in stored.items():
             is_plain_float = tensor.is_floating_point() and tensor.element_size() > 1
@@ -220,7 +220,7 @@ def builtin_classes() -> dict[str, type[LanguageModel]]:
 def converting_classes(wanted: type[LanguageModel] | None) -> list[type[LanguageModel]]:
     """The classes whose converters may claim a file: the user's, if it brings a converter, and then the package's."""
     classes = list(builtin_classes().values())
-    if wanted is not None and all(converter_of(wanted) is not converter_of(builtin) for builtin in classes):
+    if wanted is not None and all(wanted.spec.converter is not builtin.spec.converter for builtin in classes):
         classes.insert(0, wanted)
     return classes
 
@@ -229,16 +229,3 @@ def _first_few(names: list[str]) -> str:
     if len(names) <= 4:
         return ", ".join(names)
     return f"{', '.join(names[:4])} and {len(names) - 4} more"
-
-
-from ..models.huggingface.convert import HuggingFaceConverter  # noqa # SHIM
-from ..models.llama.convert import LLaMAConverter  # noqa # SHIM
-from ..models.nanogpt.convert import NanoGPTConverter  # noqa # SHIM
-from ..models.rwkv.convert import RWKVConverter  # noqa # SHIM
-
-_ALL = {"rwkv": RWKVConverter(), "llama": LLaMAConverter(), "nanogpt": NanoGPTConverter()}  # SHIM
-_ALL["huggingface"] = HuggingFaceConverter()  # SHIM
-
-
-def converter_of(model: Any) -> Converter:  # SHIM: until spec.converter exists
-    return _ALL.get(getattr(model, "architecture", ""), Converter())

@@ -1,7 +1,6 @@
 """Write a loaded checkpoint in another program's format, whole or not at all."""
 
 import json
-import re
 import warnings
 from contextlib import suppress
 from dataclasses import replace
@@ -11,13 +10,13 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError
 
-from ..callbacks.storage.files import atomic
+from ..callbacks.storage.files import atomic, write_failure
 from ..data.tokenizers import from_record
 from ..errors import UserError
 from ..models import lora
 from ..models.conversion import LazyTensors, Tensors, split_by_prefix, stored_tensors
 from ..models.module import LanguageModel
-from .checkpoint import LoadedCheckpoint, converter_of
+from .checkpoint import LoadedCheckpoint
 from .gguf_file import write_gguf
 from .hf_folder import write_hf_folder
 from .loading import (
@@ -59,8 +58,7 @@ def export_checkpoint(
         with atomic(target.resolve()) as partial_path:
             _write(checkpoint, model, format, target, dtype, base, partial_path)
     except (OSError, RuntimeError, SafetensorError) as error:
-        # On a full disk torch.save and safetensors raise their own classes.
-        if isinstance(error, RuntimeError) and not re.search("file write failed|unexpected pos", str(error)):
+        if isinstance(error, RuntimeError) and write_failure(error) is None:  # torch.save raises one on a full disk.
             raise
         raise UserError(f"{target} cannot be written. Check the path and the free space. ({error})") from error
     finally:
@@ -92,7 +90,7 @@ def _write(
     if dtype is not None:
         torch_dtype = getattr(torch, dtype)
         tensors = LazyTensors(tensors, {name: partial(cast, name, torch_dtype) for name in tensors})
-    converter = converter_of(model)
+    converter = model.spec.converter
     if format == "hf":
         write_hf_folder(model, tensors, tokenizer, path)
         write_model_card(checkpoint, model, base or _origin_name(checkpoint), "transformers", path)
@@ -109,8 +107,8 @@ def _write(
         _save_pth(state, path)
     elif format == converter.upstream_format:
         _save_pth(converter.to_flat(model.settings, tensors), path)
-        with atomic(target.with_suffix(".json")) as record:
-            record.write_text(json.dumps(model.record(), indent=1), encoding="utf-8")
+        with atomic(target.with_suffix(".json")) as record_path:
+            record_path.write_text(json.dumps(model.record(), indent=1), encoding="utf-8")
     else:
         raise UserError(f"RWKV-LM's format holds only RWKV, and this is a {type(model).__name__}. Use --format hf.")
 

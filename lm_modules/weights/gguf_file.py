@@ -12,9 +12,9 @@ from torch import Tensor
 from ..data.tokenizers import Tokenizer
 from ..errors import UserError
 from ..models.conversion import Settings, Tensors, Unsupported, stored_tensors
-from ..models.huggingface.module import HuggingFaceLM
+from ..models.huggingface import HuggingFaceLM
 from ..models.module import LanguageModel
-from .checkpoint import build_on_meta, converter_of
+from .checkpoint import build_on_meta
 from .gguf_tokenizer import add_tokenizer
 from .hf_folder import generation_as_trained, native_class, stop_ids, to_hf
 from .tensor_files import cast
@@ -39,7 +39,7 @@ def write_gguf(
     generation = generation_as_trained(model.generation, tokenizer)
     if isinstance(model, HuggingFaceLM):
         model, tensors = _unwrap(model, tensors)
-    converter = converter_of(model)
+    converter = model.spec.converter
     try:
         architecture, metadata = converter.gguf_metadata(model.settings)
         # The header lists every tensor, so the shapes alone go through the converter first.
@@ -72,7 +72,7 @@ def _unwrap(model: HuggingFaceLM, tensors: Tensors) -> tuple[LanguageModel, Tens
     try:
         if native is None:
             raise Unsupported(f"model_type {config['model_type']}")
-        settings, tensors = converter_of(native).from_hf(config | {"vocab_size": model.vocab_size}, tensors)
+        settings, tensors = native.spec.converter.from_hf(config | {"vocab_size": model.vocab_size}, tensors)
     except Unsupported as error:
         raise UserError(
             f"GGUF is not written here for a model with {error}. "

@@ -20,12 +20,11 @@ from torch import Tensor
 from ..data.examples.chat import Chat
 from ..data.tokenizers import Tokenizer, from_record, open_tokenizer, read_json
 from ..errors import UserError
-from ..models.config_checks import check_types
 from ..models.conversion import Settings, Tensors, Unsupported
-from ..models.huggingface.config import REVISION, causal_model, config_object, plain_config, read_config
-from ..models.huggingface.module import HuggingFaceLM
+from ..models.huggingface import HuggingFaceLM
+from ..models.huggingface.config import REVISION, causal_model, check_types, config_object, plain_config, read_config
 from ..models.module import LanguageModel
-from .checkpoint import LoadedCheckpoint, build_on_meta, converter_of, converting_classes
+from .checkpoint import LoadedCheckpoint, build_on_meta, converting_classes
 from .hub import hub_name
 from .tensor_files import read_state_dict
 
@@ -65,7 +64,7 @@ def open_hf_folder(
     settings.setdefault("ctx_len", min(settings.get("n_positions", 1024), 1024))
     checkpoint = replace(checkpoint, settings=settings, generation={key: config.get(key) for key in _TOKEN_KEYS})
     checkpoint = with_tokenizer_and_generation(checkpoint, folder)
-    kind = converter_of(checkpoint.model_class).tokenizer_by_model_type.get(config["model_type"])
+    kind = checkpoint.model_class.spec.converter.tokenizer_by_model_type.get(config["model_type"])
     if kind and checkpoint.tokenizer_record:
         tokenizer = _as_builtin_tokenizer(from_record(checkpoint.tokenizer_record), kind)
         checkpoint = replace(checkpoint, tokenizer_record=tokenizer.record())
@@ -75,7 +74,7 @@ def open_hf_folder(
 def native_class(model_type: str, wanted: type[LanguageModel] | None = None) -> type[LanguageModel] | None:
     """The class whose converter reads this `model_type` of transformers, if there is one."""
     for model_class in converting_classes(wanted):
-        if model_type in converter_of(model_class).hf_defaults:
+        if model_type in model_class.spec.converter.hf_defaults:
             return model_class
     return None
 
@@ -87,7 +86,7 @@ def _open_native(folder: Path, native: type[LanguageModel], config: Settings, te
         # A model_type that transformers lacks has to bring code. One that it has brings code to differ from that.
         if "AutoModelForCausalLM" in config.get("auto_map", {}) and _transformers_has(config):
             raise Unsupported("code of its own (which runs only with trust_remote_code)")
-        settings, tensors = converter_of(native).from_hf(config, tensors)
+        settings, tensors = native.spec.converter.from_hf(config, tensors)
     except Unsupported:  # It is a ValueError too.
         raise
     except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
@@ -241,7 +240,7 @@ def generation_as_trained(generation: Settings, tokenizer: Tokenizer | None) -> 
 
 def to_hf(model: LanguageModel, tensors: Tensors) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """transformers' config and state dict for a model with these network tensors, or a message that says why not."""
-    converter = converter_of(model)
+    converter = model.spec.converter
     try:
         return converter.to_hf(model.settings, tensors)
     except Unsupported as error:

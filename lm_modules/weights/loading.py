@@ -14,9 +14,9 @@ from ..callbacks.storage.secrets import without_secrets
 from ..data.files.cache import cache_folder, digest
 from ..errors import UserError
 from ..local_paths import absolute, find_relative
-from ..models.huggingface.module import HuggingFaceLM
+from ..models.huggingface import HuggingFaceLM
 from ..models.module import LanguageModel
-from .checkpoint import LoadedCheckpoint, builtin_classes, converter_of
+from .checkpoint import LoadedCheckpoint, builtin_classes
 from .hf_folder import open_hf_folder
 from .lora_stages import BaseModel, LoraStages
 from .peft_adapter import ADAPTER_CONFIG, PeftFolder, merge_peft_folder, read_peft_folder
@@ -57,7 +57,7 @@ def open_weights(
     model_class = model_class or checkpoint.model_class
     if not issubclass(model_class, checkpoint.model_class):
         raise UserError(f"{source} holds a {checkpoint.model_class.__name__}, not a {model_class.__name__}.")
-    implied = converter_of(model_class).implied_settings(checkpoint.settings)
+    implied = checkpoint.model_class.spec.converter.implied_settings(checkpoint.settings)
     return replace(checkpoint, model_class=model_class, settings={**checkpoint.settings, **implied})
 
 

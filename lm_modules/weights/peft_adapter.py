@@ -24,7 +24,7 @@ from ..errors import UserError
 from ..models import lora
 from ..models.conversion import Tensors, Transform, stored_tensors, with_tensors
 from ..models.module import LanguageModel
-from .checkpoint import LoadedCheckpoint, converter_of
+from .checkpoint import LoadedCheckpoint
 from .hf_folder import finish_folder, generation_as_trained, to_hf, with_tokenizer_and_generation
 from .hub import hub_name
 from .lora_stages import Adapter, BaseModel
@@ -298,7 +298,7 @@ def _to_peft(model: LanguageModel, adapter: Adapter, merged: Tensors) -> tuple[d
         "lora_alpha": round(adapter.scale * rank, 12),
         "target_modules": _target_modules(list(pairs), [theirs.rpartition(".")[0] for theirs in names]),
         "modules_to_save": sorted(modules_to_save) or None,
-        "fan_in_fan_out": converter_of(model).hf_transposes or any(map(lora.is_transposed, model.network.modules())),
+        "fan_in_fan_out": model.spec.converter.hf_transposes or any(map(lora.is_transposed, model.network.modules())),
         "bias": bias,
     }
     if token_ids:

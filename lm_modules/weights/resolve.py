@@ -70,6 +70,12 @@ def shareable_name(source: str, near: Path | None = None) -> str:
     return name_of_cached(absolute(source)) or relative_name(source, near)
 
 
+def run_folder(path: Path) -> Path | None:
+    """The folder of the run that wrote a weights file, if the file is still in it."""
+    run = RunDir.of(path)
+    return run.path if run else None
+
+
 def read_run_config(run_dir: Path | None) -> dict[str, Any]:
     """The config.yaml in a run's folder. Empty if there is none."""
     if run_dir is None or not (run_dir / "config.yaml").is_file():

@@ -11,32 +11,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..callbacks.storage.run_dir import RunDir
 from ..errors import UserError
 from ..local_paths import find_relative
-from ..models import lora, token_rows
-from ..models.config_checks import check_sizes
+from ..models import lora
+from ..models.config import check_sizes
 from ..models.conversion import Settings, Tensors, split_by_prefix
 from ..models.module import FORMAT_VERSION, OWN, RECORD_KEY, STAGES_KEY, LanguageModel
-from .checkpoint import LoadedCheckpoint, build_on_meta, builtin_classes, converter_of, converting_classes
+from .checkpoint import LoadedCheckpoint, build_on_meta, builtin_classes, converting_classes
 from .lora_stages import Adapter, LoraStages
-from .resolve import read_run_config
+from .resolve import read_run_config, run_folder
 from .tensor_files import as_state_dict, read_tensor_file, record_names
 
-# What a run's state dict depends on, besides the settings that a new model inherits.
-_LORA_SETTINGS = (
-    "lora_rank",
-    "lora_alpha",
-    "lora_targets",
-    "lora_dropout",
-    "lora_tokens",
-    "frozen_dtype",
-    "added_tokens",
-)
-_NOT_INHERITED = (
-    *(*_LORA_SETTINGS, "objective", "dpo_beta", "state_tuning"),
-    *("emb_lr_scale", "head_lr_scale", "compile", "allow_bf16_true", "trust_remote_code"),
-)
 _RECORD_TYPES: dict[str, Any] = {
     "format_version": int,
     "architecture": str,
@@ -63,12 +48,7 @@ def open_single_file(
             checkpoint = _open_recorded(path, record, as_state_dict(content, path), model_class, trust_remote_code)
         else:
             checkpoint = _open_upstream(path, content, model_class, n_head)
-    return replace(checkpoint, run_dir=_run_folder(path))
-
-
-def _run_folder(path: Path) -> Path | None:
-    run = RunDir.of(path)
-    return run.path if run else None
+    return replace(checkpoint, run_dir=run_folder(path))
 
 
 def _open_upstream(
@@ -82,7 +62,7 @@ def _open_upstream(
         content = content["state_dict"]
     tensors = as_state_dict(content, path)
     for model_class in converting_classes(wanted):
-        converter = converter_of(model_class)
+        converter = model_class.spec.converter
         if converter.recognizes(tensors):
             break
     else:
@@ -129,7 +109,7 @@ def _open_recorded(
             tensors, adapter = _merge_lora(builtin, settings, saved, tensors)
         else:
             extra, tensors = split_by_prefix(tensors, OWN)
-            tensors = converter_of(model_class).from_flat(tensors)
+            tensors = model_class.spec.converter.from_flat(tensors)
         own_weights = record.get("own_weights")
         if own_weights is None:  # Version 0.1 did not record them. Take all that is not part of a second model.
             own_weights = [name for name in extra if ".network." not in name]
@@ -162,7 +142,8 @@ def _inherited_settings(
         raise UserError(
             f"{path} has the setting {min(unknown)}, which this {model_class.__name__} lacks. Upgrade lm-modules."
         )
-    settings = {name: value for name, value in saved.items() if name in known and name not in _NOT_INHERITED}
+    inherited = known.keys() - model_class.setting_names(inherited=False)
+    settings = {name: value for name, value in saved.items() if name in inherited}
     if isinstance(settings.get("optimizer"), dict):  # It names a class to import, which no file may do.
         del settings["optimizer"]
     return settings
@@ -177,7 +158,9 @@ def _merge_lora(
     """
     known = builtin.defaults()
     settings = {name: value for name, value in inherited.items() if name in known}
-    settings |= {name: saved[name] for name in _LORA_SETTINGS if name in saved}
+    for name in known.keys() & saved.keys():
+        if name.startswith("lora_") or name in ("frozen_dtype", "added_tokens"):  # They shaped the run's layers.
+            settings[name] = saved[name]
     network = build_on_meta(builtin, settings).network  # This also refuses settings of the wrong type.
     if not saved["lora_rank"]:
         return tensors, None
@@ -187,8 +170,8 @@ def _merge_lora(
         if name.endswith(lora.UP):
             layer = name.removesuffix(lora.UP)
             pairs[f"{layer}.weight"] = tensors[layer + lora.DOWN], tensors[layer + lora.UP]
-        elif name.endswith(token_rows.WEIGHT):
-            layer = name.removesuffix(token_rows.WEIGHT)
+        elif name.endswith(lora.ROWS):
+            layer = name.removesuffix(lora.ROWS)
             rows[f"{layer}.weight"] = list(saved["lora_tokens"])
         elif weight.requires_grad and not lora.is_adapter(name):
             whole.append(lora.plain_name(name))
@@ -253,7 +236,7 @@ def _with_code_folder(config: dict[str, Any], path: Path) -> dict[str, Any]:
     name = config.get("_name_or_path", "")
     if not name.startswith("./"):
         return config
-    section = read_run_config(_run_folder(path))
+    section = read_run_config(run_folder(path))
     for key in ("model", "init_args", "config"):
         section = section.get(key) or {}
     folders = find_relative(section.get("_name_or_path", name), path) + find_relative(name, path)

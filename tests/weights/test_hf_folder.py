@@ -12,7 +12,6 @@ from lm_modules.data.tokenizers import from_record
 from lm_modules.data.tokenizers.choice import choose_tokenizer
 from lm_modules.errors import UserError
 from lm_modules.inference.generation import generate
-from lm_modules.weights.checkpoint import converter_of
 from lm_modules.weights.hf_folder import native_class, write_hf_folder
 from lm_modules.weights.loading import open_weights
 from tests.capped import refusal
@@ -162,7 +161,7 @@ def test_every_setting_of_transformers_is_read(kind):
     harmless = ("initializer_range", "bos_", "eos_", "pad_", "summary_", "use_cache", "pretraining_tp", "rescale_every")
     fields = {field.name for field in dataclasses.fields(CONFIG_MAPPING[kind])}
     fields -= {field.name for field in dataclasses.fields(PreTrainedConfig)}
-    source = inspect.getsource(inspect.getmodule(converter_of(native_class(kind))))
+    source = inspect.getsource(inspect.getmodule(native_class(kind).spec.converter))
     assert len(fields) > 8
     assert [name for name in fields if f'"{name}"' not in source and not name.startswith(harmless)] == []
 

@@ -1,3 +1,0 @@
-from .convert import NanoGPTConverter  # SHIM
-
-to_transformers = NanoGPTConverter().to_hf  # SHIM
