@@ -204,6 +204,3 @@ def require_heads(n_head: Any) -> int:
     if not isinstance(n_head, int) or n_head < 1:
         raise UserError(f"n_head must be a whole number of at least 1, not {n_head!r}.")
     return n_head
-
-
-Converted = LazyTensors  # SHIM

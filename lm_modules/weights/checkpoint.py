@@ -65,9 +65,6 @@ class LoadedCheckpoint:
     extra_tensors: Tensors = field(default_factory=dict)
     own_weights: frozenset[str] = frozenset()
 
-    default_tokenizer = property(lambda self: self.vocabulary.guess)  # SHIM: use vocabulary
-    layout = property(lambda self: self.meta_model)  # SHIM: use meta_model
-
     @property
     def vocabulary(self) -> WeightsVocabulary:
         """What `choose_tokenizer` needs to know of these weights."""

@@ -160,11 +160,10 @@ def _download_from_url(url: str) -> Path:
         key = digest(folder_url)
         copy = _CachedCopy(RunDir(folder_url), cache_folder() / "weights" / key)
         with locked("weights", key):
-            if name:
-                return copy.weights_file(name, checksum)
-            return copy.latest_weights()
-    except FileNotFoundError as error:
-        raise UserError(f"There is no file or folder {error} to take weights from.") from None
+            try:
+                return copy.weights_file(name, checksum) if name else copy.latest_weights()
+            except FileNotFoundError as error:  # Outside the lock, it would pass for a fault of the cache.
+                raise UserError(f"There is no file or folder {error} to take weights from.") from None
     except (SettingError, StoreError) as error:
         raise UserError(str(error)) from None
 

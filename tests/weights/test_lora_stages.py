@@ -7,7 +7,7 @@ import shutil
 import pytest
 import torch
 
-from lm_modules import HuggingFaceLM, load
+from lm_modules import Batch, HuggingFaceLM, load
 from tests.harness import read_rows
 from tests.weights import tiny
 from tests.weights.tuning import (
@@ -66,7 +66,8 @@ def test_the_reference_of_dpo_lacks_the_rows_that_dpo_trains():
     plain = tiny.ours("llama")
     plain.network.load_state_dict({name: frozen[name] for name in plain.network.state_dict()})
     inputs, targets = tiny.TOKENS[:, :-1], tiny.TOKENS[:, 1:]
-    torch.testing.assert_close(model._reference_log_probs(inputs, targets), plain.log_probs(inputs, targets))
+    reference = model.objective.reference_log_probs(model, Batch(inputs, targets))
+    torch.testing.assert_close(reference, plain.log_probs(inputs, targets))
 
 
 def test_an_earlier_stage_may_go_on_or_be_deleted(first_stage, tmp_path):

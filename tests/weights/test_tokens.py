@@ -111,7 +111,7 @@ def test_a_run_resumes_exactly_and_a_branch_keeps_its_rows(tmp_path):
 @pytest.mark.parametrize("kind", ["llama", "nanogpt", "rwkv", "hf-gemma2"])
 def test_the_rows_get_the_gradient_of_the_whole_matrix(kind, chunk, monkeypatch):
     monkeypatch.setattr("lm_modules.ops.loss.CPU_CHUNK", chunk)
-    monkeypatch.setattr("lm_modules.models.rwkv.network.LOGIT_PENALTY", 0.0)
+    monkeypatch.setattr("lm_modules.models.rwkv.model.LOGIT_PENALTY", 0.0)
     ids = tiny.TOKENS[0, 2:5].unique().tolist()
     model, whole = tiny.ours(kind, lora_rank=2, lora_tokens=ids), tiny.ours(kind)
     whole.network.load_state_dict(model.plain_weights(model.state_dict()))
