@@ -16,7 +16,7 @@ from ..data.datamodule import TokenData
 from ..data.tokenizers.choice import WeightsVocabulary
 from ..errors import UserError
 from ..local_paths import without_absolute_paths
-from ..models.config import MOST_LAYERS, check_optimizer
+from ..models.config import check_optimizer
 from ..models.conversion import with_tensors
 from ..models.filling import empty
 from ..models.module import LanguageModel
@@ -25,7 +25,6 @@ from ..weights.checkpoint import LoadedCheckpoint
 from ..weights.loading import open_weights
 from ..weights.tensor_files import read_state_dict
 from .config import Config
-from .memory import count_parameters, format_bytes
 from .model_settings import ModelSettings, class_path
 from .parsing import check_upper_limits, short_errors
 from .settings import MODEL_PARTS
@@ -35,19 +34,12 @@ PATH_SETTINGS = ("path", "val_path", "tokenizer", "chat_template")  # Those of `
 
 @dataclass(frozen=True)
 class ModelChoice:
-    """The model that a command builds.
-
-    Attributes:
-        model_class: Its class.
-        settings: What the files and the flags give. The weights and the class's defaults supply the rest.
-        weights: The weights to start from, opened but not yet read.
-        overruled: In words, what the weights changed in the config files' choice.
-    """
+    """The model that a command builds."""
 
     model_class: type[LanguageModel]
-    settings: Mapping[str, Any]
-    weights: LoadedCheckpoint | None
-    overruled: tuple[str, ...]
+    settings: Mapping[str, Any]  # What the files and the flags give. The weights and the class supply the rest.
+    weights: LoadedCheckpoint | None  # Those to start from. They are opened, but not yet read.
+    overruled: tuple[str, ...]  # In words, what the weights changed in the config files' choice.
 
 
 def choose_model(config: Config, source: str | None, default_class: type[LanguageModel] | None = None) -> ModelChoice:
@@ -57,7 +49,8 @@ def choose_model(config: Config, source: str | None, default_class: type[Languag
     weights = None
     overruled: list[str] = []
     if source is not None:
-        weights = _open_for(given, source)
+        hints = {key: value for key, value in settings.items() if key not in given.recipe_shape} | dict(given.overrides)
+        weights = open_weights(source, given.model_class if given.class_is_binding else None, **hints)
         model_class = weights.model_class
         settings, overruled = _overrule(given, weights, config.load_partial)
     if model_class is None:
@@ -78,12 +71,6 @@ def choose_model(config: Config, source: str | None, default_class: type[Languag
         weights = _with_state(weights, Path(config.state).expanduser())
         settings.pop("time_state", None)
     return ModelChoice(model_class, _check_types(model_class, settings), weights, tuple(overruled))
-
-
-def _open_for(given: ModelSettings, source: str) -> LoadedCheckpoint:
-    hints = {key: value for key, value in given.from_files.items() if key not in given.recipe_shape}
-    required_class = given.model_class if given.class_is_binding else None
-    return open_weights(source, required_class, **hints | dict(given.overrides))
 
 
 def _overrule(given: ModelSettings, weights: LoadedCheckpoint, partial: bool) -> tuple[dict[str, Any], list[str]]:
@@ -211,7 +198,6 @@ def make_model(config: Config, choice: ModelChoice, data: TokenData, **derived: 
 def _instantiate(choice: ModelChoice, settings: dict[str, Any], partial: bool) -> LanguageModel:
     try:
         with empty():
-            _check_depth(choice.model_class, settings)
             if choice.weights is None:
                 return choice.model_class(**settings)
             return choice.weights.build(partial=partial, **settings)
@@ -220,20 +206,6 @@ def _instantiate(choice: ModelChoice, settings: dict[str, Any], partial: bool) -
             raise
         sizes = ", ".join(f"model.{name} {value:,}" for name, value in settings.items() if type(value) is int)
         raise UserError(f"No tensor can be as large as this model's ({sizes}). Lower its sizes.") from None
-
-
-def _check_depth(model_class: type[LanguageModel], settings: dict[str, Any]) -> None:
-    """Refuse too many layers with the model's size, which is extrapolated since building them would take minutes."""
-    layers = settings.get("n_layer") or 0
-    if layers <= MOST_LAYERS:
-        return
-    with_two = count_parameters(model_class(**{**settings, "n_layer": 2}))
-    with_three = count_parameters(model_class(**{**settings, "n_layer": 3}))
-    count = with_two + (with_three - with_two) * (layers - 2)
-    raise UserError(
-        f"{layers:,} layers make {count:,} parameters, which take {format_bytes(16 * count)} to train. "
-        f"Lower model.n_layer to {MOST_LAYERS:,} at most."
-    )
 
 
 def config_as_yaml(config: Config, choice: ModelChoice) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from importlib import resources
 from itertools import chain, takewhile
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import yaml
 
@@ -51,27 +51,14 @@ class CommandLine:
     rwkv_lm: ScriptOptions
     print_config: bool
 
+    @property
+    def settings(self) -> list[tuple[str, Any]]:
+        """Every dotted key with its value, in the order in which they apply. A flag's is text, or None for null."""
+        from_files = chain.from_iterable(flatten(file.settings) for file in self.files)
+        return [*from_files, *((name, None if text == "null" else text) for name, text in self.flags)]
+
     def has_flag(self, name: str) -> bool:
         return any(flag.replace(".init_args", "") == name for flag, _ in self.flags)
-
-    def turns_off(self, section: str) -> bool:
-        """Whether the last flag or file to name a callback's section sets it to null."""
-        for flag, text in reversed(self.flags):
-            if flag.partition(".")[0] == section:
-                return flag == section and text == "null"
-        for file in reversed(self.files):
-            if section in file.settings:
-                return file.settings[section] is None
-        return False
-
-    def value(self, name: str) -> Any:
-        """What the last flag or file to name a setting gives it: a flag's text, a file's value, or None for null."""
-        values = {}
-        for file in self.files:
-            values.update(flatten(file.settings))
-        for flag, text in self.flags:
-            values[flag] = None if text == "null" else text
-        return values.get(name)
 
 
 def read_command_line(argv: Sequence[str]) -> CommandLine:
@@ -135,10 +122,9 @@ def read_config(name: str) -> ConfigFile:
         )
     text = _read_config_text(path)
     settings = parse_yaml(text, str(path))
-    if settings is None:
-        settings = {}
-    if not isinstance(settings, dict):
+    if not isinstance(settings, dict | None):
         raise UserError(f"{path} must hold settings, as lines of `key: value`.")
+    settings = settings or {}
     data = settings.get("data")
     if isinstance(data, dict):
         for key in ("path", "val_path"):  # Release 0.1 stored a list of paths as the string of a Python list.
@@ -180,57 +166,24 @@ def parse_yaml(text: str, source: str) -> Any:
     return documents[0] if documents else None
 
 
-class _Size(NamedTuple):
-    """The size of a YAML node, with its aliases written out."""
-
-    values: int
-    characters: int
-    depth: int
-
-
 class _Loader(yaml.SafeLoader):
     """Reads numbers as people write them, and refuses a key that stands twice and a document past the limits.
 
     YAML 1.1 takes `6e-4` for a string, `010` for 8 and `1:30` for 90, and lets the later of two keys win.
     """
 
-    def __init__(self, stream: str) -> None:
-        super().__init__(stream)
-        self._sizes: dict[Any, _Size] = {}  # Of the nodes that are complete.
-        self._values = self._characters = 0  # Read so far.
-        self._depth = 0  # Of the node at hand.
+    _values = _depth = 0  # The nodes read so far, and the depth of the one at hand.
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        event = self.peek_event()
-        values, characters = self._values, self._characters
+        self._values += 1
         self._depth += 1
-        self._check_limits(self._depth, event)
-        node: Any = super().compose_node(parent, index)
+        _check_size(self._values, 0, self._depth, self.peek_event())  # Already now, since reading takes long.
+        node = super().compose_node(parent, index)
         self._depth -= 1
-        if isinstance(event, yaml.AliasEvent):
-            if node not in self._sizes:
-                _raise_at(f"the alias *{event.anchor} stands inside the value that it names", event)
-            self._values += self._sizes[node].values
-            self._characters += self._sizes[node].characters
-        else:
-            self._values += 1
-            if isinstance(node, yaml.ScalarNode):
-                self._characters += len(node.value)
-            depth = 1 + max((self._sizes[child].depth for child in _children(node)), default=0)
-            self._sizes[node] = _Size(self._values - values, self._characters - characters, depth)
-        self._check_limits(self._depth + self._sizes[node].depth, event)
         return node
 
-    def _check_limits(self, depth: int, event: Any) -> None:
-        for found, limit, unit in (
-            (self._values, MAX_CONFIG_VALUES, "values"),
-            (self._characters, MAX_CONFIG_BYTES, "characters"),
-            (depth, MAX_CONFIG_DEPTH, "levels of nesting"),
-        ):
-            if found > limit:
-                _raise_at(f"with any aliases written out, this passes the limit of {limit:,} {unit}", event)
-
     def construct_document(self, node: yaml.Node) -> Any:
+        _check_expanded_size(node)
         if isinstance(node, yaml.MappingNode):
             # A section whose lines are all commented out changes nothing. Only a written `null` turns it off.
             node.value = [(key, value) for key, value in node.value if value.value != "" or value.style]
@@ -246,12 +199,29 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def _children(node: yaml.Node) -> list[yaml.Node]:
-    if isinstance(node, yaml.MappingNode):
-        return list(chain.from_iterable(node.value))
-    if isinstance(node, yaml.SequenceNode):
-        return node.value
-    return []
+def _check_expanded_size(root: yaml.Node) -> None:
+    """Walk the document with its aliases written out, until it ends or passes a limit."""
+    values = characters = 0
+    pending = [(root, 1)]
+    while pending:
+        node, depth = pending.pop()
+        values += 1
+        if isinstance(node, yaml.ScalarNode):
+            characters += len(node.value)
+        else:
+            children = chain.from_iterable(node.value) if isinstance(node, yaml.MappingNode) else node.value
+            pending += [(child, depth + 1) for child in children]
+        _check_size(values + len(pending), characters, depth, node)
+
+
+def _check_size(values: int, characters: int, depth: int, place: Any) -> None:
+    for found, limit, unit in (
+        (values, MAX_CONFIG_VALUES, "values"),
+        (characters, MAX_CONFIG_BYTES, "characters"),
+        (depth, MAX_CONFIG_DEPTH, "levels of nesting"),
+    ):
+        if found > limit:
+            _raise_at(f"with any aliases written out, this passes the limit of {limit:,} {unit}", place)
 
 
 def _raise_at(problem: str, place: Any) -> NoReturn:

@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from importlib import import_module
+from itertools import chain
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, ClassVar, get_args
@@ -48,20 +49,13 @@ from .settings import (
 
 @dataclass(frozen=True)
 class Defaults:
-    """The defaults of a release, beyond those of the classes and of today's bundled configs.
+    """The defaults of a release, beyond those of the classes and of today's bundled configs."""
 
-    Attributes:
-        number: As `run.json` records it. It rises with each release that changes a default of training.
-        settings: In the form of a config file, which comes before all others.
-        recipes: The settings of the bundled configs, by their file names.
-        model: The model's settings, where nothing gives them.
-        combinations: Settings that follow the last of some bundled configs, where all of those are given.
-    """
-
-    number: int
-    settings: dict[str, Any] = field(default_factory=dict)
-    recipes: dict[str, dict[str, Any]] = field(default_factory=dict)
-    model: dict[str, Any] = field(default_factory=dict)
+    number: int  # As `run.json` records it. It rises with each release that changes a default of training.
+    settings: dict[str, Any] = field(default_factory=dict)  # In the form of a config file that comes before all others.
+    recipes: dict[str, dict[str, Any]] = field(default_factory=dict)  # The bundled configs, by their file names.
+    model: dict[str, Any] = field(default_factory=dict)  # The model's settings, where nothing gives them.
+    # Settings that follow the last of some bundled configs, where all of those are given.
     combinations: dict[frozenset[str], dict[str, Any]] = field(default_factory=dict)
 
 
@@ -71,31 +65,18 @@ DEFAULTS = Defaults(2, combinations={frozenset({"lora.yaml", "dpo.yaml"}): {"lr"
 
 @dataclass(frozen=True, kw_only=True)
 class Config(ScoringOptions):
-    """Every setting of a command as checked, plain data. Beside these attributes it has those of its base classes.
-
-    Attributes:
-        command: The subcommand's name.
-        data: The arguments of `TokenData`.
-        trainer: The arguments of Lightning's `Trainer`.
-        callbacks: The section of each of our callbacks, or None for one that is off.
-        model: The model's settings. They are complete only with the weights, which `choose_model` opens.
-        recipe: The first config file. It names the default run folder.
-        data_overrides: Those of `data` that a file or a flag gives. They outrank the settings of a scored run.
-        may_split_batch: Whether `data.micro_bsz` is a default or a recipe's, which may be halved to fit the memory.
-        rwkv_lm: What RWKV-LM's flags ask for beyond settings.
-        defaults: Those of the release under which the command was parsed.
-    """
+    """Every setting of a command as checked, plain data. Those that stand in no section are in the base classes."""
 
     command: str
-    data: Mapping[str, Any]
-    trainer: Mapping[str, Any]
-    callbacks: Mapping[str, dict[str, Any] | None]
-    model: ModelSettings
-    recipe: ConfigFile | None
-    data_overrides: Mapping[str, Any]
-    may_split_batch: bool
+    data: Mapping[str, Any]  # The arguments of `TokenData`.
+    trainer: Mapping[str, Any]  # The arguments of Lightning's `Trainer`.
+    callbacks: Mapping[str, dict[str, Any] | None]  # The section of each of our callbacks. None is off.
+    model: ModelSettings  # They are complete only with the weights, which `choose_model` opens.
+    recipe: ConfigFile | None  # The first config file. It names the default run folder.
+    data_overrides: Mapping[str, Any]  # Those of `data` that a file or a flag gives. They outrank a scored run's.
+    may_split_batch: bool  # Whether `data.micro_bsz` is a default or a recipe's, and may be halved to fit the memory.
     rwkv_lm: ScriptOptions
-    defaults: Defaults
+    defaults: Defaults  # Those under which the command was parsed.
     _parsed: Namespace
 
     @property
@@ -144,7 +125,7 @@ def parse_config(command: str, command_line: CommandLine, defaults: Defaults = D
     options = {option.name: settings[option.name] for option in fields(OPTIONS[command])}
     if command_line.rwkv_lm.train_stage and not (settings["run_dir"] or settings["trainer"]["default_root_dir"]):
         options["run_dir"] = "out"  # As in RWKV-LM.
-    own_files = [file for file in command_line.files if not file.is_bundled]
+    users_own = replace(command_line, files=tuple(file for file in command_line.files if not file.is_bundled))
     return Config(
         **options,
         command=command,
@@ -153,8 +134,8 @@ def parse_config(command: str, command_line: CommandLine, defaults: Defaults = D
         callbacks=MappingProxyType({key: _short_section(key, settings[key]) for key in CALLBACKS}),
         model=model,
         recipe=next(iter(command_line.files), None),
-        data_overrides={key: data[key] for key in _data_keys(command_line.files, command_line.flags)},
-        may_split_batch="micro_bsz" not in _data_keys(own_files, command_line.flags),
+        data_overrides={key: data[key] for key in _data_keys(command_line)},
+        may_split_batch="micro_bsz" not in _data_keys(users_own),
         rwkv_lm=command_line.rwkv_lm,
         defaults=defaults,
         _parsed=cli.config,
@@ -167,7 +148,7 @@ def exit_with_help(command: str, argv: Sequence[str]) -> None:
         name, _, value = word.partition("=")
         section = name.removeprefix("--").removesuffix(".help")
         if name in ("-h", "--help") and "all" in (value, *argv[index + 1 : index + 2]):
-            CLI(command, [(None, ["--help"])])
+            CLI(command, [("", ["--help"])])
         elif name in ("-h", "--help"):
             print(short_help(command))
         elif not (name.startswith("--") and name.endswith(".help")):
@@ -175,7 +156,7 @@ def exit_with_help(command: str, argv: Sequence[str]) -> None:
         elif section in SECTIONS and word == argv[-1] and not value:
             print(section_help(section))
         else:
-            CLI(command, [(None, list(argv[index:]))])
+            CLI(command, [("", list(argv[index:]))])
         raise SystemExit(0)
 
 
@@ -186,7 +167,7 @@ def refuse_hidden(settings: Mapping[str, Any], source: str) -> None:
             raise UserError(f"{source} does not store the secret in {name}. Give --{setting_name(name)} again.")
 
 
-Layer = tuple[Path | None, list[str]]  # The parser's arguments for one config file, or with None for the flags.
+Layer = tuple[str, list[str]]  # For one config file or for the flags: how an error begins, and the parser's arguments.
 
 
 class CLI(LightningCLI):
@@ -259,12 +240,8 @@ class CLI(LightningCLI):
         torch.set_float32_matmul_precision(self.config.matmul_precision)
 
     def _parse(self, layers: list[Layer]) -> Namespace:
-        words = []
-        for _, arguments in layers:
-            words += arguments
-        last_file = layers[-1][0]
-        with short_errors(f"{last_file}: " if last_file else ""):
-            return self.parser.parse_args(words)
+        with short_errors(layers[-1][0]):
+            return self.parser.parse_args(list(chain.from_iterable(arguments for _, arguments in layers)))
 
 
 def _with_recipes_of(defaults: Defaults, command_line: CommandLine) -> CommandLine:
@@ -283,7 +260,8 @@ def _with_recipes_of(defaults: Defaults, command_line: CommandLine) -> CommandLi
 
 def _with_peak_lr(command_line: CommandLine, model: ModelSettings) -> CommandLine:
     """Make an optimiser's own `lr` the schedule's peak, since the schedule sets the learning rate at every step."""
-    if model.optimizer_lr is None or command_line.turns_off("lr"):
+    schedule = [setting for setting in command_line.settings if setting[0].partition(".")[0] == "lr"]
+    if model.optimizer_lr is None or schedule[-1:] == [("lr", None)]:  # The last word on the schedule may turn it off.
         return command_line
     if not command_line.has_flag("lr.init"):
         return replace(command_line, flags=(*command_line.flags, ("lr.init", str(model.optimizer_lr))))
@@ -297,13 +275,13 @@ def _parser_arguments(command: str, command_line: CommandLine, defaults: Default
     first = dict(defaults.settings)
     if os.environ.get("WANDB_SWEEP_ID"):
         first["wandb_log"] = {"class_path": _callback_path("wandb_log")}
-    layers: list[Layer] = [(None, _as_config_argument(first))]
+    layers: list[Layer] = [("", _as_config_argument(first))]
     for file in command_line.files:
         settings = {str(key): value for key, value in file.settings.items() if key not in MODEL_KEYS}
-        layers.append((file.path, _length_resets(dict(flatten(settings))) + _as_config_argument(settings)))
+        layers.append((f"{file.path}: ", _length_resets(dict(flatten(settings))) + _as_config_argument(settings)))
     flags = [flag for flag in command_line.flags if flag[0].partition(".")[0] not in MODEL_KEYS]
     lengths = {name: flag_value(name, text) for name, text in flags if name in LENGTH_SETTINGS}
-    layers.append((None, _length_resets(lengths) + [_as_argument(command, flag) for flag in flags]))
+    layers.append(("", _length_resets(lengths) + [_as_argument(command, flag) for flag in flags]))
     return layers
 
 
@@ -322,8 +300,8 @@ def _as_config_argument(settings: dict[str, Any]) -> list[str]:
     if not settings:
         return []
     # With every value quoted and tagged, the parser's own YAML reader gives each the type that ours gave it.
-    text = yaml.safe_dump(_as_pytorch_lightning(settings), default_style='"', sort_keys=False)
-    return [f"--config={text}"]
+    text = yaml.safe_dump(settings, default_style='"', sort_keys=False, width=sys.maxsize)
+    return [f"--config={_as_pytorch_lightning(text)}"]
 
 
 def _as_argument(command: str, flag: Flag) -> str:
@@ -340,23 +318,14 @@ def _as_argument(command: str, flag: Flag) -> str:
     return f"--{name}={text}"
 
 
-def _as_pytorch_lightning(value: Any) -> Any:
+def _as_pytorch_lightning(text: str) -> str:
     """Replace the names of classes in `lightning.pytorch`, which our Trainer would not know, by their twins'."""
-    if isinstance(value, dict):
-        return {key: _as_pytorch_lightning(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_as_pytorch_lightning(item) for item in value]
-    if isinstance(value, str):
-        return re.sub(r"(?<![\w./])lightning\.pytorch\.", "pytorch_lightning.", value)
-    return value
+    return re.sub(r"(?<![\w./])lightning\.pytorch\.", "pytorch_lightning.", text)
 
 
-def _data_keys(files: Sequence[ConfigFile], flags: Sequence[Flag]) -> set[str]:
-    """The settings of the `data` section that these files and flags give."""
-    keys = [name for name, _ in flags]
-    for file in files:
-        keys += dict(flatten(file.settings))
-    return {setting_name(key).removeprefix("data.") for key in keys if key.startswith("data.")}
+def _data_keys(command_line: CommandLine) -> set[str]:
+    """The settings of the `data` section that the files and the flags give."""
+    return {setting_name(key).removeprefix("data.") for key, _ in command_line.settings if key.startswith("data.")}
 
 
 def _callback_path(key: str) -> str:

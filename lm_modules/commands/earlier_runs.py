@@ -1,7 +1,6 @@
 """Runs that releases 0.1 and 0.2 began. They are found by their own commands, and keep the defaults of that time."""
 
 import warnings
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,13 +9,10 @@ from ..callbacks.storage.run_dir import RunDir
 from ..data.earlier_data import EARLIER_DATA_DEFAULTS
 from ..errors import UserError
 from ..models.huggingface import HuggingFaceLM
-from ..models.llama import LLaMA
-from ..weights.loading import open_weights
 from . import stored_runs
-from .build import choose_model
 from .command_line import CommandLine
 from .config import Config, Defaults, parse_config
-from .resolve import Run, resolve_run, with_starting_weights
+from .resolve import Run, resolve_run
 from .resume import BRANCH_MAY_CHANGE
 
 _EARLIER_DEFAULTS = Defaults(
@@ -43,7 +39,9 @@ def find_earlier_run(command_line: CommandLine, config: Config) -> Run | None:
     if not identities:
         return None
     run = _try_earlier_defaults(command_line, identities)
-    if run or not _began_as_wrapper(config, identities):
+    # Release 0.1 ran Qwen and Mistral as HuggingFaceLM, whose tensors have other names than LLaMA's.
+    may_be_wrapped = any(identity.get("model") == HuggingFaceLM.architecture for identity in identities)
+    if run or not may_be_wrapped or (config.model.model_class and config.model.class_is_binding):
         return run
     flags = (*command_line.flags, ("model.class_path", "HuggingFaceLM"))
     run = _try_earlier_defaults(replace(command_line, flags=flags), identities)
@@ -83,16 +81,3 @@ def _file_names(paths: Any) -> list[str]:
     if not isinstance(paths, list):
         paths = [paths]
     return [Path(str(path).partition("?")[0]).absolute().name for path in paths]
-
-
-def _began_as_wrapper(config: Config, identities: list[dict[str, Any]]) -> bool:
-    """Whether one of these runs has the command's weights as a `HuggingFaceLM`, as release 0.1 ran Qwen and Mistral."""
-    wrapped = [identity["weights"] for identity in identities if identity.get("model") == HuggingFaceLM.architecture]
-    if not wrapped or (config.model.model_class and config.model.class_is_binding):
-        return False
-    weights = choose_model(config, with_starting_weights(config).weights).weights
-    if weights is None or not weights.path.is_dir() or weights.model_class is not LLaMA:
-        return False
-    with suppress(UserError):
-        return open_weights(weights.path, HuggingFaceLM).fingerprint in wrapped
-    return False

@@ -11,11 +11,11 @@ from ..strategies import cpu_heap
 from ..weights.loading import load
 from .build import choose_model, config_as_yaml
 from .command_line import read_command_line
-from .config import Config, exit_with_help, parse_config
+from .config import exit_with_help, parse_config
 from .earlier_runs import find_earlier_run
 from .fit_callbacks import FinalValidation, StepProgressBar, ValidationHistory
 from .memory import check_memory, memory_errors
-from .resolve import Run, resolve_run, with_starting_weights
+from .resolve import Run, resolve_run
 from .resume import Branch, Complete, Resume, ResumePlan, RunInfo
 from .run_folder import MetadataWriter, claim_folder, preview_plan, write_initial_weights
 from .stored_runs import follow_moved_run
@@ -38,16 +38,16 @@ def main(argv: list[str]) -> None:
         raise UserError("There is nothing to train. Start with --config rwkv.yaml.")
     config = parse_config("fit", command_line)
     if command_line.print_config:
-        _print_config(config)
+        source = config.weights if config.rwkv_lm.train_stage <= 1 else None  # A later stage takes the folder's.
+        print(config_as_yaml(config, choose_model(config, source)), end="")
         return
 
     # Resolve: open the weights and the data, choose the `auto` settings, and find the run's folder.
     run = find_earlier_run(command_line, config) or resolve_run(config)
     if config.rwkv_lm.train_stage == 1 and not config.dry_run:
         check_memory(run.model, run.placement, run.layout)
-        print(
-            f"Wrote the initial weights, {write_initial_weights(run.model, run.folder)}. --train_stage 3 trains them."
-        )
+        path = write_initial_weights(run.model, run.folder)
+        print(f"Wrote the initial weights, {path}. --train_stage 3 trains them.")
         return
     _check_length(run)
     if config.dry_run:
@@ -57,7 +57,7 @@ def main(argv: list[str]) -> None:
         print(f"This run is complete: {run.config.weights} has had all {run.last_step:,} of its steps.")
         return
 
-    # Build the Trainer, whose ranks then plan together where the run starts.
+    # Build the Trainer. Plan where the run starts, which its ranks must do together. Train.
     trainer = _build_trainer(run)
     with claim_folder(run, trainer) as (plan, info):
         _print_once(trainer, f"{summary(run, plan)}\n")
@@ -67,14 +67,6 @@ def main(argv: list[str]) -> None:
         _train(run, trainer, plan, info)
         if trainer.is_global_zero:
             _report(run, trainer)
-
-
-def _print_config(config: Config) -> None:
-    source = None
-    if config.rwkv_lm.train_stage <= 1:  # What a later stage starts from depends on its folder.
-        config = with_starting_weights(config)
-        source = config.weights
-    print(config_as_yaml(config, choose_model(config, source)), end="")
 
 
 def _check_length(run: Run) -> None:
@@ -101,12 +93,8 @@ def _build_trainer(run: Run) -> Trainer:
 
     if run.placement.device.type == "cpu" and run.layout.engine in ("single", "ddp"):
         cpu_heap.keep_freed_blocks()
-    arguments = {
-        **run.trainer_arguments,
-        **loop_arguments(config, length, run.progress),
-        "default_root_dir": run.folder,
-    }
-    trainer = make_trainer(arguments, run.model, callbacks, bar, training=True)
+    arguments = {**run.trainer_arguments, **loop_arguments(config, length, run.progress)}
+    trainer = make_trainer(arguments | {"default_root_dir": run.folder}, run.model, callbacks, bar, training=True)
     # Both make Lightning cut an epoch to some micro-batches, which need not be whole updates.
     if trial_steps or config.trainer["overfit_batches"]:
         trainer.limit_train_batches = (trial_steps or length.epoch_steps) * trainer.accumulate_grad_batches

@@ -16,23 +16,14 @@ from .settings import MODEL_KEYS, MODEL_PARTS
 
 @dataclass(frozen=True)
 class ModelSettings:
-    """What a command line says of the model, before any weights are opened.
+    """What a command line says of the model, before any weights are opened."""
 
-    Attributes:
-        model_class: The last class that a file or a flag names.
-        class_is_binding: Whether weights of another class are refused. Otherwise their class replaces this one.
-        from_files: The settings of the config files, layered.
-        recipe_shape: The names among those that give a bundled config's model its shape. They say nothing of weights.
-        overrides: The settings of the flags. `betas.0` or `optimizer.momentum` names one item of a setting.
-        possible_names: The settings of every class that the model may turn out to have.
-    """
-
-    model_class: type[LanguageModel] | None
-    class_is_binding: bool
-    from_files: Mapping[str, Any]
-    recipe_shape: frozenset[str]
-    overrides: Mapping[str, Any]
-    possible_names: tuple[str, ...]
+    model_class: type[LanguageModel] | None  # The last that a file or a flag names.
+    class_is_binding: bool  # Whether weights of another class are refused. Otherwise their class replaces this one.
+    from_files: Mapping[str, Any]  # The settings of the config files, layered.
+    recipe_shape: frozenset[str]  # Those of them that shape a bundled config's model, and so say nothing of weights.
+    overrides: Mapping[str, Any]  # The flags' settings. `betas.0` or `optimizer.momentum` names one item of a setting.
+    possible_names: tuple[str, ...]  # The settings of every class that the model may turn out to have.
 
     @property
     def optimizer_lr(self) -> Any:

@@ -24,7 +24,6 @@ MAX_ACCUMULATION = 10**6  # Times the steps, it is the length of a loader.
 
 # Settings that become a tensor's dimensions. torch fails where the product of a few passes 2**63.
 _MODEL_SIZES = ("vocab_size", "n_embd", "n_ffn", "n_head", "n_kv_head", "head_size", "head_qk", "lora_rank", "ranks")
-_BATCH_SIZES = ("micro_bsz", "num_nodes")
 # By a setting's name, without its section.
 _LARGEST = {
     "seed": MAX_SEED,
@@ -41,11 +40,9 @@ def run_function(function: Callable[..., Any], argv: list[str], positional: str 
     parser = ArgumentParser(
         prog=f"lm-modules {function.__name__}", description=summary, exit_on_error=False, allow_abbrev=False
     )
-    skip: set[str | int] = set()
     if positional:
         parser.add_argument(positional, nargs="+")
-        skip.add(positional)
-    parser.add_function_arguments(function, as_group=False, skip=skip)
+    parser.add_function_arguments(function, as_group=False, skip={positional or ""})
     with short_errors():
         options = parser.parse_args(argv).as_dict()
     check_upper_limits(options)
@@ -56,10 +53,7 @@ def check_upper_limits(value: Any, name: str = "") -> None:
     """Refuse any number in nested settings that is too large or not finite. Each class checks its own lower limits."""
     if isinstance(value, Mapping):
         for key, item in value.items():
-            if key == "init_args":
-                check_upper_limits(item, name)
-            else:
-                check_upper_limits(item, f"{name}.{key}".lstrip("."))
+            check_upper_limits(item, f"{name}.{key}".lstrip(".").removesuffix(".init_args"))
     elif isinstance(value, list | tuple):
         for item in value:
             check_upper_limits(item, name)
@@ -74,10 +68,10 @@ def _check_number(value: float, name: str) -> None:
     if isinstance(value, float) and not math.isfinite(value):
         raise UserError(f"{name} must be a finite number, not {value}.")
     largest = _LARGEST.get(setting, MAX_REAL if isinstance(value, float) else MAX_NUMBER)
-    if setting in _MODEL_SIZES or setting in _BATCH_SIZES:
-        from ..models.config import LARGEST_SIZE  # Not at the top, since `--help` and `cache` need no torch.
+    if setting in _MODEL_SIZES or setting in ("n_layer", "micro_bsz", "num_nodes"):
+        from ..models.config import LARGEST_SIZE, MOST_LAYERS  # Not at the top, since `--help` needs no torch.
 
-        largest = LARGEST_SIZE
+        largest = MOST_LAYERS if setting == "n_layer" else LARGEST_SIZE
     shown = f"{value:,}"[:60]
     if value < -largest:
         raise UserError(f"{name} {shown} is past the limit of {largest:,} on a number's size.")
@@ -101,40 +95,18 @@ def _shorten(message: str) -> str:
     if problem:
         message = f"{message.splitlines()[0]}\n{problem[2]}"
     setting = ".".join(re.findall(r'Parser key "(.+?)"', message)).replace(".init_args", "")
-    known = _explain_name(message, setting) or _explain_type(message, setting)
-    if known:
-        return known
+    word = re.search(r"Expected a dot import path string: (\w+)$", message, re.MULTILINE)
+    if word:
+        return f"{setting} cannot be {word[1]}. Check the spelling, or give a class's whole import path."
+    option = re.search(r"unrecognized arguments: (\S+)", message, re.IGNORECASE)
+    if option:
+        return f"There is no option {option[1]}. --help lists the options."
+    types = [name for name in re.findall(r"Expected an? <class '(\w+)'>", message) if name != "NoneType"]
+    given = re.search(r"(?:Given|Got) value: (.*)", message)
+    if setting and types and given:
+        types += re.findall(r"Expected a (?:typing\.)?Literal\[(.+?)\]", message.replace("'", ""))
+        return f"{setting} must be of type {' or '.join(dict.fromkeys(types))}, not {given[1]}."
     noise = r"Errors:|Given value|Subtypes|Does not validate|Parser key|Problem with given|.*NoneType"
     lines = [line.strip(" -") for line in message.splitlines()]
     cause = " ".join(line for line in dict.fromkeys(lines) if not re.match(noise, line))
     return f"{setting}: {cause}" if setting else cause
-
-
-def _explain_name(message: str, setting: str) -> str | None:
-    """Our words for the parser's complaint about the name of a class or an option, if it is one."""
-    word = re.search(r"Expected a dot import path string: (\w+)$", message, re.MULTILINE)
-    if word:
-        return f"{setting} cannot be {word[1]}. Check the spelling, or give a class's whole import path."
-    other_class = re.search(r"Import path (\S+) does not correspond to a subclass of (\w+)", message)
-    if other_class:
-        return f"{setting} cannot be {other_class[1]}, which does not derive from {other_class[2]}."
-    key = re.search(r"(?:Option|does not accept option) '(.+?)'(?: is not accepted)?", message)
-    if key:
-        group = re.search(r"Group '(.+?)'", message)
-        name = ".".join(filter(None, [setting, group and group[1], key[1]]))
-        return f"There is no setting {name}. --help lists the settings."
-    option = re.search(r"unrecognized arguments: (\S+)", message, re.IGNORECASE)
-    if option:
-        return f"There is no option {option[1]}. --help lists the options."
-    return None
-
-
-def _explain_type(message: str, setting: str) -> str | None:
-    """Our words for the parser's complaint about a value's type, if it is one."""
-    types = [name for name in re.findall(r"Expected an? <class '(\w+)'>", message) if name != "NoneType"]
-    given = re.search(r"(?:Given|Got) value: (.*)", message)
-    if not (setting and types and given):
-        return None
-    for choices in re.findall(r"Expected a (?:typing\.)?Literal\[(.+?)\]", message):
-        types.append(choices.replace("'", ""))
-    return f"{setting} must be of type {' or '.join(dict.fromkeys(types))}, not {given[1]}."

@@ -13,7 +13,6 @@ from ..callbacks.storage.secrets import without_secrets
 from ..data.batches.auto import TrainingStep, choose_passes, choose_row_format
 from ..data.batches.settings import LengthLimit
 from ..data.datamodule import TokenData
-from ..data.earlier_data import changed_reading_note
 from ..data.tokenizers import identity_of
 from ..errors import UserError
 from ..models.module import LanguageModel
@@ -35,35 +34,20 @@ from .trainer import check_for_training
 
 @dataclass(frozen=True)
 class Run:
-    """A training run, resolved and checked. Nothing has been written or allocated for it yet.
+    """A training run, resolved and checked. Nothing has been written or allocated for it yet."""
 
-    Attributes:
-        config: Its settings, in which each `auto` has its value.
-        choice: The model's class and settings, and the weights that it starts from.
-        data: The DataModule. It is open, unless this is a dry run without data.
-        model: The model, on the meta device.
-        trainer_arguments: The Trainer's keyword arguments as the user gave them.
-        callbacks: Those of our callbacks that are on, by their sections.
-        layout: The devices and the parallelism.
-        placement: What each device will hold.
-        command: The run in the terms of `plan_resume`: its identity, hyperparameters and length.
-        folder: The run's folder.
-        save_dir: The folder that gets `checkpoints/`. It is `folder`, unless `checkpoint.dirpath` is given.
-        progress: What lies behind this command's first update, by a quick look at the folder.
-    """
-
-    config: Config
+    config: Config  # Each `auto` in it has its value.
     choice: ModelChoice
-    data: TokenData
-    model: LanguageModel
-    trainer_arguments: Mapping[str, Any]
-    callbacks: Mapping[str, Any]
+    data: TokenData  # It is open, unless this is a dry run without data.
+    model: LanguageModel  # On the meta device.
+    trainer_arguments: Mapping[str, Any]  # As the user gave them.
+    callbacks: Mapping[str, Any]  # Those of ours that are on, by their sections.
     layout: Layout
     placement: Plan
-    command: Command
+    command: Command  # The run in the terms of `plan_resume`: its identity, hyperparameters and length.
     folder: Path
-    save_dir: Path
-    progress: Progress
+    save_dir: Path  # The folder that gets `checkpoints/`. It is `folder`, unless `checkpoint.dirpath` is given.
+    progress: Progress  # What lies behind this command's first update, by a quick look at the folder.
 
     @property
     def length(self) -> Length:
@@ -112,27 +96,14 @@ class Run:
         return {"model": model} | without_secrets(settings) | {"data": data}
 
 
-def with_starting_weights(config: Config) -> Config:
-    """The config with the weights that the run starts from: those that `--train_stage` finds, or a hub model's pin."""
-    stage, folder = config.rwkv_lm.train_stage, config.named_folder
-    if stage > 1 and folder:
-        newest = stored_runs.newest_rwkv_weights(folder)
-        if newest is None:
-            raise UserError(f"--train_stage {stage} finds no rwkv-N.pth in {folder}. Run --train_stage 1 first.")
-        return replace(config, weights=str(newest[0]), epoch_begin=newest[1])
-    if config.weights:
-        return replace(config, weights=stored_runs.pinned_weights(config, config.weights))
-    if config.load_partial:
-        raise UserError("--load_partial needs weights to load. Give --weights.")
-    return config
-
-
 def resolve_run(config: Config) -> Run:
     """The run that a config asks for, under the defaults with which the config was parsed."""
     if not config.data["path"] and (not config.dry_run or config.max_passes is not None):
         raise _no_data(config)  # Before the weights are opened, which may start a long download.
+    if "://" in (config.ckpt_path or ""):
+        raise UserError("--ckpt_path takes a local path. To go on from a URL, give it as checkpoint.mirror.")
     refuse_hidden(config.as_dict(), "A run's config.yaml")
-    config = with_starting_weights(config)
+    config = _with_starting_weights(config)
     choice = choose_model(config, config.weights)
     seed_everything(config.seed_everything, workers=True, verbose=False)  # Whatever has drawn numbers since parsing.
     trainer_arguments, callbacks = config.instantiate(list(CALLBACKS))
@@ -163,7 +134,8 @@ def resolve_run(config: Config) -> Run:
 
     command, folder = _describe_command(config, choice, data, model, _length(config, data, samples_per_step), auto)
     save_dir = getattr(callbacks.get("checkpoint"), "dirpath", None) or folder
-    _check_folder(config, folder, save_dir)
+    if config.mirror and save_dir.resolve() != folder.resolve():
+        raise UserError("checkpoint.mirror copies the run's folder, so leave checkpoint.dirpath out.")
     progress = command.length.start
     if config.data["path"] and not config.trainer["fast_dev_run"]:
         state = stored_runs.read_state(folder, save_dir, command, verify=False)
@@ -184,6 +156,21 @@ def resolve_run(config: Config) -> Run:
     )
 
 
+def _with_starting_weights(config: Config) -> Config:
+    """The config with the weights that the run starts from: those that `--train_stage` finds, or a hub model's pin."""
+    stage, folder = config.rwkv_lm.train_stage, config.named_folder
+    if stage > 1 and folder:
+        newest = stored_runs.newest_rwkv_weights(folder)
+        if newest is None:
+            raise UserError(f"--train_stage {stage} finds no rwkv-N.pth in {folder}. Run --train_stage 1 first.")
+        return replace(config, weights=str(newest[0]), epoch_begin=newest[1])
+    if config.weights:
+        return replace(config, weights=stored_runs.pinned_weights(config, config.weights))
+    if config.load_partial:
+        raise UserError("--load_partial needs weights to load. Give --weights.")
+    return config
+
+
 def _no_data(config: Config) -> UserError:
     message = "There is no data to train on. Give --data.path."
     if config.recipe and config.recipe.is_bundled:
@@ -198,10 +185,10 @@ def _lora_tokens(config: Config, choice: ModelChoice, data: TokenData) -> dict[s
         return {}
     if choice.weights is None or not config.data["path"] or settings.get("added_tokens"):  # With those, all rows train.
         return {}
-    ids = stored_runs.stored_lora_tokens(config)
-    if ids is None:
-        ids = untrained_tokens(choice.weights, data.tokenizer, *data.token_counts())
-    return {"lora_tokens": ids}
+    stored = stored_runs.stored_model(config)
+    if stored and stored["settings"]["lora_rank"]:  # A run keeps its ids, also as a branch on other data.
+        return {"lora_tokens": stored["settings"].get("lora_tokens", [])}
+    return {"lora_tokens": untrained_tokens(choice.weights, data.tokenizer, *data.token_counts())}
 
 
 def _check_model(config: Config, model: LanguageModel) -> None:
@@ -229,9 +216,8 @@ def _stored_auto_values(config: Config, choice: ModelChoice, data: TokenData) ->
     # The choice is made for the data, the weights and the model. It holds on any machine, and with any batch.
     rows = [config.data[name] for name in ("ctx_len", "pack", "overlong")]
     weights = choice.weights.fingerprint if choice.weights else None
-    inputs = digest(
-        [data.open().unpacked_fingerprint, rows, weights, model_identity(choice.settings, choice.model_class)], 16
-    )
+    model = model_identity(choice.settings, choice.model_class)
+    inputs = digest([data.open().unpacked_fingerprint, rows, weights, model], 16)
     return stored_runs.stored_auto_values(config, inputs) | {"inputs": inputs}
 
 
@@ -275,19 +261,16 @@ def _length(config: Config, data: TokenData, samples_per_step: int) -> Length:
     """The run's length. The Trainer's limits count from `epoch_begin`, and a budget from the run's very start."""
     epoch_steps = _epoch_steps(config)
     first_step = config.epoch_begin * epoch_steps
-    step_limits, budgets, setting = [], [], "trainer.max_steps"
+    step_limits, budgets = [], []
     if config.trainer["max_steps"] != -1:
         step_limits.append(first_step + config.trainer["max_steps"])
     if config.trainer["max_epochs"] not in (None, -1):
         step_limits.append(first_step + config.trainer["max_epochs"] * epoch_steps)
     if config.max_passes is not None:
         budgets.append(round(float(config.max_passes) * data.samples_per_pass, 6))
-        setting = "max_passes"
     if config.max_tokens is not None:
         budgets.append(config.max_tokens / _tokens_per_sample(config, data))
-        setting = "max_tokens"
-    budget, step_limit = min(budgets, default=None), min(step_limits, default=None)
-    return Length(first_step, epoch_steps, samples_per_step, budget, step_limit, setting)
+    return Length(first_step, epoch_steps, samples_per_step, min(budgets, default=None), min(step_limits, default=None))
 
 
 def _epoch_steps(config: Config) -> int:
@@ -323,7 +306,9 @@ def _describe_command(
         "epoch_begin": config.epoch_begin,
     }
     overfit = {"trainer.overfit_batches": config.trainer["overfit_batches"] or 0}
-    overlong = {"data.overlong": _overlong(data) if has_data else None}
+    overlong: dict[str, Any] = {"data.overlong": None}  # It counts only if some examples are too long.
+    if has_data and (data.open().truncated or data.open().dropped):
+        overlong["data.overlong"] = config.data["overlong"] or "drop"
     tokenizer = {"tokenizer": digest(identity_of(model.tokenizer_record), 16)}
     identity = inputs | model_identity(model.settings, choice.model_class) | tokenizer | overfit | overlong
 
@@ -351,7 +336,6 @@ def _describe_command(
         names_folder=config.named_folder is not None,
         weights=config.weights,
         defaults_of_chosen={key: defaults.get(key) for key in chosen},
-        reading_note=changed_reading_note(data.open()) if has_data else "",
     )
     name = f"{stored_runs.recipe_name(config) or model.architecture}-{digest(hashed)}"
     folder = config.named_folder or stored_runs.default_folder(stored_runs.RUNS / name, command)
@@ -362,24 +346,6 @@ def _describe_command(
         is_own = source == folder.resolve() or (folder / "checkpoints").resolve() in source.parents
         command = replace(command, fixed_by_weights=fixed, starts_from_folder=is_own)
     return command, folder
-
-
-def _overlong(data: TokenData) -> str | None:
-    """What becomes of the examples that are too long, if there are any."""
-    splits = data.open()
-    if not (splits.truncated or splits.dropped):
-        return None
-    return data.settings.overlong or "drop"
-
-
-def _check_folder(config: Config, folder: Path, save_dir: Path) -> None:
-    nearest = next(place for place in (folder, *folder.absolute().parents) if place.exists())
-    if not nearest.is_dir():
-        raise UserError(f"The run folder cannot be {folder}, since {nearest} is a file.")
-    if config.mirror and save_dir.resolve() != folder.resolve():
-        raise UserError("checkpoint.mirror copies the run's folder, so leave checkpoint.dirpath out.")
-    if "://" in (config.ckpt_path or ""):
-        raise UserError("--ckpt_path takes a local path. To go on from a URL, give it as checkpoint.mirror.")
 
 
 def _absolute(value: Any) -> Any:

@@ -14,28 +14,20 @@ BRANCH_MAY_CHANGE = {"data", "data.seed", "data.overlong"}
 
 @dataclass(frozen=True)
 class RunInfo:
-    """What a run's `run.json` records.
+    """What a run's `run.json` records."""
 
-    Attributes:
-        identity: The model, the data and the seed. With any other, it is another run.
-        hyperparameters: The learning rate and the like. They may change while the run has steps to go.
-        limits: The settings that end the run.
-        run_dir: Where the folder was, which tells a copy of its `config.yaml` from an edited one. Release 0.1 has None.
-        origin: The `path` and `step` of the checkpoint that `--ckpt_path` named, and whether it was `foreign` to here.
-        pin: The hub model as `weights`, with its revision, and a digest of the `command` that named it.
-        ended: The `step` at which the run ended, and the `reason` if that was early.
-        defaults: The number of the defaults that the run began with.
-        auto: What the run chose for each setting that was `auto`, and a digest of the `inputs` that it chose for.
-    """
-
-    identity: Settings
-    hyperparameters: Settings = field(default_factory=dict)
-    limits: Settings = field(default_factory=dict)
+    identity: Settings  # The model, the data and the seed. With any other, it is another run.
+    hyperparameters: Settings  # The learning rate and the like. They may change while the run has steps to go.
+    limits: Settings  # The settings that end the run.
+    # Where the folder was, which tells a copy of its `config.yaml` from an edited one. Release 0.1 has None.
     run_dir: str | None = None
+    # The `path` and the `step` of the checkpoint that `--ckpt_path` named, and whether it was `foreign`.
     origin: dict[str, Any] = field(default_factory=dict)
+    # The hub model as `weights`, with its revision, and a digest of the `command` that named it.
     pin: dict[str, str] = field(default_factory=dict)
-    ended: dict[str, Any] = field(default_factory=dict)
-    defaults: int = 1
+    ended: dict[str, Any] = field(default_factory=dict)  # The last `step`, and the `reason` if that came early.
+    defaults: int = 1  # The number of the defaults that the run began with.
+    # What the run chose for each setting that was `auto`, and a digest of the `inputs` that it chose for.
     auto: dict[str, Any] = field(default_factory=dict)
 
 
@@ -48,23 +40,13 @@ class Progress(NamedTuple):
 
 @dataclass(frozen=True)
 class Length:
-    """How long a run is.
+    """How long a run is."""
 
-    Attributes:
-        first_step: The update after which a fresh run starts. It is 0 unless `epoch_begin` is given.
-        epoch_steps: The updates in an epoch.
-        samples_per_step: The samples in an update, over all ranks and micro-batches.
-        sample_budget: The samples that reach `max_tokens` or `max_passes`.
-        step_limit: The update that reaches the Trainer's `max_steps` or `max_epochs`.
-        setting: The setting that the user raises to extend the run.
-    """
-
-    first_step: int
+    first_step: int  # The update after which a fresh run starts. It is 0 unless `epoch_begin` is given.
     epoch_steps: int
-    samples_per_step: int
-    sample_budget: float | None = None
-    step_limit: int | None = None
-    setting: str = "trainer.max_steps"
+    samples_per_step: int  # Over all ranks and micro-batches.
+    sample_budget: float | None  # The samples that reach `max_tokens` or `max_passes`.
+    step_limit: int | None  # The update that reaches the Trainer's `max_steps` or `max_epochs`.
 
     @property
     def start(self) -> Progress:
@@ -84,29 +66,17 @@ class Length:
 
 @dataclass(frozen=True)
 class Command:
-    """What a `fit` command asks for.
+    """What a `fit` command asks for."""
 
-    Attributes:
-        info: The `run.json` that it would write in an empty folder.
-        length: How long it trains.
-        ckpt_path: The checkpoint to resume from, or `last` or `best`.
-        names_folder: Whether it names its folder. Only then may it branch off another run.
-        weights: The name of the weights that it starts from.
-        fixed_by_weights: The keys of its identity that those weights decide.
-        starts_from_folder: Whether those weights are its own folder, or one of that folder's checkpoints.
-        defaults_of_chosen: The default of each setting that it changes. A run that predates a setting had that value.
-        reading_note: Why a run of release 0.1 may have read other tokens from the same files. Empty if it cannot have.
-    """
-
-    info: RunInfo
+    info: RunInfo  # The `run.json` that it would write in an empty folder.
     length: Length
-    ckpt_path: str | None = None
-    names_folder: bool = False
-    weights: str | None = None
-    fixed_by_weights: frozenset[str] = frozenset()
-    starts_from_folder: bool = False
+    ckpt_path: str | None = None  # The checkpoint to resume from, or `last` or `best`.
+    names_folder: bool = False  # Only a command that names its folder may branch off another run.
+    weights: str | None = None  # The name of the weights that it starts from.
+    fixed_by_weights: frozenset[str] = frozenset()  # The keys of its identity that those weights decide.
+    starts_from_folder: bool = False  # Whether those weights are its own folder, or one of that folder's checkpoints.
+    # The default of each setting that it changes. A run that predates a setting had that value.
     defaults_of_chosen: Settings = field(default_factory=dict)
-    reading_note: str = ""
 
     def differences(self, identity: Settings) -> dict[str, str]:
         """How a stored identity differs from this command's. Empty if it is the same run."""
@@ -131,59 +101,35 @@ class Command:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """What is known of one checkpoint.
-
-    Attributes:
-        path: Its file or folder.
-        step: The updates behind it.
-        samples: The samples behind it, if it records them.
-        data: The fingerprint of the data that it was trained on, if it records that.
-        model: The model's part of its identity. None if it is no checkpoint of ours, and empty in a plugin's format.
-        run: The run in whose folder it lies.
-        is_foreign: Whether it lies outside this run's folder and that folder's archives.
-        exists: Whether it is there at all.
-        is_damaged: Whether it has failed its checksums.
-    """
+    """What is known of one checkpoint."""
 
     path: Path
     step: int = 0
-    samples: int | None = None
-    data: str | None = None
+    samples: int | None = None  # Those behind it, if it records them.
+    data: str | None = None  # The fingerprint of the data that it was trained on, if it records that.
+    # The model's part of its identity. None if it is no checkpoint of ours, and empty in a plugin's format.
     model: Settings | None = field(default_factory=dict)
-    run: RunInfo | None = None
-    is_foreign: bool = False
+    run: RunInfo | None = None  # The run in whose folder it lies.
+    is_foreign: bool = False  # Whether it lies outside this run's folder and that folder's archives.
     exists: bool = True
     is_damaged: bool = False
 
 
 @dataclass(frozen=True)
 class FolderState:
-    """What the run's folder holds, and the checkpoints that the command may start from.
-
-    Attributes:
-        path: The folder.
-        info: Its `run.json`.
-        has_config: Whether it has a `config.yaml`.
-        has_checkpoints: Whether `checkpoints/` in it has any checkpoint.
-        weight_files: The names of its `.pth` files.
-        highest_step: The highest step of any checkpoint that the run's checkpoint callback keeps, valid or not.
-        latest: The newest valid one of those.
-        requested: The checkpoint that `--ckpt_path` names.
-        requested_as: That checkpoint's path as `RunInfo.origin` records it.
-        origin: The checkpoint of another run from which the run here began.
-        same_source: The runs that began from weights of the command's name, each with its newest checkpoint.
-    """
+    """What the run's folder holds, and the checkpoints that the command may start from."""
 
     path: Path
     info: RunInfo | None = None
     has_config: bool = False
-    has_checkpoints: bool = False
-    weight_files: tuple[str, ...] = ()
-    highest_step: int | None = None
-    latest: Checkpoint | None = None
-    requested: Checkpoint | None = None
-    requested_as: str | None = None
-    origin: Checkpoint | None = None
+    has_checkpoints: bool = False  # Of any name.
+    weight_files: tuple[str, ...] = ()  # The names of its `.pth` files.
+    highest_step: int | None = None  # Among the step checkpoints, valid or not.
+    latest: Checkpoint | None = None  # The newest valid one of those.
+    requested: Checkpoint | None = None  # The one that `--ckpt_path` names.
+    requested_as: str | None = None  # That one's path, as `RunInfo.origin` records it.
+    origin: Checkpoint | None = None  # The checkpoint of another run from which the run here began.
+    # The runs that began from weights of the command's name, each with its newest checkpoint.
     same_source: tuple[tuple[RunInfo, Path], ...] = ()
 
     @property
@@ -220,10 +166,9 @@ class Complete:
 
 @dataclass(frozen=True)
 class Refuse:
-    """The command would mix two runs, or lose one's work. With `mirror_may_help`, a missing checkpoint is the cause."""
+    """The command would mix two runs, or lose one's work."""
 
     message: str
-    mirror_may_help: bool = False
 
 
 ResumePlan = Fresh | Resume | Branch | Complete | Refuse
@@ -238,7 +183,7 @@ def plan_resume(state: FolderState, command: Command) -> ResumePlan:
             return Refuse(refusal)
     checkpoint = starting_checkpoint(state, command)
     if checkpoint and not checkpoint.exists:
-        return Refuse(f"There is no checkpoint at {checkpoint.path}.", mirror_may_help=True)
+        return Refuse(f"There is no checkpoint at {checkpoint.path}.")
 
     complete = _completion(state, command, checkpoint)
     if requested:
@@ -306,7 +251,7 @@ def _is_branch(checkpoint: Checkpoint, command: Command) -> bool:
 
 def _completion(state: FolderState, command: Command, checkpoint: Checkpoint | None) -> Complete | None:
     """The plan for a run that has nothing left to train."""
-    more = f"A larger --{command.length.setting} extends it, and a new --run_dir starts afresh."
+    more = "A larger --trainer.max_steps, --max_tokens or --max_passes extends it, and a new --run_dir starts afresh."
     last_step = command.length.last_step(progress_at(checkpoint, command))
     if checkpoint and checkpoint.step and last_step is not None and checkpoint.step >= last_step:
         return Complete(checkpoint.path, f"This run is complete: {checkpoint.path}\n{more}")
@@ -347,7 +292,7 @@ def _refuse_folder(state: FolderState, command: Command, requested: Checkpoint |
         return None
     if info is None:
         return f"{folder} holds weights, and no run.json that tells of which run. {_new_folder(folder)}"
-    return f"{folder} holds a different run ({_listed(found)}). {reading_note(info, command) or _new_folder(folder)}"
+    return f"{folder} holds a different run ({_listed(found)}). {_new_folder(folder)}"
 
 
 def _refuse_continuation(state: FolderState, command: Command, found: dict[str, str]) -> str | None:
@@ -394,7 +339,7 @@ def _refuse_checkpoint(checkpoint: Checkpoint, command: Command) -> str | None:
     remedy = from_weights
     if "data" in found:
         remedy += " To branch off with other data and keep its optimiser, add a new --run_dir."
-    return f"{path} belongs to a different run ({_listed(found)}). {reading_note(checkpoint.run, command) or remedy}"
+    return f"{path} belongs to a different run ({_listed(found)}). {remedy}"
 
 
 def _refuse_changes(
@@ -414,14 +359,6 @@ def _refuse_changes(
         run = f"a run with other settings ({changes})" if changes else "a run"
         return f"{folder} has the weights of {run}, and no checkpoint to go on from. {_new_folder(folder)}"
     return None
-
-
-def reading_note(info: RunInfo | None, command: Command) -> str:
-    """The command's note, if this run is of release 0.1 and differs from the command's in its tokens alone."""
-    if info is None or info.run_dir is not None:
-        return ""
-    found = command.differences(info.identity)
-    return command.reading_note if found and found.keys() <= {"data", "tokenizer", "model.vocab_size"} else ""
 
 
 def differences(old: Settings, new: Settings) -> dict[str, str]:

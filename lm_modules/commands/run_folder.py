@@ -1,7 +1,6 @@
 """Take a run's folder for training: lock it, fetch its mirror, act on `plan_resume`, and keep its metadata true."""
 
 import json
-import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -24,7 +23,6 @@ from . import stored_runs
 from .resolve import Run
 from .resume import (
     Complete,
-    FolderState,
     Fresh,
     Refuse,
     Resume,
@@ -33,7 +31,6 @@ from .resume import (
     next_run_info,
     plan_resume,
     progress_at,
-    reading_note,
     starting_checkpoint,
 )
 from .trainer import early_stop_reason
@@ -43,13 +40,13 @@ def preview_plan(run: Run) -> ResumePlan:
     """Where the run would start now, by its local folder. This takes no lock and writes nothing."""
     if run.config.trainer["fast_dev_run"] or not run.config.data["path"]:
         return Fresh()
-    return plan_resume(_read_state(run), run.command)
+    return plan_resume(stored_runs.read_state(run.folder, run.save_dir, run.command), run.command)
 
 
 def check_plan(run: Run) -> ResumePlan:
-    """The result of `preview_plan`. It raises a refusal, unless the mirror may still supply what is missing."""
+    """The result of `preview_plan`. It raises a refusal, unless that may be for a checkpoint in the mirror."""
     plan = preview_plan(run)
-    if isinstance(plan, Refuse) and not (plan.mirror_may_help and run.config.mirror):
+    if isinstance(plan, Refuse) and not (run.config.mirror and run.config.ckpt_path):
         raise UserError(plan.message)
     return plan
 
@@ -95,11 +92,14 @@ def _take_folder(run: Run, lock: ExitStack) -> tuple[ResumePlan, RunInfo]:
         mirror = Mirror(run.config.mirror, run.folder)
         mirror.restore(lambda logs: _check_mirrored_run(run, logs))
 
-    state = _read_state(run)
+    state = stored_runs.read_state(run.folder, run.save_dir, run.command)
     plan, info = plan_resume(state, run.command), next_run_info(state, run.command)
     if isinstance(plan, Refuse):
         raise UserError(plan.message)
-    _check_length(run, state)
+    # The Trainer has its length already. In tokens or passes, that was counted before any checkpoint was fetched.
+    progress = progress_at(starting_checkpoint(state, run.command), run.command)
+    if run.progress == run.length.start and run.length.budget_step(progress) != run.length.budget_step(run.progress):
+        raise UserError("The checkpoint from the mirror has another batch size. Run the command again to use it.")
     if isinstance(plan, Complete):
         if mirror:
             mirror.finish()
@@ -107,17 +107,11 @@ def _take_folder(run: Run, lock: ExitStack) -> tuple[ResumePlan, RunInfo]:
     if mirror:
         mirror.check()
     if not run.command.is_run(state.info):
-        if not run.command.names_folder:
-            _warn_of_changed_reading(run)
         lost_only_run_json = isinstance(plan, Resume) and run_dir.contains(plan.checkpoint)
         if not lost_only_run_json:
             run_dir.archive_previous_run()
         _write_metadata(run.folder, info, run.stored_settings(info))
     return plan, info
-
-
-def _read_state(run: Run) -> FolderState:
-    return stored_runs.read_state(run.folder, run.save_dir, run.command, verify=True)
 
 
 def _check_mirrored_run(run: Run, logs: dict[str, bytes]) -> None:
@@ -133,21 +127,6 @@ def _check_mirrored_run(run: Run, logs: dict[str, bytes]) -> None:
         raise UserError(f"The mirror {url} holds a different run ({'; '.join(found.values())}). Choose another URL.")
 
 
-def _check_length(run: Run, state: FolderState) -> None:
-    """Refuse a length in tokens or passes that was counted before the checkpoint was fetched, and is now wrong."""
-    progress = progress_at(starting_checkpoint(state, run.command), run.command)
-    if run.progress == run.length.start and run.length.budget_step(progress) != run.length.budget_step(run.progress):
-        raise UserError("The checkpoint from the mirror has another batch size. Run the command again to use it.")
-
-
-def _warn_of_changed_reading(run: Run) -> None:
-    """A default folder is named by the tokens, so a run whose files now give others would start again in silence."""
-    for folder, info in stored_runs.runs_on_same_file(run.folder, run.config.data["path"]):
-        note = reading_note(info, run.command)
-        if note:
-            warnings.warn(f"This run does not go on from {folder}. {note}", stacklevel=2)
-
-
 def _write_metadata(folder: Path, info: RunInfo, settings: dict[str, Any] | None = None) -> None:
     files.write_text(folder / "run.json", stored_runs.format_run_info(info))
     if settings is not None:
@@ -155,17 +134,13 @@ def _write_metadata(folder: Path, info: RunInfo, settings: dict[str, Any] | None
 
 
 class MetadataWriter(Callback):
-    """Write `run.json` and `config.yaml` when training starts, and record in the first that the run has ended.
-
-    Attributes:
-        info: The content of `run.json`. `fit` sets it once it has claimed the folder.
-        settings: The content of `config.yaml`, likewise.
-    """
+    """Write `run.json` and `config.yaml` when training starts, and record in the first that the run has ended."""
 
     priority = Priority.EARLY
     writes_files = True
     keeps_history = True
 
+    # The content of the two files. `fit` sets it once it has claimed the folder.
     info: RunInfo
     settings: dict[str, Any]
 

@@ -1,7 +1,7 @@
 """Translate the flags of RWKV-LM's `train.py` into our settings, in one pass before the command line is parsed."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from ..errors import UserError
 from .parsing import LENGTH_SETTINGS, MAX_NUMBER, Flag
@@ -11,19 +11,12 @@ EPOCH_SAMPLES = 40_320  # The length of RWKV-LM's epoch under --magic_prime.
 
 @dataclass(frozen=True)
 class ScriptOptions:
-    """What RWKV-LM's flags ask for that no setting of ours expresses.
+    """What RWKV-LM's flags ask for that no setting of ours expresses."""
 
-    Attributes:
-        train_stage: 1 writes the initial weights. 2 and 3 go on from the newest weights in the run's folder.
-        dim_att: The width of the time mix, which must be 0 or `n_embd`.
-        epoch_in_samples: Whether an epoch is `EPOCH_SAMPLES` samples, in place of `data.epoch_steps` updates.
-        unused: The flags that were given and change nothing, each with the reason.
-    """
-
-    train_stage: int = 0
-    dim_att: int = 0
-    epoch_in_samples: bool = False
-    unused: Mapping[str, str] = field(default_factory=dict)
+    train_stage: int  # 1 writes the initial weights. 2 and 3 go on from the newest weights in the run's folder.
+    dim_att: int  # The width of the time mix, which must be 0 or `n_embd`.
+    epoch_in_samples: bool  # Whether an epoch is `EPOCH_SAMPLES` samples, in place of `data.epoch_steps` updates.
+    unused: Mapping[str, str]  # The flags that were given and change nothing, each with the reason.
 
 
 def translate_flags(given: Sequence[Flag]) -> tuple[list[Flag], ScriptOptions]:
@@ -43,7 +36,9 @@ def translate_flags(given: Sequence[Flag]) -> tuple[list[Flag], ScriptOptions]:
         elif magic_prime and name in ("epoch_steps", "epoch_count"):
             unused[name] = "--magic_prime sets the epochs"
         elif name in _EXPERIMENTS:
-            _require_default(name, text)
+            default, advice = _EXPERIMENTS[name]
+            if text not in (default, f"{default}.0"):
+                raise UserError(f"--{name} can only be {default}, not {text}. {advice}")
             unused[name] = "at their defaults they change nothing"
         elif name in _MEANINGS or name in _CHOICES:
             flags += _translate(name, text)
@@ -72,12 +67,6 @@ def _whole_number(name: str, values: Mapping[str, str]) -> int:
     if not (text.isdecimal() and float(text) <= MAX_NUMBER):
         raise UserError(f"--{name} must be a whole number from 0 up to {MAX_NUMBER:,}, not {text[:40]!r}.")
     return int(text)
-
-
-def _require_default(name: str, text: str) -> None:
-    default, advice = _EXPERIMENTS[name]
-    if text not in (default, f"{default}.0"):
-        raise UserError(f"--{name} can only be {default}, not {text}. {advice}")
 
 
 def _translate(name: str, text: str) -> list[Flag]:

@@ -1,11 +1,10 @@
 """The settings of `fit`, `validate` and `test`: their names, types and ranges, and the help that lists them."""
 
 import inspect
-import math
 import textwrap
 from collections.abc import Iterable
 from dataclasses import dataclass
-from difflib import SequenceMatcher
+from difflib import SequenceMatcher, get_close_matches
 from functools import cache
 from typing import Any, Literal
 
@@ -139,70 +138,70 @@ _OTHER_TRAINERS = {
     "max_seq_length": "data.ctx_len",
 }
 
-_SHORT_HELP = {
-    "fit": {
-        "What to train": {
-            "config FILE": "A path, or a bundled name such as rwkv.yaml. Files apply in order, then flags",
-            "weights SOURCE": "Start from a run, a weight file, a transformers folder or a hub name",
-            "model CLASS": "RWKV, LLaMA, NanoGPT, HuggingFaceLM, or an import path",
-            "model.n_layer N": "The number of blocks",
-            "model.n_embd N": "The width",
-            "model.grad_cp true": "Activation checkpointing, to save memory",
-        },
-        "Data": {
-            "data.path PATH": "Text, records or tokens: a file, a folder, a glob, a URL or a list of them",
-            "data.val_path PATH": "Validation data. By default, a part of data.path",
-            "data.tokenizer NAME": "char, byte, world, bpe:8192, a file or a hub name. By default, the weights' own",
-            "data.ctx_len N": "The sequence length in tokens, or auto",
-            "data.micro_bsz N": "Samples in one forward pass on one device",
-            "data.pack true": "Fill each row with several examples",
-        },
-        "Length": {
-            "trainer.max_steps N": "In optimiser updates",
-            "max_tokens N": "In tokens",
-            "max_passes N": "In passes over the data",
-        },
-        "Optimisation": {
-            "lr.init X": "The peak learning rate",
-            "lr.final X": "The learning rate of the last update",
-            "lr.warmup_steps N": "Updates of linear warm-up",
-            "lr.decay KIND": "cosine, linear, exp, wsd or constant",
-            "optimizer NAME": "adamw, muon, or a class of torch.optim. Its arguments go in --optimizer.NAME",
-            "objective NAME": "lm, dpo, or the import path of your own. Its arguments go in --objective.NAME",
-            "trainer.accumulate_grad_batches N": "Micro-batches in an update",
-        },
-        "Devices": {
-            "trainer.precision KIND": "32-true, bf16-mixed or 16-mixed",
-            "trainer.devices N": "GPUs on each node, or CPU processes",
-            "trainer.strategy NAME": "ddp, fsdp, tensor_parallel, or deepspeed_stage_1, _2 or _3",
-        },
-        "The run": {
-            "run_dir FOLDER": "By default, one under runs/. The same command resumes the run there",
-            "ckpt_path FILE": "Resume from this checkpoint, or from `last` or `best`",
-            "trainer.val_check_interval N": "Validate every N updates. By default, after each epoch",
-            "checkpoint.every_n_steps N": "Save every N updates. By default, after each epoch",
-            "wandb_log.project NAME": "Log to Weights & Biases too",
-            "benchmarks.tasks A,B": "Run these lm-eval tasks too",
-            "dry_run": "Print the summary and stop",
-            "print_config": "Print all the settings and stop",
-        },
-    },
-    "scoring": {
-        "What to score": {
-            "weights SOURCE": "A run, a checkpoint, a weight file, a transformers folder or a hub name",
-            "data.path PATH": "Score all of this corpus. By default, the split that the weights' run held out",
-            "data.ctx_len N": "Tokens in a window. By default, the model's",
-            "data.micro_bsz N": "Windows in one forward pass",
-            "trainer.precision KIND": "32-true, bf16-mixed, 16-mixed or bf16-true",
-        },
-        "Long contexts": {
-            "whole_documents": "RWKV: score each document whole, carrying the state, and not in windows",
-            "by_position": "Also report the loss by the length of the context",
-            "position_plot FILE": "Draw that in a picture, such as positions.png",
-            "state FILE": "An RWKV state to start from",
-        },
-    },
-}
+_FIT_HELP = """\
+usage: lm-modules fit --config FILE [--name value] ...
+
+What to train:
+  --config FILE                        A path, or a bundled name such as rwkv.yaml. Files apply in order, then flags
+  --weights SOURCE                     Start from a run, a weight file, a transformers folder or a hub name
+  --model CLASS                        RWKV, LLaMA, NanoGPT, HuggingFaceLM, or an import path
+  --model.n_layer N                    The number of blocks
+  --model.n_embd N                     The width
+  --model.grad_cp true                 Activation checkpointing, to save memory
+
+Data:
+  --data.path PATH                     Text, records or tokens: a file, a folder, a glob, a URL or a list of them
+  --data.val_path PATH                 Validation data. By default, a part of data.path
+  --data.tokenizer NAME                char, byte, world, bpe:8192, a file or a hub name. By default, the weights' own
+  --data.ctx_len N                     The sequence length in tokens, or auto
+  --data.micro_bsz N                   Samples in one forward pass on one device
+  --data.pack true                     Fill each row with several examples
+
+Length:
+  --trainer.max_steps N                In optimiser updates
+  --max_tokens N                       In tokens
+  --max_passes N                       In passes over the data
+
+Optimisation:
+  --lr.init X                          The peak learning rate
+  --lr.final X                         The learning rate of the last update
+  --lr.warmup_steps N                  Updates of linear warm-up
+  --lr.decay KIND                      cosine, linear, exp, wsd or constant
+  --optimizer NAME                     adamw, muon, or a class of torch.optim. Its arguments go in --optimizer.NAME
+  --objective NAME                     lm, dpo, or the import path of your own. Its arguments go in --objective.NAME
+  --trainer.accumulate_grad_batches N  Micro-batches in an update
+
+Devices:
+  --trainer.precision KIND             32-true, bf16-mixed or 16-mixed
+  --trainer.devices N                  GPUs on each node, or CPU processes
+  --trainer.strategy NAME              ddp, fsdp, tensor_parallel, or deepspeed_stage_1, _2 or _3
+
+The run:
+  --run_dir FOLDER                     By default, one under runs/. The same command resumes the run there
+  --ckpt_path FILE                     Resume from this checkpoint, or from `last` or `best`
+  --trainer.val_check_interval N       Validate every N updates. By default, after each epoch
+  --checkpoint.every_n_steps N         Save every N updates. By default, after each epoch
+  --wandb_log.project NAME             Log to Weights & Biases too
+  --benchmarks.tasks A,B               Run these lm-eval tasks too
+  --dry_run                            Print the summary and stop
+  --print_config                       Print all the settings and stop
+"""
+_SCORING_HELP = """\
+usage: lm-modules {command} --weights SOURCE [--name value] ...
+
+What to score:
+  --weights SOURCE          A run, a checkpoint, a weight file, a transformers folder or a hub name
+  --data.path PATH          Score all of this corpus. By default, the split that the weights' run held out
+  --data.ctx_len N          Tokens in a window. By default, the model's
+  --data.micro_bsz N        Windows in one forward pass
+  --trainer.precision KIND  32-true, bf16-mixed, 16-mixed or bf16-true
+
+Long contexts:
+  --whole_documents         RWKV: score each document whole, carrying the state, and not in windows
+  --by_position             Also report the loss by the length of the context
+  --position_plot FILE      Draw that in a picture, such as positions.png
+  --state FILE              An RWKV state to start from
+"""
 
 
 @cache
@@ -229,7 +228,7 @@ def check_ranges(config: Namespace) -> None:
         value = config[name]
         if not isinstance(value, int | float):
             continue
-        if name in _ABOVE_ZERO and not 0 < value < math.inf:
+        if name in _ABOVE_ZERO and value <= 0:
             raise UserError(f"{name} must be above 0, not {value}.")
         if name in _SMALLEST and value < _SMALLEST[name]:
             raise UserError(f"{name} must be at least {_SMALLEST[name]}, not {value}.")
@@ -246,11 +245,14 @@ def check_names(command: str, command_line: CommandLine, model_settings: Iterabl
     """Refuse all unknown settings in one message, each with the known one that is nearest, if any is near."""
     known = [*setting_types(command), "model.class_path", *SECTIONS, *MODEL_KEYS]
     known += [f"model.{name}" for name in model_settings]
-    custom_callbacks = _custom_callbacks(command_line)
+    for key, value in command_line.settings:
+        section = key.partition(".")[0]
+        # A callback of the user's own class has settings that only the parser knows.
+        if section in CALLBACKS and (key == f"{section}.class_path" or (key == section and value)):
+            known += [setting_name(other) for other, _ in command_line.settings if other.startswith(f"{section}.")]
 
     def complaints(keys: Iterable[str], known: list[str], dashes: str) -> list[str]:
-        names = dict.fromkeys(map(setting_name, keys))
-        unknown = [name for name in names if name not in known and name.partition(".")[0] not in custom_callbacks]
+        unknown = [name for name in dict.fromkeys(map(setting_name, keys)) if name not in known]
         return [f"There is no setting {name}. {_advice(name, known, dashes)}" for name in unknown]
 
     lines = []
@@ -261,60 +263,32 @@ def check_names(command: str, command_line: CommandLine, model_settings: Iterabl
         raise UserError("\n       ".join(lines))
 
 
-def _custom_callbacks(command_line: CommandLine) -> set[str]:
-    """The callback sections that may name a class of the user's, whose settings only the parser knows."""
-    keys = [key for key, _ in command_line.flags]
-    for file in command_line.files:
-        keys += dict(flatten(file.settings))
-    sections = {key.partition(".")[0] for key in keys if "class_path" in key}
-    sections |= {key for key, text in command_line.flags if text != "null"}
-    return sections & CALLBACKS.keys()
-
-
 def _advice(name: str, known: list[str], dashes: str) -> str:
     if name == "lr_scheduler":
         return f"The learning rate follows the settings of `lr`, such as {dashes}lr.decay cosine."
     near = [other for other in (*known, *_OTHER_TRAINERS) if _is_near(name, other)]
     if not near:
         return "--help all lists the settings."
-    nearest = max(near, key=lambda other: _likeness(name, other) + 2 * _likeness(_last_part(name), _last_part(other)))
+    [nearest] = get_close_matches(name, near, n=1, cutoff=0)
     return f"The nearest is {dashes}{_OTHER_TRAINERS.get(nearest, nearest)}."
 
 
 def _is_near(name: str, known: str) -> bool:
     """Whether the last part of `name` is spelt almost like that of `known`, or begins it within the same section."""
-    given, meant = _last_part(name).lower().replace("-", "_"), _last_part(known)
-    if name.rpartition(".")[0] == known.rpartition(".")[0] and meant.startswith(f"{given}_"):
+    section, _, given = name.lower().replace("-", "_").rpartition(".")
+    if known.startswith(f"{section}.{given}_".lstrip(".")):
         return True
-    return _likeness(given, meant) >= NEAR
-
-
-def _likeness(first: str, second: str) -> float:
-    return SequenceMatcher(None, first, second).ratio()
-
-
-def _last_part(name: str) -> str:
-    return name.rpartition(".")[2]
+    return SequenceMatcher(None, given, known.rpartition(".")[2]).ratio() >= NEAR
 
 
 def short_help(command: str) -> str:
     """The settings that most people need, and how to list the others."""
-    groups, start = _SHORT_HELP["scoring"], "--weights SOURCE"
-    notes = [
-        f"--SECTION.help lists one of {', '.join(SECTIONS)}.",
-        "--model.help RWKV lists a model's settings.",
-        "--help all lists everything.",
-    ]
-    if command == "fit":
-        groups, start = _SHORT_HELP["fit"], "--config FILE"
-        notes.append(f"RWKV-LM's flags work too: {' '.join(f'--{flag}' for flag in RWKV_LM_FLAGS)}")
-    width = max(len(max(group, key=len)) for group in groups.values()) + 2
-    paragraphs = [f"usage: lm-modules {command} {start} [--name value] ..."]
-    for title, group in groups.items():
-        lines = [f"  --{flag:<{width}}{text}" for flag, text in group.items()]
-        paragraphs.append("\n".join([f"{title}:", *lines]))
-    paragraphs.append("\n".join(textwrap.fill(note, 120, break_on_hyphens=False) for note in notes))
-    return "\n\n".join(paragraphs)
+    sections = textwrap.fill(f"--SECTION.help lists one of {', '.join(SECTIONS)}.", 120)
+    more = f"{sections}\n--model.help RWKV lists a model's settings.\n--help all lists everything."
+    if command != "fit":
+        return f"{_SCORING_HELP.format(command=command)}\n{more}"
+    flags = textwrap.fill(f"RWKV-LM's flags work too: --{' --'.join(RWKV_LM_FLAGS)}", 120, break_on_hyphens=False)
+    return f"{_FIT_HELP}\n{more}\n{flags}"
 
 
 def section_help(key: str) -> str:

@@ -129,13 +129,20 @@ def _has_moved(name: str, folder: Path) -> bool:
     return not old.exists() or (there is not None and there.identity == info.identity)
 
 
+def _local_runs(config: Config) -> Iterator[tuple[Path, RunInfo]]:
+    """The run in the folder that the command names, or else those in the default folders of its recipe."""
+    if config.named_folder:
+        return _runs_in([config.named_folder])
+    recipe = recipe_name(config)
+    return _runs_in(sorted(RUNS.glob(f"{glob.escape(recipe)}-*" if recipe else "*")))
+
+
 def candidate_runs(config: Config) -> Iterator[tuple[Path | None, RunInfo]]:
     """The runs that this command may go on from, each with its folder, or with None for the one in its mirror."""
-    named, recipe = config.named_folder, recipe_name(config) or "*"
-    local = list(_runs_in([named] if named else sorted(RUNS.glob(f"{recipe}-*"))))
+    local = list(_local_runs(config))
     yield from local
     is_trial = config.dry_run or config.trainer["fast_dev_run"]  # Neither reaches for a store.
-    if config.mirror and not is_trial and not (named and local):
+    if config.mirror and not is_trial and not (config.named_folder and local):
         text = RunDir(config.mirror).read("run.json")
         if text is not None:
             yield None, parse_run_info(text, config.mirror)
@@ -157,10 +164,9 @@ def pinned_weights(config: Config, weights: str) -> str:
     """`weights`, with the revision on which this command's run began, if it names a hub model and no revision."""
     if not hub_name(weights) or "@" in weights or Path(weights).exists():
         return weights
-    named = config.named_folder
-    for _, info in _runs_in([named] if named else sorted(RUNS.glob("*"))):
+    for _, info in _local_runs(config):
         is_same_model = info.pin.get("weights", "").startswith(f"{weights}@")
-        if is_same_model and (named or info.pin["command"] == command_digest(config)):
+        if is_same_model and (config.named_folder or info.pin["command"] == command_digest(config)):
             return info.pin["weights"]
     return weights
 
@@ -199,15 +205,12 @@ def stored_auto_values(config: Config, inputs: str) -> dict[str, Any]:
     return {}
 
 
-def stored_lora_tokens(config: Config) -> list[int] | None:
-    """The `lora_tokens` of the checkpoint that the run goes on from. It keeps them, also as a branch on other data."""
+def stored_model(config: Config) -> dict[str, Any] | None:
+    """The model's record in the checkpoint that `--ckpt_path` names, or else in the named folder's newest."""
     checkpoints = [Path(config.ckpt_path).expanduser()] if config.ckpt_path else []
     if config.named_folder:
         checkpoints += _step_checkpoints(config.named_folder)
-    for record in _model_records(checkpoints):
-        if record["settings"]["lora_rank"]:
-            return record["settings"].get("lora_tokens", [])
-    return None
+    return next((content[RECORD_KEY] for content in map(peek, checkpoints) if RECORD_KEY in content), None)
 
 
 def branch_vocabulary(config: Config) -> WeightsVocabulary | None:
@@ -215,24 +218,14 @@ def branch_vocabulary(config: Config) -> WeightsVocabulary | None:
     folder = config.named_folder
     if folder is None:
         return None
-    checkpoints = []
-    if config.ckpt_path and config.ckpt_path not in ("last", "best"):
-        requested = Path(config.ckpt_path).expanduser()
-        if not RunDir(folder).contains(requested):
-            checkpoints.append(requested)
     info = read_run_info(folder)
-    if info and info.origin.get("foreign"):
-        checkpoints += _step_checkpoints(folder)
-    record = next(_model_records(checkpoints), None)
+    is_branch = info is not None and info.origin.get("foreign")
+    if config.ckpt_path and config.ckpt_path not in ("last", "best"):
+        is_branch = is_branch or not RunDir(folder).contains(Path(config.ckpt_path).expanduser())
+    record = stored_model(config) if is_branch else None
     if record is None or not record["tokenizer"]:
         return None
     return WeightsVocabulary(record["tokenizer"], record["settings"]["vocab_size"])
-
-
-def _model_records(checkpoints: Iterable[Path]) -> Iterator[dict[str, Any]]:
-    for content in map(peek, checkpoints):
-        if RECORD_KEY in content:
-            yield content[RECORD_KEY]
 
 
 def default_folder(first: Path, command: Command) -> Path:
@@ -259,7 +252,7 @@ def default_folder(first: Path, command: Command) -> Path:
     return first
 
 
-def read_state(folder: Path, save_dir: Path, command: Command, verify: bool) -> FolderState:
+def read_state(folder: Path, save_dir: Path, command: Command, verify: bool = True) -> FolderState:
     """All that `plan_resume` needs to know of a folder. Nothing is written.
 
     Args:
@@ -307,14 +300,9 @@ def read_state(folder: Path, save_dir: Path, command: Command, verify: bool) -> 
 
 
 def _latest_checkpoint(save_dir: Path, verify: bool) -> Checkpoint | None:
-    if verify:
-        path = RunDir(save_dir).latest_checkpoint()
-        return _peek_checkpoint(path, save_dir) if path else None
-    for path in _step_checkpoints(save_dir):
-        checkpoint = _peek_checkpoint(path, save_dir)
-        if checkpoint.samples is not None:
-            return checkpoint
-    return None
+    """The newest checkpoint that passes its checksums, or without `verify` the newest that opens."""
+    path = RunDir(save_dir).latest_checkpoint() if verify else next(filter(peek, _step_checkpoints(save_dir)), None)
+    return _peek_checkpoint(path, save_dir) if path else None
 
 
 def _peek_checkpoint(path: Path, save_dir: Path) -> Checkpoint:
@@ -359,12 +347,3 @@ def _runs_from_same_source(folder: Path, command: Command) -> tuple[tuple[RunInf
         if checkpoints and RunDir(other).config().get("weights") in names:
             found.append((info, checkpoints[0]))
     return tuple(found)
-
-
-def runs_on_same_file(folder: Path, data_path: Any) -> Iterator[tuple[Path, RunInfo]]:
-    """The runs of release 0.1 beside `folder` whose data had this file name."""
-    for other, info in _runs_in(path.parent for path in folder.parent.glob("*/run.json")):
-        if info.run_dir is None:
-            their_path = (RunDir(other).config().get("data") or {}).get("path")
-            if Path(str(their_path)).name == Path(str(data_path)).name:
-                yield other, info

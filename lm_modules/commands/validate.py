@@ -86,15 +86,15 @@ def _without_nan(numbers: dict[str, Any]) -> dict[str, Any]:
 
 def _without_training_settings(command: str, command_line: CommandLine) -> CommandLine:
     """Reset what config files say of training, and would be misread here. The user's flags follow, and so stay."""
-    flags = dict(command_line.flags)
+    flags, values = dict(command_line.flags), dict(command_line.settings)
     for name in ("model.objective", "model.init_args.objective", "objective"):
         if flags.get(name, "lm") not in ("lm", "null"):
             raise UserError(f"`{command}` scores the likelihood of text. DPO's loss is in its run's metrics.jsonl.")
     # A recipe's limits are there to keep training quick.
     resets = [("model.objective", "null"), ("trainer.limit_val_batches", "null"), ("trainer.overfit_batches", "0.0")]
-    if command_line.value("run_dir") or command_line.value("trainer.default_root_dir"):
+    if values.get("run_dir") or values.get("trainer.default_root_dir"):
         resets += [("weights", "null"), ("state", "null")]  # A run's config names what it started from.
-    if "weights" in flags and command_line.value("ckpt_path") not in (None, "last", "best"):
+    if "weights" in flags and values.get("ckpt_path") not in (None, "last", "best"):
         if "ckpt_path" in flags:
             raise UserError("--weights and --ckpt_path both name what to score. Give one of them.")
         resets.append(("ckpt_path", "null"))

@@ -10,6 +10,7 @@ import pytest
 import yaml
 
 from lm_modules import LanguageModel, TokenData
+from lm_modules.callbacks import LRSchedule
 from lm_modules.callbacks.errors import SettingError
 from lm_modules.commands.command_line import bundled_names, parse_yaml, read_command_line, read_config
 from lm_modules.commands.config import parse_config
@@ -169,6 +170,16 @@ def test_a_config_cannot_be_changed_and_one_command_leaves_nothing_for_the_next(
     with pytest.raises(TypeError):
         config.data["ctx_len"] = 8
     assert settings("--config=rwkv.yaml") == before
+
+
+class Scaled(LRSchedule):
+    def __init__(self, scale: float = 1.0):
+        super().__init__(1e-3 * scale)
+
+
+def test_a_section_takes_a_subclass_with_settings_of_its_own():
+    found = settings("--config=rwkv.yaml", f"--lr={__name__}.Scaled", "--lr.scale=2")
+    assert found["lr"] == {"class_path": f"{__name__}.Scaled", "init_args": {"scale": 2}}
 
 
 def test_every_number_has_a_range(tmp_path):

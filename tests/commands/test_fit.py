@@ -188,7 +188,7 @@ def test_a_config_that_the_user_keeps_in_the_run_folder_is_not_lost(corpus, tmp_
         (["--lr=1e-3"], "--lr.init"),
         (["--model.n_embd=1e6", "--model.n_head=1000"], "Lower model.n_embd"),
         (["--model.n_embd=1e12"], "model.n_embd 1,000,000,000,000"),
-        (["--model.n_layer=100000", "--dry_run"], "100,000 layers make"),
+        (["--model.n_layer=100000", "--dry_run"], "Lower model.n_layer to 2,048"),
         (["--data.micro_bsz=1e10"], "Lower data.micro_bsz"),
         (["--run_dir"], "--run_dir needs a value"),
         (["--lr.init", "1", "2"], "2 belongs to no option"),
@@ -199,6 +199,10 @@ def test_a_mistake_gets_one_line_before_anything_is_written(corpus, tmp_path, fl
     assert words in error
     assert error.count("\n") == 1
     assert not list(tmp_path.iterdir())
+
+
+def test_a_file_is_no_run_folder(corpus):
+    assert f"{corpus}/run" in cli(*fit_args(corpus, "--run_dir", corpus / "run"), status=2).err
 
 
 def test_an_allocators_failure_gets_the_sizes(corpus, monkeypatch):

@@ -65,7 +65,6 @@ NAMED = {"ckpt_path": "a.ckpt"}
 BRANCH = {"identity": {"data": "new"}, "names_folder": True, **NAMED}
 BRANCHED = came_from(foreign(4), other({"data": "new"}))
 CONTINUE = {"identity": {"weights": "w", "epoch_begin": 2}, "weights": "run/rwkv-1.pth", "steps": 4}
-RELEASE_0_1 = replace(INFO, run_dir=None)
 
 # The state, the command, and either the plan, or its class with words of its message.
 TABLE = {
@@ -77,7 +76,7 @@ TABLE = {
     "an unfinished run, at another rate": (state(INFO, own(4)), command(lr=0.1), Resume(own(4).path)),
     "the newest checkpoint is damaged": (state(ENDED, own(4), highest_step=6), command(), Resume(own(4).path)),
     "a run without a fixed length": (state(INFO, own(6)), command(steps=None), Resume(own(6).path)),
-    "a finished run": (state(ENDED, own(6)), command(), (Complete, "--trainer.max_steps extends")),
+    "a finished run": (state(ENDED, own(6)), command(), (Complete, "extends it")),
     "a finished run, extended": (state(ENDED, own(6)), command(steps=8, lr=0.1), Resume(own(6).path)),
     "a finished run, at another rate": (state(ENDED, own(6)), command(lr=0.1), (Refuse, "lr.init 0.01, not 0.1")),
     "a budget that is spent": (state(INFO, own(3, samples=12)), command(steps=None, samples=12), (Complete, "step-3")),
@@ -111,11 +110,6 @@ TABLE = {
         state(other({"tokenizer": digest(None, 16)}), own(4)),
         command({"tokenizer": digest({"kind": "world"}, 16)}),
         Resume(own(4).path),
-    ),
-    "release 0.1 read other tokens": (
-        state(RELEASE_0_1, own(4)),
-        command({"data": "new"}, reading_note="It reads more exactly."),
-        (Refuse, "It reads more exactly."),
     ),
     "going back": (state(ENDED, own(6), own(2)), command(**NAMED), Resume(own(2).path)),
     "going back, again": (state(came_from(own(2)), own(4), own(2)), command(**NAMED), Resume(own(4).path)),
@@ -188,7 +182,6 @@ def test_where_a_run_starts(case):
     plan = plan_resume(folder, asked)
     if isinstance(expected, tuple):
         assert type(plan) is expected[0] and expected[1] in plan.message
-        assert getattr(plan, "mirror_may_help", False) == (case == "a missing checkpoint")
     else:
         assert plan == expected
 

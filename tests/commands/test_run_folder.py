@@ -198,6 +198,14 @@ def test_a_url_is_no_run_folder_and_a_full_disk_gets_a_message(fit):
         assert "Could not write run/run.json" in fit("--run_dir=run", status=1).err
 
 
+def test_a_length_in_tokens_holds_when_the_mirror_has_another_batch_size(fit, tmp_path):
+    flags = ["--run_dir=run", f"--checkpoint.mirror=file://{tmp_path}/mirror", "--max_tokens=96"]
+    fit(*flags, "--trainer.max_steps=2")
+    shutil.rmtree("run")
+    assert "Run the command again" in fit(*flags, "--data.micro_bsz=4", status=2).err
+    assert "Finished at step 4" in fit(*flags, "--data.micro_bsz=4").out
+
+
 def test_a_run_inside_its_corpus_resumes(fit):
     write_corpus(Path("words.txt"))
     fit("--data.path=.", "--trainer.max_steps=2")

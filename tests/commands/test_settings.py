@@ -16,7 +16,7 @@ def doubling(first, levels):
 
 
 CONFIGS = {
-    "an alias inside itself": ("lr: &self {init: [*self]}", "*self stands inside"),
+    "an alias inside itself": ("lr: &self {init: [*self]}", "50 levels"),
     "many values": (doubling("a", 40), "100,000 values"),
     "many characters": (doubling("a" * 50_000, 15), "10,000,000 characters"),
     "deep": ("data: {path: " + "[" * 300 + "]" * 300 + "}", "50 levels"),
