@@ -107,16 +107,14 @@ class LRSchedule(Callback):
         # These are the rates that the module asks for. A checkpoint's are restored only later.
         rates = [_initial_rates(optimizer) for optimizer in trainer.optimizers]
         first = next(filter(None, chain.from_iterable(rates)), 0.0)
-        self._scales = [[1.0] * len(groups) for groups in rates]
-        if first:
-            self._scales = [[rate / first for rate in groups] for groups in rates]
+        self._scales = [[rate / first if first else 1.0 for rate in groups] for groups in rates]
         if self._loaded and self._finder:  # Earlier releases stored a suggestion only as the peak.
             self._found = self._loaded.get("found", self._loaded.get("peak"))
         elif trainer.global_step == 0:
             self._found = self._run_finder(trainer, pl_module)
-        self._peak = self._found or self.init
-        if self._peak is None:
-            self._peak = first
+        self._peak = first if self.init is None else self.init
+        if self._found:
+            self._peak = self._found
         if trainer.lr_scheduler_configs:
             name = type(trainer.lr_scheduler_configs[0].scheduler).__name__
             warn(trainer, f"LRSchedule overrides the module's scheduler, {name}, at every step. Remove one of them.")

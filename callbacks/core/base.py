@@ -76,9 +76,10 @@ class Callback(LightningCallback):
     @classmethod
     def of(cls: type[C], trainer: "Trainer") -> C:
         """In `setup`: the Trainer's one instance of an internal callback, which the first caller adds."""
-        callbacks = find(trainer, object)  # A new list, because Lightning is going through the old one.
         added = [] if find(trainer, cls) else [cls()]
-        trainer.callbacks = sorted(callbacks + added, key=lambda each: _priority_of(each, trainer))  # type: ignore[attr-defined]
+        callbacks = sorted(find(trainer, object) + added, key=lambda callback: _priority_of(callback, trainer))
+        # A new list, because Lightning is going through the old one.
+        trainer.callbacks = callbacks  # type: ignore[attr-defined]
         for callback in added:
             callback.setup(trainer, trainer.lightning_module, trainer.state.fn or "")
         return find(trainer, cls)[0]

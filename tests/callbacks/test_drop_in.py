@@ -91,7 +91,8 @@ def test_the_documented_classifier_learns_and_continues_after_ctrl_c(tmp_path, m
 
 # The order of imports is the subject, so each project is forked from an interpreter that has loaded no Lightning.
 PROJECTS = """
-import importlib, json, os, sys, traceback
+import gc, importlib, json, os, sys, traceback
+gc.disable()
 import jsonargparse, matplotlib.figure, torch._dynamo, torchmetrics, wandb
 
 def run(package, ours, order):

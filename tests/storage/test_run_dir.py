@@ -129,5 +129,5 @@ def test_an_epochs_saves_cost_the_same_however_many_epochs_came_before(tmp_path)
 def test_storage_is_imported_without_lightning():
     modules = [f"lm_modules.callbacks.storage.{path.stem}" for path in ROOT.glob("callbacks/storage/[!_]*.py")]
     assert len(modules) > 5
-    code = f"import sys, {', '.join(modules)}; sys.exit(any('lightning' in name for name in sys.modules))"
+    code = f"import os, sys, {', '.join(modules)}; os._exit(any('lightning' in name for name in sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0

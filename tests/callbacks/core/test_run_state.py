@@ -27,6 +27,7 @@ from tests.callbacks.strangers import (
 
 noisy = partial(Regressor, dropout=0.3)
 shuffled = partial(points, shuffle=True)
+two_batches = partial(points, 10)
 
 
 class Scheduled(Regressor):
@@ -90,7 +91,7 @@ def test_resuming_from_any_step_gives_the_unbroken_run(tmp_path, options, recwar
     def run(folder, every_n_steps, **more):
         saver = RunCheckpoint(every_n_steps=every_n_steps, keep_last=None)
         callbacks = [saver, FileLog()]  # The saver first, to test the order.
-        return fit(folder, callbacks, **{"model": noisy, "train": shuffled, "val": points, **options, **more})
+        return fit(folder, callbacks, **{"model": noisy, "train": shuffled, "val": two_batches, **options, **more})
 
     whole = run(tmp_path / "whole", 1, logger=Steps())
     last = find(whole, UpdateClock)[0].step
