@@ -159,7 +159,9 @@ class UpdateClock(Callback):
         self.ctx_len = 0  # Its sequence length.
         self._global_step = 0
         self._pauses = 0  # They may be nested.
-        self._reset_speeds()
+        self._counts = {"samples_per_s": 0, "tokens_per_s": 0}  # Since the speeds were last read.
+        self._seconds, self._running_since = 0.0, time.perf_counter()
+        self._speeds: dict[str, float] | None = None  # Those that were read after the latest batch.
 
     def logs_now(self, trainer: "Trainer") -> bool:
         """Whether the latest batch ended an update that is logged."""
@@ -170,9 +172,8 @@ class UpdateClock(Callback):
         """Samples and tokens a second, since the last batch after which this was asked. It waits for the device."""
         if self._speeds is None:
             with self.paused():
-                speeds = {name: count / self._seconds for name, count in self._counts.items() if count}
-            self._reset_speeds()
-            self._speeds = speeds
+                self._speeds = {name: count / self._seconds for name, count in self._counts.items() if count}
+            self._reset_counts()
         return dict(self._speeds)
 
     @contextmanager
@@ -195,7 +196,7 @@ class UpdateClock(Callback):
         self._rows_per_sample, self._tokens_per_sample = hooks.rows_per_sample, hooks.tokens_per_sample
         self._replicas = (trainer.distributed_sampler_kwargs or {}).get("num_replicas", 1)
         self._pauses = 0
-        self._reset_speeds()
+        self._reset_counts()
 
     def on_train_batch_end(
         self, trainer: "Trainer", pl_module: "LightningModule", outputs: Any, batch: Any, batch_idx: int
@@ -203,7 +204,8 @@ class UpdateClock(Callback):
         self.updated = trainer.global_step != self._global_step
         if self.updated:
             self.step += 1
-        self._global_step, self._speeds, self.batch_tokens = trainer.global_step, None, 0
+        self._global_step = trainer.global_step
+        self._speeds, self.batch_tokens = None, 0
         inputs = _inputs_of(batch)
         if inputs is None:
             return
@@ -226,9 +228,8 @@ class UpdateClock(Callback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.step, self._global_step = state_dict["step"], state_dict["global_step"]
 
-    def _reset_speeds(self) -> None:
-        self._counts = {"samples_per_s": 0, "tokens_per_s": 0}
-        self._speeds: dict[str, float] | None = None
+    def _reset_counts(self) -> None:
+        self._counts = dict.fromkeys(self._counts, 0)
         self._seconds, self._running_since = 0.0, time.perf_counter()
 
     def _pause(self) -> None:
