@@ -7,6 +7,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from .version import __version__ as __version__
+
 if TYPE_CHECKING:
     from .batch import Batch as Batch
     from .data.datamodule import TokenData as TokenData
@@ -19,20 +21,16 @@ if TYPE_CHECKING:
     from .models.module import LanguageModel as LanguageModel
     from .models.nanogpt import NanoGPT as NanoGPT
     from .models.network import Scores as Scores
+    from .models.registry import ARCHITECTURES as ARCHITECTURES
     from .models.rwkv import RWKV as RWKV
     from .weights.loading import load as load
 
-__version__ = "0.3.0"
-
-# The one place where an architecture is registered: its class, and the module that holds it.
-ARCHITECTURES = {
+_HOMES = {
+    "ARCHITECTURES": ".models.registry",
     "RWKV": ".models.rwkv",
     "LLaMA": ".models.llama",
     "NanoGPT": ".models.nanogpt",
     "HuggingFaceLM": ".models.huggingface",
-}
-
-_HOMES = ARCHITECTURES | {
     "Batch": ".batch",
     "LanguageModel": ".models.module",
     "Scores": ".models.network",
