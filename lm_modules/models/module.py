@@ -82,7 +82,7 @@ class LanguageModel(SafeLoading, Steps):
         self._compiled = False
         self._own_weights_loaded = False
         if self.spec.network is not None:
-            config = self.config
+            config: Any = self.config
             if self._turns_dropout_off():
                 config = replace(config, dropout=0.0)
             self._assemble(functools.partial(self.spec.network, config))

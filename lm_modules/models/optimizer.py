@@ -52,7 +52,7 @@ def build_optimizer(
     """The optimiser that the config chooses, over the trainable parameters of the network and `others`."""
     config = ModelConfig(**{k: config[k] for k in ModelConfig.__dataclass_fields__}) if isinstance(config, dict) else config  # fmt: skip # noqa # SHIM: pass model.config
     muon_groups, groups = _parameter_groups(network, config, lr, others)
-    adam = {"betas": config.betas, "eps": config.adam_eps}
+    adam: dict[str, Any] = {"betas": config.betas, "eps": config.adam_eps}
     if not isinstance(config.optimizer, str):
         return _named_optimizer(config.optimizer["class_path"], groups, _init_args(config), adam)
     parts: list[Optimizer] = []

@@ -41,7 +41,8 @@ def in_batch_context(method: Callable[..., Any]) -> Callable[..., Any]:
                 context = batch.context
         with context:
             result = method(self, batch, *args, **kwargs)
-        loss = result.loss if isinstance(result, Scores) else result
+        # `loss` returns `Scores`. A training step returns a tensor, or a dict that holds one.
+        loss = result.get("loss") if isinstance(result, Mapping) else getattr(result, "loss", result)
         if isinstance(loss, Tensor):
             context.extend_to_backward(loss)
         return result

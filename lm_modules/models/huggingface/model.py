@@ -192,7 +192,5 @@ class InitialValues:
         return value.detach()
 
 
-def _to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
-    if parameter.is_meta:
-        return parameter
-    return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+def _to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
+    return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)

@@ -1,6 +1,7 @@
 """RWKV's tests that need no shared files."""
 
 import copy
+import os
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from lm_modules.errors import UserError
 from lm_modules.models.rwkv.convert import UNUSED_IN_V7
 from lm_modules.ops import loss
 from tests.harness import cli, loader, quiet_trainer, shifted
+from tests.strategies.ranks import on_ranks
 
 from .tiny import (
     BATCH,
@@ -20,7 +22,6 @@ from .tiny import (
     from_weights,
     gradients,
     noisy,
-    package_logits,
 )
 
 
@@ -168,6 +169,23 @@ def test_matches_transformers(key_scale):
     torch.testing.assert_close(model(TOKENS), peer.eval()(TOKENS).logits, atol=1e-4, rtol=0)
 
 
+def package_logits(cases, is_seven):
+    """The `rwkv` package's logits for the first row of `TOKENS`, for each weights file and state file or None."""
+    os.environ |= {"RWKV_V7_ON": str(int(is_seven)), "RWKV_JIT_ON": "0", "RWKV_CUDA_ON": "0"}
+    from rwkv.model import RWKV
+
+    found = []
+    for weights, state in cases:
+        model = RWKV(model=str(weights.with_suffix("")), strategy="cpu fp32")
+        if state:  # As RWKV-Runner reads the file.
+            matrices, state = torch.load(state), []
+            for index in range(len(matrices)):
+                matrix = matrices[f"blocks.{index}.att.time_state"]
+                state += [torch.zeros(64), matrix if is_seven else matrix.mT.contiguous(), torch.zeros(64)]
+        found.append(model.forward(TOKENS[0].tolist(), state, full_output=True)[0])
+    return found
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("variants", ["456", "7"])  # The package reads either these or that, for a whole process.
 def test_the_rwkv_package_gives_our_logits_from_weights_and_a_state_that_we_trained(variants, tmp_path):
@@ -191,5 +209,6 @@ def test_the_rwkv_package_gives_our_logits_from_weights_and_a_state_that_we_trai
             cases[weights, state] = tuned
             if variant != "7":  # For version 7, the package ignores a state among the weights.
                 cases[merged, None] = tuned
-    for model, logits in zip(cases.values(), package_logits(list(cases), variants == "7", tmp_path), strict=True):
+    [found] = on_ranks(1, package_logits, list(cases), variants == "7")
+    for model, logits in zip(cases.values(), found, strict=True):
         torch.testing.assert_close(logits, model(TOKENS)[0], atol=1e-4, rtol=0)

@@ -1,9 +1,5 @@
 """Tiny models of every version, and ways to compare them."""
 
-import os
-import subprocess
-import sys
-
 import pytest
 import torch
 
@@ -67,29 +63,3 @@ def unpacked_loss(model):
         for inputs, targets, lengths in zip(*BATCH, LENGTHS, strict=True)
     )
     return sum(model.loss((inputs[None], targets[None])).loss for row in documents for inputs, targets in row)
-
-
-PACKAGE = """
-import sys, torch
-from rwkv.model import RWKV
-tokens, cases, is_seven = torch.load(sys.argv[1])
-found = []
-for weights, state in cases:
-    model = RWKV(model=weights.removesuffix(".pth"), strategy="cpu fp32")
-    if state:  # As RWKV-Runner reads the file.
-        matrices, state = torch.load(state), []
-        for index in range(len(matrices)):
-            matrix = matrices[f"blocks.{index}.att.time_state"]
-            state += [torch.zeros(64), matrix if is_seven else matrix.mT.contiguous(), torch.zeros(64)]
-    found.append(model.forward(tokens, state, full_output=True)[0])
-torch.save(found, sys.argv[1])
-"""
-
-
-def package_logits(cases, is_seven, folder):
-    """The `rwkv` package's logits for the first row of `TOKENS`, for each weights file and state file or None."""
-    cases = [(str(weights), state and str(state)) for weights, state in cases]
-    torch.save((TOKENS[0].tolist(), cases, is_seven), folder / "exchange")
-    environment = os.environ | {"RWKV_V7_ON": str(int(is_seven)), "RWKV_JIT_ON": "0", "RWKV_CUDA_ON": "0"}
-    subprocess.run([sys.executable, "-c", PACKAGE, folder / "exchange"], env=environment, check=True)
-    return torch.load(folder / "exchange")
