@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from lm_modules import Batch
-from lm_modules.ops import chunked, dispatch, reference
+from lm_modules.ops import wkv
 
 from .tiny import PACKED, TOKENS, assert_same_gradients, every_variant, loss_and_gradients, noisy, unpacked_loss
 
@@ -22,9 +22,9 @@ def test_packed_and_unpacked_examples_give_the_same_loss_and_gradients(variant, 
 
 @pytest.mark.slow
 @every_variant
-@pytest.mark.parametrize("backend", [chunked, reference], ids=["chunked", "reference"])
+@pytest.mark.parametrize("backend", ["chunked", "naive"])
 def test_on_the_other_kernels(variant, backend, monkeypatch):
-    monkeypatch.setattr(dispatch, "backend", lambda *_: backend)
+    monkeypatch.setattr(wkv, "choose_backend", lambda *_: backend)
     heads = {} if variant[0] == "4" else {"head_size": 12}
     assert_packing_changes_nothing(noisy(variant, n_embd=24, n_ffn=50, **heads))  # No fused kernel takes these.
 
