@@ -1,6 +1,7 @@
 """The second copy of a run."""
 
 import json
+import shutil
 import threading
 
 import pytest
@@ -9,8 +10,10 @@ from fsspec.implementations.local import LocalFileSystem
 from lm_modules.callbacks import EpochCheckpoint, FileLog, RunCheckpoint
 from lm_modules.callbacks.errors import RunError, SettingError
 from lm_modules.callbacks.storage import retries
+from lm_modules.callbacks.storage.mirror import Mirror
 from tests.callbacks.damage import flip
 from tests.callbacks.strangers import At, column, fit, points, same_weights, saved, steps
+from tests.test_formats import FIXTURES
 
 
 @pytest.fixture
@@ -110,3 +113,12 @@ def test_a_url_that_cannot_work_is_refused(url, words):
     with pytest.raises(SettingError, match=words) as error:
         RunCheckpoint(mirror=url)
     assert "SECRET" not in str(error.value)
+
+
+def test_a_sharded_checkpoint_of_the_first_release_is_sent_mended_and_fetched(tmp_path):
+    folder, store = shutil.copytree(FIXTURES / "format-1/llama-fsdp", tmp_path / "a"), tmp_path / "store"
+    Mirror(store.as_uri(), folder).finish()
+    (store / "checkpoints/step-3.ckpt/__1_0.distcp").write_bytes(b"cut short")
+    Mirror(store.as_uri(), folder).finish()
+    assert RunCheckpoint(tmp_path / "b", mirror=store.as_uri()).latest() == tmp_path / "b/checkpoints/step-3.ckpt"
+    assert contents(tmp_path / "b/checkpoints") == contents(folder / "checkpoints")
