@@ -56,7 +56,7 @@ def choose_model(config: Config, source: str | None, default_class: type[Languag
     if model_class is None:
         raise UserError("No model is chosen. Give a recipe, such as --config rwkv.yaml, or --weights.")
 
-    inherited = model_class.defaults() | (weights.settings if weights else {})
+    inherited = {**model_class.defaults(), **(weights.settings if weights else {})}
     for key, value in given.overrides.items():
         name, _, item = key.partition(".")
         if item:
@@ -129,7 +129,7 @@ def _check_types(model_class: type[LanguageModel], settings: dict[str, Any]) -> 
         )
     plain = {key: value for key, value in settings.items() if key not in MODEL_PARTS}  # Those are checked when built.
     with short_errors():
-        parsed = _model_parser(model_class).parse_object({"model": plain}, defaults=False)
+        parsed = _model_parser(model_class).parse_object({"model": plain}, defaults=False)  # type: ignore[arg-type]
     settings = settings | {key: parsed.model[key] for key in plain}
     check_upper_limits(settings, "model")
     return settings

@@ -54,7 +54,7 @@ def summary(run: Run, plan: ResumePlan) -> str:
 def _model_settings(run: Run) -> str:
     """The main sizes, and whatever else was chosen away from its default."""
     settings, defaults, chosen = run.model.settings, run.model.defaults(), run.choice.settings
-    names = [name for name in ("version", "n_layer", "n_embd", "n_head", "vocab_size") if name in settings]
+    names: list[str] = [name for name in ("version", "n_layer", "n_embd", "n_head", "vocab_size") if name in settings]
     for name in settings:
         if name in chosen and name not in names and chosen[name] != defaults.get(name):
             names.append(name)
