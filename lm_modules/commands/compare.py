@@ -13,8 +13,6 @@ from pathlib import Path
 from typing import Any, NoReturn
 from urllib.parse import quote
 
-import lm_modules
-
 from ..callbacks.core.console import output_may_be_lost
 from ..callbacks.storage.files import atomic, explain_failure, local_folder, write_text
 from ..callbacks.storage.secrets import without_secrets
@@ -175,7 +173,7 @@ def _check(run: Run, first: Run, name: str, same_batches: bool) -> None:
 
 def _fit(argv: list[str]) -> None:
     """Train in a process of its own, so that peak memory is this run's. A signal to us stops that run gracefully."""
-    package_home = str(Path(lm_modules.__file__).parent.parent)
+    package_home = str(Path(__file__).parents[2])
     path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), package_home]))
     command = [sys.executable, "-m", "lm_modules", "fit", *argv]
     # In a session of its own, the run hears Ctrl-C once, from us, and not a second time from the terminal.

@@ -28,7 +28,7 @@ from ..data.datamodule import TokenData
 from ..errors import UserError
 from ..models.module import LanguageModel
 from .command_line import CommandLine, ConfigFile, flag_value, flatten
-from .model_settings import ModelSettings, model_classes, read_model_settings
+from .model_settings import ModelSettings, read_model_settings
 from .parsing import LENGTH_SETTINGS, Flag, short_errors
 from .rwkv_lm import ScriptOptions
 from .settings import (
@@ -203,7 +203,6 @@ class CLI(LightningCLI):
         parser.add_class_arguments(OPTIONS[self.command], as_group=False, instantiate=False)
 
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        model_classes()  # The parser knows a subclass by its short name once it is imported.
         parser.add_lightning_class_args(LanguageModel, "model", subclass_mode=True, required=False)
         parser.add_lightning_class_args(TokenData, "data")
         parser.add_class_arguments(

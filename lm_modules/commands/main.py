@@ -12,8 +12,8 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any, TextIO
 
-from .. import __version__
 from ..errors import UserError
+from ..version import __version__
 
 COMMANDS = {
     "fit": "Train a model, or continue a run that was stopped",

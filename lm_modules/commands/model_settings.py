@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from pkgutil import resolve_name
 from typing import Any
 
-import lm_modules
-
 from ..errors import UserError
 from ..models.config import Affects
+from ..models.huggingface import HuggingFaceLM
 from ..models.module import LanguageModel
+from ..models.registry import ARCHITECTURES
 from .command_line import CommandLine, flag_value
 from .settings import MODEL_KEYS, MODEL_PARTS
 
@@ -67,9 +67,9 @@ def read_model_settings(command_line: CommandLine) -> ModelSettings:
         change_class(flag_name)
     model_class = named[-1] if named else None
     # A recipe's architecture gives way to the weights' own. The wrapper and a user's class are never an accident.
-    is_native = model_class in model_classes().values() and model_class is not lm_modules.HuggingFaceLM
+    is_native = model_class in ARCHITECTURES.values() and model_class is not HuggingFaceLM
     possible_names: dict[str, Any] = {}
-    for candidate in (*reversed(named), *model_classes().values()):
+    for candidate in (*reversed(named), *ARCHITECTURES.values()):
         possible_names |= candidate.defaults()
         from_recipes -= candidate.setting_names(Affects.TRAINING, Affects.SPEED)
     is_binding = flag_name is not None or not is_native
@@ -102,26 +102,21 @@ def _split_section(section: Any, where: str) -> tuple[Any, dict[str, Any]]:
     return section.get("class_path"), beside | (section.get("init_args") or {})
 
 
-def model_classes() -> dict[str, type[LanguageModel]]:
-    """Our architectures, by their names."""
-    return {name: getattr(lm_modules, name) for name in lm_modules.ARCHITECTURES}
-
-
 def class_path(model_class: type) -> str:
     """The import path under which a config names a model's class."""
-    if model_class in model_classes().values():
+    if model_class in ARCHITECTURES.values():
         return f"lm_modules.{model_class.__name__}"
     return f"{model_class.__module__}.{model_class.__qualname__}"
 
 
 def find_class(name: Any) -> type[LanguageModel]:
     """One of our architectures by its name in any case, or any `LanguageModel` by its import path."""
-    ours = {short.lower(): found for short, found in model_classes().items()}
+    ours = {short.lower(): found for short, found in ARCHITECTURES.items()}
     try:
         found = ours.get(str(name).lower()) or resolve_name(name)
     except (ImportError, AttributeError, TypeError, ValueError):
         found = None
     if not (isinstance(found, type) and issubclass(found, LanguageModel)):
-        names = ", ".join(lm_modules.ARCHITECTURES)
+        names = ", ".join(ARCHITECTURES)
         raise UserError(f"There is no model class {name}. Choose {names}, or give a class's import path.")
     return found

@@ -95,9 +95,12 @@ def _shorten(message: str) -> str:
     if problem:
         message = f"{message.splitlines()[0]}\n{problem[2]}"
     setting = ".".join(re.findall(r'Parser key "(.+?)"', message)).replace(".init_args", "")
+    other_class = re.search(r"Import path (\S+) does not correspond to a subclass of (\w+)", message)
+    if other_class:
+        return f"{setting} cannot be {other_class[1]}, which does not derive from {other_class[2]}."
     word = re.search(r"Expected a dot import path string: (\w+)$", message, re.MULTILINE)
     if word:
-        return f"{setting} cannot be {word[1]}. Check the spelling, or give a class's whole import path."
+        return f"{setting or 'The class'} cannot be {word[1]}. Check the spelling, or give a class's whole import path."
     option = re.search(r"unrecognized arguments: (\S+)", message, re.IGNORECASE)
     if option:
         return f"There is no option {option[1]}. --help lists the options."

@@ -246,6 +246,8 @@ def check_names(command: str, command_line: CommandLine, model_settings: Iterabl
     known = [*setting_types(command), "model.class_path", *SECTIONS, *MODEL_KEYS]
     known += [f"model.{name}" for name in model_settings]
     for key, value in command_line.settings:
+        if key in ("data", "trainer") and not isinstance(value, dict | str):
+            raise UserError(f"{key} must hold settings, not {value}. Leave it out to keep the defaults.")
         section = key.partition(".")[0]
         # A callback of the user's own class has settings that only the parser knows.
         if section in CALLBACKS and (key == f"{section}.class_path" or (key == section and value)):

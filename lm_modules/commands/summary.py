@@ -6,11 +6,11 @@ from pathlib import Path
 import pytorch_lightning
 import torch
 
-from .. import __version__
 from ..callbacks.storage.secrets import without_secrets
 from ..data.batches.auto import MOST_TEXT_TOKENS, PASSES
 from ..models.config import Affects
 from ..ops import cpu
+from ..version import __version__
 from .memory import format_bytes
 from .resolve import Run
 from .resume import Branch, Complete, Refuse, Resume, ResumePlan

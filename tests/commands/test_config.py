@@ -14,10 +14,10 @@ from lm_modules.callbacks import LRSchedule
 from lm_modules.callbacks.errors import SettingError
 from lm_modules.commands.command_line import bundled_names, parse_yaml, read_command_line, read_config
 from lm_modules.commands.config import parse_config
-from lm_modules.commands.model_settings import model_classes
 from lm_modules.commands.settings import CALLBACKS, setting_types
 from lm_modules.errors import UserError
 from lm_modules.models.filling import empty
+from lm_modules.models.registry import ARCHITECTURES
 from lm_modules.strategies.layout import read_layout
 from tests.commands.tiny import write_corpus
 from tests.conftest import ROOT
@@ -192,15 +192,15 @@ def test_every_number_has_a_range(tmp_path):
             TokenData(corpus, **{"ctx_len": 16, key: -2}).open()
         elif section in CALLBACKS:
             CALLBACKS[section](**{key: -2}, **({"tasks": "none"} if section == "benchmarks" else {}))
-        elif section in model_classes():
+        elif section in ARCHITECTURES:
             with empty():
-                model_classes()[section](**{"vocab_size": 8, "n_layer": 1, key: -2})
+                ARCHITECTURES[section](**{"vocab_size": 8, "n_layer": 1, key: -2})
         else:
             read_layout(dict(parse_config("fit", read_command_line([f"--{name}=-2"])).trainer))
 
     types = setting_types("fit")
     for name in ("RWKV", "LLaMA", "NanoGPT"):
-        for base in (LanguageModel, model_classes()[name]):
+        for base in (LanguageModel, ARCHITECTURES[name]):
             types |= {f"{name}.{key}": item.annotation for key, item in inspect.signature(base).parameters.items()}
     numbers = [name for name, kind in types.items() if {kind, *get_args(kind)} & {int, float}]
     numbers = [

@@ -41,6 +41,12 @@ def test_a_value_that_is_left_out_is_the_default(tmp_path):
     assert "context 1,024" in out and "from seed 42" in out
 
 
+@pytest.mark.parametrize("text", ["data: null", "data: 5", "trainer: null"])
+def test_a_section_that_cannot_be_off_must_hold_settings(text, tmp_path):
+    (tmp_path / "a.yaml").write_text(text)
+    assert "must hold settings" in cli("fit", "--config=rwkv.yaml", "--config", tmp_path / "a.yaml", status=2).err
+
+
 def test_a_misspelt_word_for_a_number_gets_the_words_that_there_are():
     assert "int or auto, not AUTO" in cli("fit", "--config=rwkv.yaml", "--data.ctx_len=AUTO", status=2).err
 
