@@ -32,7 +32,7 @@ def attention(
     if cu_seqlens is not None:
         lengths = cu_seqlens.diff().tolist()
         by_document = [x.flatten(0, 1)[None].split(lengths, dim=1) for x in (q, k, v)]
-        outputs = [attention(*document, dropout=dropout) for document in zip(*by_document, strict=True)]
+        outputs = [attention(q_d, k_d, v_d, dropout=dropout) for q_d, k_d, v_d in zip(*by_document, strict=True)]
         return torch.cat(outputs, dim=1).view(q.shape)
 
     is_causal = mask is None and k.shape[1] == q.shape[1]

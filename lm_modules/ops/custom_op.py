@@ -31,9 +31,7 @@ def register_recurrence(name: str, recurrence: Recurrence, vjp: Vjp | None = Non
     """
 
     def with_documents(cu_seqlens: Tensor | None) -> Recurrence:
-        if cu_seqlens is None:
-            return partial(recurrence, cu_seqlens=None)
-        return partial(recurrence, cu_seqlens=cu_seqlens.tolist())
+        return partial(recurrence, cu_seqlens=None if cu_seqlens is None else cu_seqlens.tolist())
 
     @torch.library.custom_op(f"lm_modules::{name}", mutates_args=())
     def forward(inputs: list[Tensor], cu_seqlens: Tensor | None, needs_grad: bool) -> tuple[Tensor, Tensor, Tensor]:

@@ -154,7 +154,3 @@ def apply_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     shape = (-1, x.shape[1], 1, x.shape[3])
     cos, sin = cos.to(x.dtype).view(shape), sin.to(x.dtype).view(shape)
     return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin)
-
-
-blend, rotate, silu_gate, mix_values7 = token_shift, apply_rope, swiglu, value_residual  # SHIM
-inputs7, output6, output7 = wkv7_inputs, wkv6_output, wkv7_output  # SHIM

@@ -60,9 +60,7 @@ def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
     if x.dtype != torch.float32 or weight.dtype != torch.float32:
         return False
     rows = x.numel() // x.shape[-1]
-    if rows == 1:
-        return weight.numel() >= _MIN_WORK_FOR_ONE_ROW
-    return rows * weight.numel() >= _MIN_WORK
+    return rows * weight.numel() >= (_MIN_WORK_FOR_ONE_ROW if rows == 1 else _MIN_WORK)
 
 
 def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -83,15 +81,7 @@ class _OneDNNLinear(torch.autograd.Function):
         x, weight = ctx.saved_tensors
         needs_dx, needs_dweight, needs_dbias = ctx.needs_input_grad
         dy_rows = dy.reshape(-1, dy.shape[-1]).contiguous()
-        dx = dweight = dbias = None
-        if needs_dx:
-            dx = _onednn_linear(dy, weight.T)
-        if needs_dweight:
-            x_rows = x.reshape(-1, x.shape[-1]).contiguous()
-            dweight = _onednn_linear(dy_rows.T, x_rows.T)
-        if needs_dbias:
-            dbias = dy_rows.sum(0)
+        dx = _onednn_linear(dy, weight.T) if needs_dx else None
+        dweight = _onednn_linear(dy_rows.T, x.reshape(len(dy_rows), -1).contiguous().T) if needs_dweight else None
+        dbias = dy_rows.sum(0) if needs_dbias else None
         return dx, dweight, dbias
-
-
-times = matmul  # SHIM

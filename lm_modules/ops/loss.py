@@ -210,11 +210,9 @@ class _FusedCrossEntropy(torch.autograd.Function):
             loss_and_gradient = checked_kernel(hidden.device, dtype, len(weight))
 
         losses = upcast(hidden.new_empty(len(hidden), 1))
-        dhidden = dweight = dvalues = None
-        if ctx.needs_input_grad[0]:
-            dhidden = torch.empty_like(hidden)
-        if ctx.needs_input_grad[1]:
-            dweight = losses.new_zeros(weight.shape)
+        dhidden = torch.empty_like(hidden) if ctx.needs_input_grad[0] else None
+        dweight = losses.new_zeros(weight.shape) if ctx.needs_input_grad[1] else None
+        dvalues = None
         if values is not None:
             values = values.to(dtype)
             dvalues = losses.new_zeros(values.shape)

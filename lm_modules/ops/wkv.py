@@ -77,9 +77,7 @@ def wkv7(
 
 def empty_state(v: Tensor, cu_seqlens: Tensor | None = None) -> Tensor:
     """The state before any token, for values [B, T, C] (RWKV-4) or [B, T, H, N]."""
-    rows = v.shape[0]
-    if cu_seqlens is not None:
-        rows = cu_seqlens.shape[0] - 1
+    rows = v.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
     if v.dim() == 4:
         return upcast(v.new_zeros(rows, *v.shape[2:], v.shape[3]))
     zeros = upcast(v.new_zeros(rows, v.shape[2]))

@@ -27,9 +27,10 @@ _HEAD_MULTIPLE = 16  # Triton's smallest matmul.
 def run(op: str, inputs: list[Tensor], state: Tensor, cu_seqlens: Tensor | None) -> Outputs:
     """Run `wkv4`, `wkv6` or `wkv7`. `wkv.run_on` describes the arguments."""
     if op == "wkv4":
+        w, u, k, v = inputs
         if cu_seqlens is not None:
-            return _run_wkv4_packed(*inputs, state, cu_seqlens=cu_seqlens)
-        return _run_wkv4(*inputs, state)
+            return _run_wkv4_packed(w, u, k, v, state, cu_seqlens=cu_seqlens)
+        return _run_wkv4(w, u, k, v, state)
 
     dtype = kernel_dtype(inputs[-1].dtype)
     if op == "wkv6":
@@ -47,9 +48,7 @@ def run(op: str, inputs: list[Tensor], state: Tensor, cu_seqlens: Tensor | None)
 
 def kernel_dtype(dtype: torch.dtype) -> torch.dtype:
     """The dtype in which the kernels of RWKV-5, 6 and 7 take values of this dtype."""
-    if dtype == torch.bfloat16:
-        return dtype
-    return torch.float32
+    return dtype if dtype == torch.bfloat16 else torch.float32
 
 
 def _run_wkv4(w: Tensor, u: Tensor, k: Tensor, v: Tensor, state: Tensor) -> Outputs:
@@ -136,9 +135,7 @@ def _vjp(recurrence: Recurrence, inputs: list[Tensor]) -> tuple[Outputs, Pullbac
         return index_of.get(id(x), x.detach())
 
     def unpack(saved: int | Tensor) -> Tensor:
-        if isinstance(saved, int):
-            return inputs_in_backward[saved].contiguous()
-        return saved
+        return inputs_in_backward[saved].contiguous() if isinstance(saved, int) else saved
 
     with torch.enable_grad(), saved_tensors_hooks(pack, unpack):
         y, state = recurrence(*leaves)

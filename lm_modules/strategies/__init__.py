@@ -1,1 +1,7 @@
-"""DeepSpeed, FSDP and DDP, on GPUs and on CPU processes."""
+"""DDP, FSDP with tensor parallelism, and DeepSpeed ZeRO, on GPUs and on CPU processes.
+
+layout       Reads a Trainer's settings into how a run is spread over devices
+select       Checks a layout against the model, and gives the Trainer's arguments and the memory that it needs
+ddp, fsdp, deepspeed    The Lightning strategies
+checkpoints  Sharded checkpoints, and resuming under another strategy
+"""

@@ -1,41 +1,145 @@
-"""Checkpoints that are folders, and how checkpoints pass between strategies.
+"""Sharded checkpoints, which are folders, and resuming from the checkpoint of any strategy.
 
-A folder's `meta.pt` is an ordinary Lightning checkpoint without its weights and optimiser state, and says which engine
-holds those. Whatever wrote a checkpoint, it is read as whole tensors named `weights/<name>` and
-`optimizer/<position>/<key>`, and so is tied neither to an engine nor to a number of ranks.
+A folder's `meta.pt` is a Lightning checkpoint without its weights and optimiser state, and says which engine wrote the
+shards. Every checkpoint is read as whole tensors, named `weights/<name>` and `optimizer/<position>/<key>`, so it is
+tied neither to an engine nor to a number of ranks.
 """
 
+import copy
+import pickle
 import warnings
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import torch
+from lightning_utilities import apply_to_collection
 from pytorch_lightning import LightningModule
 from pytorch_lightning.plugins import TorchCheckpointIO
 from torch import Tensor
-from torch.optim import Optimizer
 
-from ..callbacks.storage.checkpoint_files import with_frozen
+from ..callbacks.storage.checkpoints import save_file, with_frozen
 from ..errors import UserError
 from ..models.network import whole_shape
-from . import zero_shards
+from .zero_format import ZeroReader
 
 SHARDS_VERSION = 1
 META = "meta.pt"
-SHARDS_KEY = "shards"
-_BYTES_AT_ONCE = 1 << 29  # Of whole tensors, for a reader that keeps only a part of each.
+SHARDS_KEY = "shards"  # In `meta.pt`: the format's version, the engine, and what the engine needs to read its shards.
+_BYTES_AT_ONCE = 1 << 29  # Of whole tensors, for a reader that keeps only a shard of each.
+
+# All that the index of FSDP's shards may name, beside dtypes and the folder's path. Each only holds values.
+_INDEX_CLASSES = {
+    "torch": {"Size"},
+    "torch.serialization": {"_get_layout"},
+    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+    "torch.distributed.checkpoint.metadata": {
+        "Metadata",
+        "MetadataIndex",
+        "StorageMeta",
+        "TensorStorageMetadata",
+        "ChunkStorageMetadata",
+        "TensorProperties",
+        "_MEM_FORMAT_ENCODING",
+    },
+}
+
+
+class BackgroundSaveMixin:
+    """For a strategy whose ranks each write their own shards: lets them write while training goes on."""
+
+    _save_thread: ThreadPoolExecutor | None = None
+    _pending_writes: list[Future[None]]
+
+    @contextmanager
+    def background_save(self) -> Iterator[list[Future[None]]]:
+        """A save inside this context returns once its state is copied. The list then has this rank's writes."""
+        thread = ThreadPoolExecutor(1, "checkpoint")
+        self._save_thread = thread
+        self._pending_writes = []
+        try:
+            yield self._pending_writes
+        finally:
+            self._save_thread = None
+            thread.shutdown(wait=False)
+
+    @property
+    def saves_in_background(self) -> bool:
+        return self._save_thread is not None
+
+    def submit_write(self, action: Callable[[], None]) -> None:
+        """Run `action` after the earlier writes: at once, unless this is a background save."""
+        if self._save_thread is None:
+            action()
+        else:
+            self._pending_writes.append(self._save_thread.submit(action))
+
+    def write_file(self, content: Any, path: str | Path) -> None:
+        if self.saves_in_background:
+            content = _copy_to_host(content)
+        self.submit_write(partial(_save_with_folder, content, Path(path)))
+
+
+def _copy_to_host(content: Any) -> Any:
+    """A deep copy whose tensors are in main memory."""
+    copies: dict[int, Any] = {}
+    apply_to_collection(content, Tensor, lambda x: copies.setdefault(id(x), x.detach().to("cpu", copy=True)))
+    return copy.deepcopy(content, memo=copies)
+
+
+def _save_with_folder(content: Any, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    save_file(content, path)
+
+
+def flatten_checkpoint(checkpoint: Mapping[str, Any]) -> tuple[dict[str, Tensor], dict[str, Any], Any]:
+    """A Lightning checkpoint's tensors by name, its optimiser's other state, and the optimiser's groups or None."""
+    values = {f"weights/{name}": tensor for name, tensor in checkpoint["state_dict"].items()}
+    optimizers = checkpoint.get("optimizer_states", [])
+    if len(optimizers) > 1:
+        raise UserError("A sharded checkpoint holds one optimiser. Give its parameter groups to a single one.")
+    param_groups = None
+    if optimizers:
+        param_groups = optimizers[0]["param_groups"]
+        for position, state in optimizers[0]["state"].items():
+            values |= {f"optimizer/{position}/{key}": value for key, value in state.items()}
+    tensors = {name: value for name, value in values.items() if isinstance(value, Tensor)}
+    scalars = {name: value for name, value in values.items() if name not in tensors}
+    return tensors, scalars, param_groups
+
+
+def make_meta(checkpoint: Mapping[str, Any], **shards: Any) -> dict[str, Any]:
+    """The content of `meta.pt`."""
+    return _without_tensors(checkpoint) | {SHARDS_KEY: {"format_version": SHARDS_VERSION, **shards}}
+
+
+def read_meta(folder: Path) -> dict[str, Any]:
+    meta = {}
+    if (folder / META).is_file():
+        meta = torch.load(folder / META, map_location="cpu", weights_only=True)
+    if SHARDS_KEY not in meta:
+        raise UserError(f"{folder} is not a whole checkpoint of lm-modules: it has no {META} to describe its shards.")
+    version = meta[SHARDS_KEY]["format_version"]
+    if version > SHARDS_VERSION:
+        raise UserError(f"{folder} has shards of format version {version}. Upgrade lm-modules.")
+    return meta
+
+
+def _without_tensors(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in checkpoint.items() if key not in ("state_dict", "optimizer_states")}
 
 
 @dataclass
-class Saved:
+class LazyCheckpoint:
     """A checkpoint whose tensors are still on disk.
 
     Attributes:
         path: Where it is.
-        rest: All but the weights and the optimiser.
+        meta: All of it but the weights and the optimiser's state.
         tensors: A tensor on the meta device for each name.
         read_into: Fills the given tensors, which may be DTensors. Every rank calls it with the same names.
         param_groups: The optimiser's, or None if it was not saved.
@@ -43,118 +147,84 @@ class Saved:
     """
 
     path: Path
-    rest: dict[str, Any]
+    meta: dict[str, Any]
     tensors: dict[str, Tensor]
     read_into: Callable[[dict[str, Tensor]], None]
     param_groups: list[dict[str, Any]] | None
     scalars: dict[str, Any]
 
-    def in_turn(self, names: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
-        """Whole tensors, of which only a few are in memory at a time."""
-        waiting = list(names)[::-1]
-        while waiting:
-            some: dict[str, Tensor] = {}
-            while waiting and sum(tensor.nbytes for tensor in some.values()) < _BYTES_AT_ONCE:
-                name = waiting.pop()
-                some[name] = torch.empty_like(self.tensors[name], device="cpu")
-            self.read_into(some)
-            yield from some.items()
+    def stream(self, names: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
+        """Yield these tensors whole, with only a few in memory at a time."""
+        batch: dict[str, Tensor] = {}
+        for name in names:
+            if sum(tensor.nbytes for tensor in batch.values()) >= _BYTES_AT_ONCE:
+                self.read_into(batch)
+                yield from batch.items()
+                batch = {}
+            batch[name] = torch.empty_like(self.tensors[name], device="cpu")
+        if batch:
+            self.read_into(batch)
+            yield from batch.items()
 
-    def weights_for(self, model: LightningModule) -> dict[str, Tensor]:
-        """The model's tensors that are saved here, under their names here. Another model's checkpoint is refused."""
-        own = {f"weights/{name}": tensor for name, tensor in model.state_dict(keep_vars=True).items()}
-        for name, tensor in own.items():
-            if name in self.tensors and self.tensors[name].shape != whole_shape(tensor):
-                raise UserError(f"{self.path} holds another model: its {name.partition('/')[2]} has another shape.")
-            if name not in self.tensors and (model.strict_loading or tensor.requires_grad):
-                raise UserError(f"{self.path} holds another model: it has no {name.partition('/')[2]}.")
-        return {name: tensor for name, tensor in own.items() if name in self.tensors}
+    def match_weights(self, model: LightningModule) -> dict[str, Tensor]:
+        """The model's own tensors that this checkpoint has values for, by the names here. Another model is refused."""
+        matched = {}
+        for name, tensor in model.state_dict(keep_vars=True).items():
+            saved = self.tensors.get(f"weights/{name}")
+            if saved is None:
+                if model.strict_loading or tensor.requires_grad:
+                    raise UserError(f"{self.path} holds another model: it has no {name}.")
+            elif saved.shape != whole_shape(tensor):
+                raise UserError(f"{self.path} holds another model: its {name} has another shape.")
+            else:
+                matched[f"weights/{name}"] = tensor
+        return matched
 
     def check_groups(self, sizes: list[int]) -> None:
         """Refuse an optimiser whose groups have other numbers of weights, since state is matched by position."""
         saved = [len(group["params"]) for group in self.param_groups or []]
-        if saved != sizes:
+        if saved == sizes:
+            return
+        cause = "holds no optimiser state"
+        if saved:
             cause = f"has optimiser groups of {saved} weights, and this run of {sizes}"
-            raise UserError(
-                f"{self.path} {cause if saved else 'holds no optimiser state'}. "
-                f"Start a new run from its weights alone with --run_dir NEW --weights {self.path}"
-            )
+        raise UserError(
+            f"{self.path} {cause}. Start a new run from its weights alone with --run_dir NEW --weights {self.path}"
+        )
+
+    def optimizer_slots(self) -> dict[str, tuple[int, str]]:
+        """The position and the key in each name `optimizer/<position>/<key>`."""
+        slots = {}
+        for name in (*self.scalars, *self.tensors):
+            if name.startswith("optimizer/"):
+                _, position, key = name.split("/", 2)
+                slots[name] = int(position), key
+        return slots
 
     def optimizer_state(self, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
-        """The optimiser's state dict, around those of `tensors` that are its own."""
-        state: dict[int, dict[str, Any]] = defaultdict(dict)
-        for name, value in {**self.scalars, **tensors}.items():
-            if place := place_in_optimizer(name):
-                state[place[0]][place[1]] = value
-        return {"state": dict(state), "param_groups": self.param_groups}
+        """A torch optimiser's state dict, from the tensors that were read."""
+        values = {**self.scalars, **tensors}
+        state: dict[int, dict[str, Any]] = {}
+        for name, (position, key) in self.optimizer_slots().items():
+            state.setdefault(position, {})[key] = values[name]
+        return {"state": state, "param_groups": self.param_groups}
 
 
-def place_in_optimizer(name: str) -> tuple[int, str] | None:
-    """The weight's position and the state's key, or None for a name that is a weight's own."""
-    kind, position, *key = name.split("/", 2)
-    return (int(position), key[0]) if kind == "optimizer" else None
-
-
-def flattened(checkpoint: Mapping[str, Any]) -> tuple[dict[str, Tensor], dict[str, Any], Any]:
-    """A Lightning checkpoint's tensors by name, its optimiser's other state, and the optimiser's groups."""
-    values = {f"weights/{name}": tensor for name, tensor in checkpoint["state_dict"].items()}
-    optimizers = checkpoint.get("optimizer_states", [])
-    if len(optimizers) > 1:
-        raise UserError("A sharded checkpoint holds one optimiser. Give its parameter groups to a single one.")
-    for optimizer in optimizers:
-        for position, state in optimizer["state"].items():
-            values |= {f"optimizer/{position}/{key}": value for key, value in state.items()}
-    tensors = {name: value for name, value in values.items() if isinstance(value, Tensor)}
-    scalars = {name: value for name, value in values.items() if name not in tensors}
-    return tensors, scalars, optimizers[0]["param_groups"] if optimizers else None
-
-
-def meta_of(checkpoint: Mapping[str, Any], **shards: Any) -> dict[str, Any]:
-    """The content of `meta.pt`."""
-    return _without_tensors(checkpoint) | {SHARDS_KEY: {"format_version": SHARDS_VERSION, **shards}}
-
-
-def read_meta(folder: Path) -> dict[str, Any]:
-    meta = torch.load(folder / META, map_location="cpu", weights_only=True) if (folder / META).is_file() else {}
-    if SHARDS_KEY not in meta:
-        raise UserError(f"{folder} is not a whole checkpoint of lm-modules: it has no {META} to describe its shards.")
-    if (version := meta[SHARDS_KEY]["format_version"]) > SHARDS_VERSION:
-        raise UserError(f"{folder} has shards of format version {version}. Upgrade lm-modules.")
-    return meta
-
-
-def open_saved(path: Path) -> Saved:
-    """Open the checkpoint of any strategy."""
+def open_lazily(path: Path) -> LazyCheckpoint:
+    """Open the checkpoint of any strategy: a file, or a folder of FSDP's or ZeRO's shards."""
     if not path.exists():
         raise UserError(f"There is no checkpoint at {path}.")
     if path.is_file():
         checkpoint = with_frozen(torch.load(path, map_location="cpu", weights_only=True, mmap=True), path)
-        wholes, scalars, groups = flattened(checkpoint)
-        tensors = {name: tensor.to("meta") for name, tensor in wholes.items()}
-        return Saved(path, _without_tensors(checkpoint), tensors, _copier(wholes.__getitem__), groups, scalars)
+        mapped, scalars, param_groups = flatten_checkpoint(checkpoint)
+        tensors = {name: tensor.to("meta") for name, tensor in mapped.items()}
+        read_into = partial(_copy_from_whole, mapped.__getitem__)
+        return LazyCheckpoint(path, _without_tensors(checkpoint), tensors, read_into, param_groups, scalars)
     meta = read_meta(path)
     if meta[SHARDS_KEY]["engine"] == "FSDP":
-        return _open_distributed(path, meta)
-    shards = zero_shards.Reader(path, meta[SHARDS_KEY]["ranks"])
-    return Saved(path, meta, shards.tensors, _copier(shards.whole), shards.param_groups, {})
-
-
-def load_into_shards(path: Path, model: LightningModule, optimizers: Sequence[Optimizer]) -> dict[str, Any]:
-    """On all ranks: load a checkpoint into a model of DTensors and its optimiser, and return the rest of it."""
-    saved = open_saved(path)
-    tensors = {name: tensor.detach() for name, tensor in saved.weights_for(model).items()}
-    for optimizer in optimizers:
-        saved.check_groups([len(group["params"]) for group in optimizer.param_groups])
-        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
-        for name, entry in saved.tensors.items():
-            if place := place_in_optimizer(name):
-                like = weights[place[0]]
-                sharded = entry.shape == like.shape and place[1] != "step"
-                tensors[name] = torch.empty_like(like) if sharded else torch.empty_like(entry, device="cpu")
-    saved.read_into(tensors)
-    for optimizer in optimizers:
-        optimizer.load_state_dict(saved.optimizer_state(tensors))
-    return saved.rest
+        return _open_fsdp(path, meta)
+    reader = ZeroReader(path, meta[SHARDS_KEY]["ranks"])
+    return LazyCheckpoint(path, meta, reader.tensors, partial(_copy_from_whole, reader.whole), reader.param_groups, {})
 
 
 class WholeCheckpointIO(TorchCheckpointIO):
@@ -165,43 +235,62 @@ class WholeCheckpointIO(TorchCheckpointIO):
             # Where this is left open, Lightning unpickles anything from a URL.
             kwargs["weights_only"] = kwargs.get("weights_only") is not False
             return with_frozen(super().load_checkpoint(path, *args, **kwargs), path)
-        saved = open_saved(Path(path))
-        tensors = dict(saved.in_turn(saved.tensors))
-        weights = {name.partition("/")[2]: tensor for name, tensor in tensors.items() if not place_in_optimizer(name)}
-        optimizer = {"optimizer_states": [saved.optimizer_state(tensors)]} if saved.param_groups else {}
-        return saved.rest | {"state_dict": weights} | optimizer
+        saved = open_lazily(Path(path))
+        tensors = dict(saved.stream(saved.tensors))
+        weights = {name.removeprefix("weights/"): x for name, x in tensors.items() if name.startswith("weights/")}
+        checkpoint = saved.meta | {"state_dict": weights}
+        if saved.param_groups:
+            checkpoint["optimizer_states"] = [saved.optimizer_state(tensors)]
+        return checkpoint
 
 
-def _without_tensors(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in checkpoint.items() if key not in ("state_dict", "optimizer_states")}
+def _copy_from_whole(read_whole: Callable[[str], Tensor], targets: dict[str, Tensor]) -> None:
+    from torch.distributed.tensor import DTensor, distribute_tensor
+
+    for name, target in targets.items():
+        value = read_whole(name)
+        if isinstance(target, DTensor):
+            value = distribute_tensor(value, target.device_mesh, target.placements, src_data_rank=None)
+        target.copy_(value)
 
 
-def _open_distributed(folder: Path, meta: dict[str, Any]) -> Saved:
+def _open_fsdp(folder: Path, meta: dict[str, Any]) -> LazyCheckpoint:
+    """FSDP's shards are a torch distributed checkpoint.
+
+    torch's own reader unpickles any class in the index, and any entry of the shards that is no tensor.
+    """
     import torch.distributed.checkpoint as dcp
 
-    from .fsdp_shards import Reader
+    index_path = folder / ".metadata"
+    tensors = {}
+    try:
+        with index_path.open("rb") as file:
+            index = _IndexUnpickler(file).load()
+        for name, entry in index.state_dict_metadata.items():
+            if not isinstance(entry, dcp.TensorStorageMetadata):
+                raise pickle.UnpicklingError(f"{name} is no tensor")
+            tensors[name] = torch.empty(entry.size, dtype=entry.properties.dtype, device="meta")
+    except Exception as error:  # A damaged pickle can raise any class.
+        raise UserError(f"{index_path} is damaged, or holds more than the index of FSDP's tensors: {error}.") from error
 
-    reader = Reader(folder)
+    class CheckedReader(dcp.FileSystemReader):
+        def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
+            return index
 
     def read_into(targets: dict[str, Tensor]) -> None:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*load in a single process")
-            dcp.load(targets, storage_reader=reader)
+            dcp.load(targets, storage_reader=CheckedReader(folder))
 
-    entries: dict[str, Any] = reader.read_metadata().state_dict_metadata
-    tensors = {name: torch.empty(x.size, dtype=x.properties.dtype, device="meta") for name, x in entries.items()}
     shards = meta[SHARDS_KEY]
-    return Saved(folder, meta, tensors, read_into, shards["param_groups"], shards.get("scalars", {}))
+    return LazyCheckpoint(folder, meta, tensors, read_into, shards["param_groups"], shards.get("scalars", {}))
 
 
-def _copier(read_whole: Callable[[str], Tensor]) -> Callable[[dict[str, Tensor]], None]:
-    from torch.distributed.tensor import DTensor, distribute_tensor
-
-    def read_into(targets: dict[str, Tensor]) -> None:
-        for name, target in targets.items():
-            whole = read_whole(name)
-            if isinstance(target, DTensor):
-                whole = distribute_tensor(whole, target.device_mesh, target.placements, src_data_rank=None)
-            target.copy_(whole)
-
-    return read_into
+class _IndexUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if module in ("pathlib", "pathlib._local") and name.endswith("Path"):
+            return PurePosixPath  # Where the checkpoint was written, which nothing reads.
+        is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
+        if is_dtype or name in _INDEX_CLASSES.get(module, ()):
+            return super().find_class(module, name)
+        raise pickle.UnpicklingError(f"it names {module}.{name}, and no code is loaded from a checkpoint")

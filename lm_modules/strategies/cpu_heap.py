@@ -1,4 +1,4 @@
-"""How glibc's heap treats freed tensors, for training on CPU processes. None of it applies to a run on GPUs."""
+"""How glibc's heap treats freed tensors, for training on CPU processes."""
 
 import ctypes
 import platform
@@ -7,22 +7,22 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From malloc.h.
 
 
 def keep_freed_blocks() -> None:
-    """For speed. Left alone, glibc hands an update's activations back to the system, and the next faults them in."""
-    _set_thresholds(mapped=32 << 20, trimmed=1 << 30)
+    """For speed. By default glibc returns an update's activations to the system, and the next update faults them in."""
+    _set_thresholds(mmap=32 << 20, trim=1 << 30)
 
 
 def return_large_blocks() -> None:
-    """For sharding: have glibc hand each large tensor back to the system when it is freed.
+    """For sharding: have glibc return each large tensor to the system when it is freed.
 
-    Left alone, it serves tensors of up to 32 MB from its heap, where every gathered block leaves holes that the next
+    By default it serves tensors of up to 32 MB from its heap, where every gathered block leaves holes that the next
     cannot reuse. They add up to more than the whole model.
     """
-    _set_thresholds(mapped=1 << 20, trimmed=64 << 20)
+    _set_thresholds(mmap=1 << 20, trim=64 << 20)
 
 
-def _set_thresholds(mapped: int, trimmed: int) -> None:
-    """Fixing one stops the other from growing as needed, so both are set."""
+def _set_thresholds(mmap: int, trim: int) -> None:
+    """Setting either threshold stops glibc from adjusting the other, so both are set."""
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, mapped)
-        mallopt(_M_TRIM_THRESHOLD, trimmed)
+        mallopt(_M_MMAP_THRESHOLD, mmap)
+        mallopt(_M_TRIM_THRESHOLD, trim)

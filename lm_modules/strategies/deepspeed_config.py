@@ -6,31 +6,35 @@ import os
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from ..errors import UserError
 from ..models.network import Network, whole_shape
 
-_ENVIRONMENT = "PL_DEEPSPEED_CONFIG_PATH"  # Lightning's own way to name a file.
-_HALF_SECTIONS = {"bf16": "bf16", "bfloat16": "bf16", "fp16": "16"}  # To the start of Lightning's names.
+_PATH_VARIABLE = "PL_DEEPSPEED_CONFIG_PATH"  # Lightning's own way to name a file.
+_PRECISION_SECTIONS = {"bf16": "bf16", "bfloat16": "bf16", "fp16": "16"}  # To the start of Lightning's names.
+# The sections that a user's config may not set, and our settings that decide the same.
 _OWNED_SECTIONS = {"optimizer": "model.betas, model.adam_eps and model.weight_decay", "scheduler": "the `lr` settings"}
-_SMALLEST_BUCKET = 10_000_000  # In weights. Below this, a collective's latency outweighs the memory saved.
+_MIN_BUCKET = 10_000_000  # In weights. Below this, a collective's latency outweighs the memory saved.
 
 
-def read(
+def load_config(
     source: str | Path | dict[str, Any] | None,
     stage: int = 2,
     offload_optimizer: bool = False,
     offload_parameters: bool = False,
 ) -> dict[str, Any]:
     """A checked copy of a user's config, or a fresh one. The other arguments apply where it is silent."""
-    source = os.environ.get(_ENVIRONMENT, {}) if source is None else source
-    config = copy.deepcopy(source) if isinstance(source, dict) else _load(Path(source))
-    for section, settings in _OWNED_SECTIONS.items():
-        # Files written for transformers leave these to the trainer, with "auto" for the values.
-        entry = _section(config, section)
-        left_open = _section(entry, "params") and all(value == "auto" for value in entry["params"].values())
-        if entry and not (left_open and entry.get("type") in ("Adam", "AdamW", "WarmupLR", "WarmupDecayLR")):
-            raise UserError(f'Remove "{section}" from the DeepSpeed config: it would silently replace {settings}.')
-        config.pop(section, None)
+    if source is None:
+        source = os.environ.get(_PATH_VARIABLE, {})
+    if not isinstance(source, dict):
+        source = _read_json(Path(source))
+    config = copy.deepcopy(source)
+    for name, settings in _OWNED_SECTIONS.items():
+        section = _section(config, name)
+        if section and not _is_left_to_trainer(section):
+            raise UserError(f'Remove "{name}" from the DeepSpeed config: it would silently replace {settings}.')
+        config.pop(name, None)
 
     config = _without_auto(config)
     if _section(config, "checkpoint").get("load_universal"):
@@ -38,7 +42,8 @@ def read(
             'Remove "load_universal" from the DeepSpeed config: it would run any code in a checkpoint. '
             "A run resumes on another number of ranks without it."
         )
-    zero = config["zero_optimization"] = {"stage": stage} | _section(config, "zero_optimization")
+    zero = {"stage": stage} | _section(config, "zero_optimization")
+    config["zero_optimization"] = zero
     if zero["stage"] not in (1, 2, 3):
         raise UserError(
             f"The ZeRO stage must be 1, 2 or 3, not {zero['stage']!r}. For none, use --trainer.strategy ddp."
@@ -52,42 +57,42 @@ def read(
     return config
 
 
-def stage_of(config: dict[str, Any] | None) -> int:
-    return 0 if config is None else config["zero_optimization"]["stage"]
-
-
 def offloaded(config: dict[str, Any]) -> list[str]:
-    """Which of `optimizer` and `weights` leave the device."""
-    zero, sections = config["zero_optimization"], {"optimizer": "offload_optimizer", "weights": "offload_param"}
+    """Which of `optimizer` and `weights` the config moves off the device."""
+    zero = config["zero_optimization"]
+    sections = {"optimizer": "offload_optimizer", "weights": "offload_param"}
     return [name for name, section in sections.items() if _section(zero, section).get("device", "none") != "none"]
 
 
 def precision_of(config: dict[str, Any]) -> str | None:
     """The half precision that the config turns on, by Lightning's name."""
-    return next((f"{name}-mixed" for key, name in _HALF_SECTIONS.items() if _section(config, key).get("enabled")), None)
+    for key, name in _PRECISION_SECTIONS.items():
+        if _section(config, key).get("enabled"):
+            return f"{name}-mixed"
+    return None
 
 
 def with_trainer_settings(
     config: dict[str, Any], precision: str, accumulation: int, clipping: float | None
 ) -> dict[str, Any]:
-    """Add what the Trainer decides. The config may repeat those settings, but not contradict them."""
+    """A copy of the config with what the Trainer decides. It may repeat those settings, but not contradict them."""
     config = copy.deepcopy(config)
-    agree(config, "gradient_accumulation_steps", accumulation, "trainer.accumulate_grad_batches")
-    agree(config, "gradient_clipping", clipping or 0.0, "trainer.gradient_clip_val")
-    for key, name in _HALF_SECTIONS.items():
+    set_or_match(config, "gradient_accumulation_steps", accumulation, "trainer.accumulate_grad_batches")
+    set_or_match(config, "gradient_clipping", clipping or 0.0, "trainer.gradient_clip_val")
+    for key, name in _PRECISION_SECTIONS.items():
         section, wanted = _section(config, key), precision.startswith(name)
         if section.get("enabled", wanted) != wanted:
             raise UserError(
                 f"The DeepSpeed config turns {key} {'off' if wanted else 'on'}, but trainer.precision is {precision}. "
                 "Make them agree."
             )
-        if key in config or (wanted and key != "bfloat16"):
+        if key in config or (wanted and key != "bfloat16"):  # That one is an older name for "bf16".
             config[key] = section | {"enabled": wanted}
     return config
 
 
-def agree(config: dict[str, Any], key: str, value: float, setting: str) -> None:
-    """Set a key that one of our own settings decides."""
+def set_or_match(config: dict[str, Any], key: str, value: float, setting: str) -> None:
+    """Set a key whose value our own `setting` decides. If the config has it already, the two must be equal."""
     if config.setdefault(key, value) != value:
         raise UserError(
             f'The DeepSpeed config sets "{key}" to {config[key]}, but {setting} makes it {value}. '
@@ -96,20 +101,25 @@ def agree(config: dict[str, Any], key: str, value: float, setting: str) -> None:
 
 
 def add_bucket_sizes(config: dict[str, Any], network: Network) -> None:
-    """Size the buffers by a block. With DeepSpeed's defaults a model under 1B weights is never released."""
-    total = sum(whole_shape(weight).numel() for weight in network.parameters())
-    block = max(sum(whole_shape(weight).numel() for weight in block.parameters()) for block in network.blocks)
-    size = min(max(block, _SMALLEST_BUCKET), total)
+    """Size ZeRO's buffers to about one block. With DeepSpeed's defaults, a model under 1B weights stays gathered."""
+    largest_block = max(_count_weights(block) for block in network.blocks)
+    size = min(max(largest_block, _MIN_BUCKET), _count_weights(network))
     size += -size % 64  # ZeRO-1 and 2 want aligned buckets.
     zero = config["zero_optimization"]
     sizes = {"reduce_bucket_size": size, "allgather_bucket_size": size}
     if zero["stage"] == 3:
         sizes |= {"sub_group_size": size, "stage3_prefetch_bucket_size": size}
         sizes |= {"stage3_max_live_parameters": 3 * size, "stage3_max_reuse_distance": size}
-    config["zero_optimization"] = {key: n for key, n in sizes.items() if key.removeprefix("stage3_") not in zero} | zero
+    for key, value in sizes.items():
+        if key.removeprefix("stage3_") not in zero:  # DeepSpeed takes these keys with or without the prefix.
+            zero.setdefault(key, value)
 
 
-def _load(path: Path) -> dict[str, Any]:
+def _count_weights(module: nn.Module) -> int:
+    return sum(whole_shape(weight).numel() for weight in module.parameters())
+
+
+def _read_json(path: Path) -> dict[str, Any]:
     try:
         config = json.loads(path.read_bytes())
     except OSError as error:
@@ -128,5 +138,20 @@ def _section(config: dict[str, Any], key: str) -> dict[str, Any]:
     return section
 
 
+def _is_left_to_trainer(section: dict[str, Any]) -> bool:
+    """Whether an optimiser or a scheduler is as in files written for transformers: Adam or a warm-up, all "auto"."""
+    params = _section(section, "params")
+    if not params or section.get("type") not in ("Adam", "AdamW", "WarmupLR", "WarmupDecayLR"):
+        return False
+    return all(value == "auto" for value in params.values())
+
+
 def _without_auto(config: dict[str, Any]) -> dict[str, Any]:
-    return {key: _without_auto(x) if isinstance(x, dict) else x for key, x in config.items() if x != "auto"}
+    """A copy without the keys whose value is "auto", at any depth."""
+    kept = {}
+    for key, value in config.items():
+        if isinstance(value, dict):
+            kept[key] = _without_auto(value)
+        elif value != "auto":
+            kept[key] = value
+    return kept

@@ -1,57 +1,28 @@
-"""Turn Lightning's strategy names into this package's strategies, and refuse what would train wrongly."""
+"""Turns a Trainer's settings into this package's strategies, refuses what is unsafe, and counts the memory."""
 
 import os
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from pytorch_lightning.accelerators import MPSAccelerator
 from pytorch_lightning.plugins import CheckpointIO, ClusterEnvironment, MixedPrecision, Precision, TorchCheckpointIO
 from pytorch_lightning.plugins.environments import LightningEnvironment, TorchElasticEnvironment
-from pytorch_lightning.strategies import Strategy
+from pytorch_lightning.strategies import DeepSpeedStrategy, ModelParallelStrategy, Strategy
 
 from ..errors import UserError
 from ..models.module import LanguageModel
+from ..models.network import whole_shape
 from ..models.optimizer import check_trained_dtype
-from . import deepspeed_config, optimizers, tensor_parallel
+from . import deepspeed_config
 from .checkpoints import WholeCheckpointIO
 from .ddp import DDP
 from .deepspeed import DeepSpeed
-from .fsdp import FSDP
-from .layout import Layout, device_indices, launched, plugins_of, read_layout
-from .memory import bytes_per_device
+from .fsdp import FSDP, check_tensor_parallel, tensor_parallel_weights
+from .layout import Layout, device_indices, external_launch, plugins_of, read_layout
+from .optimizers import check_shardable, moment_counts
 
 _HALF_WEIGHTS = {"bf16-true": torch.bfloat16, "16-true": torch.float16}
-
-
-@dataclass(frozen=True)
-class Plan:
-    """What a run will use.
-
-    Attributes:
-        description: The strategy and its devices, in a line.
-        data_parallel_size: The number of different micro-batches that run at once.
-        device: The kind of device.
-        precision: Lightning's full name for the precision.
-        bytes_per_device: The `weights`, `gradients` and `optimizer` state that stay on each device.
-        sharded: Whether the ranks share the weights, so that no rank can call the model alone.
-    """
-
-    description: str
-    data_parallel_size: int
-    device: torch.device
-    precision: str
-    bytes_per_device: dict[str, int]
-    sharded: bool
-
-
-def plan(trainer_settings: dict[str, Any], model: LanguageModel, training: bool = True) -> Plan:
-    """Describe the run of these Trainer settings. The model may be empty, and the devices need not exist."""
-    layout = read_layout(trainer_settings)
-    _check(layout, trainer_settings, model, training)
-    sharded = layout.engine == "fsdp" or deepspeed_config.stage_of(layout.deepspeed) == 3
-    device, sizes = torch.device(layout.device_type), bytes_per_device(model, layout)
-    return Plan(_describe(layout), layout.data_parallel_size, device, layout.precision, sizes, sharded)
+_OUR_DDP_NAMES = ("auto", "ddp", "ddp_find_unused_parameters_true", "ddp_find_unused_parameters_false")
 
 
 def select_strategy(trainer_settings: dict[str, Any], model: LanguageModel, training: bool = True) -> dict[str, Any]:
@@ -59,16 +30,15 @@ def select_strategy(trainer_settings: dict[str, Any], model: LanguageModel, trai
 
     Args:
         trainer_settings: The arguments as the user gave them. `strategy` is a name or an instance.
-        model: The model, which may be empty.
+        model: The model, which may be on the meta device.
         training: False for scoring, where the optimiser's needs do not count.
     """
-    layout = read_layout(trainer_settings)
-    _check(layout, trainer_settings, model, training)
+    layout = checked_layout(trainer_settings, model, training)
     indices = device_indices(trainer_settings.get("devices"))
     _check_hardware(layout, indices)
 
     settings = trainer_settings | {"devices": indices or layout.devices, "num_nodes": layout.nodes}
-    settings["strategy"] = _strategy(layout, trainer_settings.get("strategy") or "auto")
+    settings["strategy"] = _make_strategy(trainer_settings.get("strategy") or "auto", layout)
     if isinstance(settings.get("accelerator") or "auto", str):
         settings["accelerator"] = layout.device_type
 
@@ -91,95 +61,145 @@ def select_strategy(trainer_settings: dict[str, Any], model: LanguageModel, trai
     return settings | {"plugins": plugins}
 
 
-def _strategy(layout: Layout, asked: Any) -> str | Strategy:
-    if isinstance(asked, FSDP | DeepSpeed):
-        return asked
-    if layout.engine == "fsdp":
-        return (
-            FSDP(layout.tensor_parallel_size)
-            if isinstance(asked, str)
-            else FSDP.replacing(asked, layout.tensor_parallel_size)
-        )
-    if layout.engine == "deepspeed":
-        return DeepSpeed(config=layout.deepspeed) if isinstance(asked, str) else DeepSpeed.replacing(asked)
+def _make_strategy(asked: Any, layout: Layout) -> str | Strategy:
+    """Ours in place of a name, or of one of Lightning's sharding strategies. Any other instance stays."""
     if not isinstance(asked, str):
+        if type(asked) is ModelParallelStrategy:
+            return FSDP.replacing(asked, layout.tensor_parallel_size)
+        if type(asked) is DeepSpeedStrategy:
+            return DeepSpeed.replacing(asked)
         return asked
     if layout.engine == "single":
         return "auto"
-    if asked.lower() not in ("auto", "ddp", "ddp_find_unused_parameters_true", "ddp_find_unused_parameters_false"):
-        return asked  # Another way to start the processes, such as ddp_spawn.
-    return DDP(find_unused_parameters=asked.endswith("_true"), gradient_as_bucket_view=True)
+    if layout.engine == "fsdp":
+        return FSDP(layout.tensor_parallel_size)
+    if layout.engine == "deepspeed":
+        return DeepSpeed(config=layout.deepspeed)
+    if asked.lower() in _OUR_DDP_NAMES:
+        return DDP(find_unused_parameters=asked.lower().endswith("_true"), gradient_as_bucket_view=True)
+    return asked  # Another way to start the processes, such as ddp_spawn.
 
 
-def _check(layout: Layout, settings: dict[str, Any], model: LanguageModel, training: bool) -> None:
+def checked_layout(settings: dict[str, Any], model: LanguageModel, training: bool = True) -> Layout:
+    """The layout of a Trainer's settings, unless it would fail or train this model wrongly. No GPU need exist."""
+    layout = read_layout(settings)
     if layout.engine == "single" and layout.world_size > 1:
         raise UserError(
             f"This strategy runs on one device, and there are {layout.world_size}. Use --trainer.strategy ddp."
         )
     if layout.engine in ("fsdp", "deepspeed"):
-        if layout.precision == "64-true":
-            raise UserError("FSDP and DeepSpeed do not run in float64. Use --trainer.strategy ddp.")
-        engine, choice = "ZeRO" if layout.deepspeed else "FSDP", model.settings["optimizer"]
-        for plugin in plugins_of(settings):
-            if isinstance(plugin, CheckpointIO) and type(plugin) is not TorchCheckpointIO:
-                raise UserError(
-                    f"{engine} writes its own shards, and would never call the plugin {type(plugin).__name__}. "
-                    "Remove it; checkpoint.background and checkpoint.mirror work under every strategy."
-                )
-        if training and choice == "muon" and engine == "ZeRO":  # Under FSDP, ours gathers each matrix.
-            optimizers.check_name("Muon", engine)
-        elif training and not isinstance(choice, str):
-            optimizers.check_name(choice["class_path"].rpartition(".")[2], engine)
-    if layout.deepspeed is not None:
-        if layout.device_type == "cpu" and layout.precision.startswith("16"):
-            raise UserError("DeepSpeed has no fp16 on a CPU. Use --trainer.precision bf16-mixed.")
-        if model.settings["compile"] and deepspeed_config.stage_of(layout.deepspeed) == 3:
-            raise UserError(
-                "ZeRO-3's hooks break torch.compile's graph at every layer. "
-                "Use --model.compile false, or --trainer.strategy fsdp."
-            )
-        if settings.get("gradient_clip_algorithm") == "value":
-            raise UserError("DeepSpeed clips by norm only. Use --trainer.gradient_clip_algorithm norm.")
-        accumulation, clipping = settings.get("accumulate_grad_batches", 1), settings.get("gradient_clip_val")
-        deepspeed_config.with_trainer_settings(layout.deepspeed, layout.precision, accumulation, clipping)
+        _check_sharding(layout, settings, model, training)
+    if layout.engine == "deepspeed":
+        _check_deepspeed(layout, settings, model)
     elif training and layout.precision in _HALF_WEIGHTS:
-        check_trained_dtype(_HALF_WEIGHTS[layout.precision], model.settings)
+        check_trained_dtype(_HALF_WEIGHTS[layout.precision], model.config)
     if layout.tensor_parallel_size > 1:
-        tensor_parallel.check(model, layout.tensor_parallel_size)
+        check_tensor_parallel(model, layout.tensor_parallel_size)
+    return layout
+
+
+def _check_sharding(layout: Layout, settings: dict[str, Any], model: LanguageModel, training: bool) -> None:
+    if layout.precision == "64-true":
+        raise UserError("FSDP and DeepSpeed do not run in float64. Use --trainer.strategy ddp.")
+    engine = "ZeRO" if layout.zero_stage else "FSDP"
+    for plugin in plugins_of(settings):
+        if isinstance(plugin, CheckpointIO) and type(plugin) is not TorchCheckpointIO:
+            raise UserError(
+                f"{engine} writes its own shards, and would never call the plugin {type(plugin).__name__}. "
+                "Remove it; checkpoint.background and checkpoint.mirror work under every strategy."
+            )
+    if not training:
+        return
+    optimizer = model.config.optimizer
+    if not isinstance(optimizer, str):
+        check_shardable(optimizer["class_path"].rpartition(".")[2], engine)
+    elif optimizer == "muon" and engine == "ZeRO":  # Under FSDP, our Muon gathers each matrix.
+        check_shardable("Muon", engine)
+
+
+def _check_deepspeed(layout: Layout, settings: dict[str, Any], model: LanguageModel) -> None:
+    assert layout.deepspeed is not None
+    if layout.device_type == "cpu" and layout.precision.startswith("16"):
+        raise UserError("DeepSpeed has no fp16 on a CPU. Use --trainer.precision bf16-mixed.")
+    if model.config.compile and layout.zero_stage == 3:
+        raise UserError(
+            "ZeRO-3's hooks break torch.compile's graph at every layer. "
+            "Use --model.compile false, or --trainer.strategy fsdp."
+        )
+    if settings.get("gradient_clip_algorithm") == "value":
+        raise UserError("DeepSpeed clips by norm only. Use --trainer.gradient_clip_algorithm norm.")
+    # This raises if the user's config contradicts the Trainer.
+    accumulation, clipping = settings.get("accumulate_grad_batches", 1), settings.get("gradient_clip_val")
+    deepspeed_config.with_trainer_settings(layout.deepspeed, layout.precision, accumulation, clipping)
 
 
 def _check_hardware(layout: Layout, indices: list[int] | None) -> None:
+    """Refuse a layout whose devices this machine does not have. `indices` are the GPUs that the user named."""
     if layout.device_type == "cpu":
         return
     found = torch.cuda.device_count() if layout.device_type == "cuda" else int(MPSAccelerator.is_available())
     if not found:
         raise UserError(f"torch finds no {layout.device_type} device. Use --trainer.accelerator cpu.")
+
     needed = max(indices) + 1 if indices else layout.devices
-    if needed > found and (started := launched()):
+    if needed > found:
+        launch = external_launch()
+        if launch is None:
+            raise UserError(
+                f"This run needs {needed} GPUs on each node, and torch finds {found}. Lower trainer.devices."
+            )
         hint = f"Start {found} on each node, or give each node more GPUs."
-        if started[0] == "SLURM":
+        if launch[0] == "SLURM":
             hint = (
                 f"Every task must see all the GPUs of its node: ask for --gpus-per-node={needed}, "
                 "in place of --gpus-per-task and --gpu-bind."
             )
-        raise UserError(f"{started[0]} started {needed} processes on each node, and this one sees {found} GPUs. {hint}")
-    if needed > found:
-        raise UserError(f"This run needs {needed} GPUs on each node, and torch finds {found}. Lower trainer.devices.")
+        raise UserError(f"{launch[0]} started {needed} processes on each node, and this one sees {found} GPUs. {hint}")
     if layout.engine == "deepspeed" and indices and indices != list(range(layout.devices)):
         raise UserError("DeepSpeed takes the first GPUs. Pick others with CUDA_VISIBLE_DEVICES, and give a count.")
 
 
-def _describe(layout: Layout) -> str:
-    one, several = {"cpu": ("CPU process", "CPU processes")}.get(layout.device_type, ("GPU", "GPUs"))
-    where = f"{layout.world_size} {one if layout.world_size == 1 else several}"
-    if layout.nodes > 1:
-        where += f" over {layout.nodes} nodes"
-    if layout.deepspeed is not None:
-        moved = " and ".join(deepspeed_config.offloaded(layout.deepspeed))
-        return f"DeepSpeed ZeRO-{deepspeed_config.stage_of(layout.deepspeed)} on {where}" + (
-            moved and f", {moved} offloaded"
-        )
-    if layout.tensor_parallel_size > 1:
-        across = f" and {layout.data_parallel_size}-way FSDP" if layout.data_parallel_size > 1 else ""
-        return f"{layout.tensor_parallel_size}-way tensor parallelism{across} on {where}"
-    return where if layout.engine == "single" else f"{layout.engine.upper()} on {where}"
+def bytes_per_device(model: LanguageModel, layout: Layout) -> dict[str, int]:
+    """The `weights`, `gradients` and `optimizer` state that stay on each device. Activations come on top."""
+    split = set(tensor_parallel_weights(model)) if layout.tensor_parallel_size > 1 else set()
+    in_networks = {weight for network, _ in model.networks() for weight in network.parameters()}
+    moments = moment_counts(model)
+    replicas, stage = layout.data_parallel_size, layout.zero_stage
+    itemsize = {"bf16-true": 2, "16-true": 2, "64-true": 8}.get(layout.precision, 4)
+    if stage and layout.precision != "32-true":  # DeepSpeed casts the weights themselves.
+        itemsize = 2
+
+    sizes = {"weights": 0.0, "gradients": 0.0, "optimizer": 0.0}
+    for weight in model.parameters():
+        count: float = whole_shape(weight).numel()
+        if weight in split:
+            count /= layout.tensor_parallel_size
+        if layout.engine == "fsdp" and weight in in_networks:
+            count /= replicas
+        nbytes = count * (2 if weight.dtype == torch.bfloat16 else itemsize)
+        sizes["weights"] += nbytes / replicas if stage == 3 and weight in in_networks else nbytes
+        if not weight.requires_grad:
+            continue
+        sizes["gradients"] += nbytes / replicas if stage >= 2 else nbytes
+        if stage:  # In float32, and with a float32 copy of the weight.
+            sizes["optimizer"] += count * (1 + moments[weight]) * 4 / replicas
+        else:
+            sizes["optimizer"] += nbytes * moments[weight]
+
+    if layout.deepspeed is not None and layout.device_type != "cpu":
+        for name in deepspeed_config.offloaded(layout.deepspeed):
+            sizes[name] = 0
+            if name == "optimizer" and stage >= 2:
+                sizes["gradients"] = 0
+    return {name: round(size) for name, size in sizes.items()}
+
+
+class Plan:  # SHIM: use checked_layout and bytes_per_device
+    def __init__(self, settings: dict[str, Any], model: LanguageModel, training: bool = True) -> None:
+        layout = checked_layout(settings, model, training)
+        self.description, self.data_parallel_size = layout.description, layout.data_parallel_size
+        self.device, self.precision = torch.device(layout.device_type), layout.precision
+        self.bytes_per_device, self.sharded = bytes_per_device(model, layout), layout.shards_weights
+
+
+plan = Plan  # SHIM

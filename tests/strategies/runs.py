@@ -5,12 +5,13 @@ import traceback
 import warnings
 from contextlib import nullcontext
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import torch
 from pytorch_lightning import Callback, Trainer
 
 import lm_modules
-from lm_modules.callbacks._shared.gather import full_state_dict
+from lm_modules.callbacks.core.ranks import full_state_dict
 from lm_modules.models import filling
 from lm_modules.models.lora import plain_name
 from lm_modules.strategies.deepspeed import DeepSpeed
@@ -174,20 +175,24 @@ def train(model, strategy, devices, steps=10, masked=True, save_to=None, ckpt_pa
     return SimpleNamespace(**{k: getattr(watch, k) for k in ("losses", "norms", "start", "end", "held", "optimizer")})
 
 
+class Failure(NamedTuple):
+    error: Exception
+    trace: str
+
+
 def train_all(runs):
-    """Several runs in one start of the ranks: from each name to the arguments of `train`. An error is a result."""
+    """Several runs, from each name to the arguments of `train`. An error gives a `Failure`."""
     results = {}
     for name, arguments in runs.items():
         try:
             results[name] = train(**arguments)
         except Exception as error:
-            error.trace = traceback.format_exc()
-            results[name] = error
+            results[name] = Failure(error, traceback.format_exc())
     return results
 
 
 def result_of(results, name):
-    assert not isinstance(results[name], Exception), results[name].trace
+    assert not isinstance(results[name], Failure), results[name].trace
     return results[name]
 
 

@@ -12,7 +12,7 @@ from lm_modules.errors import UserError
 from lm_modules.strategies import checkpoints
 from lm_modules.strategies.deepspeed import DeepSpeed
 
-from .ranks import on_ranks, run_ranks
+from .pool import on_pool
 from .runs import Batches, build, make_trainer, result_of, train_all, update_batch
 
 STRATEGIES = {
@@ -63,7 +63,7 @@ class SaveBehind(Callback):
         if trainer.global_step == SAVED_AT and index % 2 == 0:
             self.go = threading.Event()
             with trainer.strategy.background_save() as self.writes:
-                trainer.strategy.write(self.go.wait)
+                trainer.strategy.submit_write(self.go.wait)
                 trainer.save_checkpoint(self.path, weights_only=False)
 
     def on_train_end(self, trainer, model):
@@ -87,10 +87,8 @@ def arguments(model, strategy, devices, **more):
     return {"model": model, "strategy": STRATEGIES.get(strategy, strategy), "devices": devices, "steps": STEPS} | more
 
 
-def in_one_start(ranks, runs):
-    outcomes = run_ranks(ranks, train_all, runs)
-    assert not (printed := "".join(outcome.output for outcome in outcomes)), printed
-    return outcomes[0].value
+def train_silently(ranks, runs):
+    return on_pool(ranks, train_all, runs, silent=True)[0]
 
 
 @pytest.fixture(scope="module")
@@ -102,7 +100,7 @@ def runs(tmp_path_factory):
     for strategy in ("fsdp", "zero2", "zero3"):
         firsts["llama", f"behind {strategy}"] = path = folder / f"behind-{strategy}.ckpt"
         saves[path] = arguments("llama", strategy, 2, steps=SAVED_AT + 1, callbacks=[SaveBehind(path)])
-    saved = in_one_start(2, saves)
+    saved = train_silently(2, saves)
     for name in saves:
         result_of(saved, name)
 
@@ -118,7 +116,7 @@ def runs(tmp_path_factory):
         starts[2]["wider", then] = arguments("llama", then, 2, **resume, options={"n_ffn": 64})
         starts[2]["deeper", then] = arguments("llama", then, 2, **resume, options={"n_layer": 3})
     starts[2]["unclipped"] = arguments("llama", "zero2", 2, **resume, gradient_clip_val=1e-9)
-    return {name: run for ranks, wanted in starts.items() for name, run in in_one_start(ranks, wanted).items()}
+    return {name: run for ranks, wanted in starts.items() for name, run in train_silently(ranks, wanted).items()}
 
 
 def assert_goes_on(runs, case):
@@ -144,7 +142,8 @@ def test_a_background_save_holds_the_state_of_its_own_step(runs, strategy):
 @pytest.mark.parametrize("then", ["fsdp", "zero2"])
 @pytest.mark.parametrize("change", ["wider", "deeper"])
 def test_another_models_checkpoint_is_refused(runs, change, then):
-    assert isinstance(error := runs[change, then], UserError) and "another model" in str(error)
+    error = runs[change, then].error
+    assert isinstance(error, UserError) and "another model" in str(error)
 
 
 @pytest.mark.slow
@@ -170,16 +169,16 @@ def scores_of_a_checkpoint(path):
 
 @pytest.mark.slow
 def test_a_checkpoint_is_scored_under_any_strategy(tmp_path):
-    last, *saved = on_ranks(2, scores_of_a_checkpoint, tmp_path / "first.ckpt")[0]
+    last, *saved = on_pool(2, scores_of_a_checkpoint, tmp_path / "first.ckpt")[0]
     assert saved == pytest.approx([saved[-1]] * 4, abs=1e-5) and abs(last - saved[-1]) > 1e-3
 
 
 def test_a_folder_without_its_description_or_from_a_later_release_is_refused(tmp_path):
     with pytest.raises(UserError, match="not a whole checkpoint"):
-        checkpoints.open_saved(tmp_path)
+        checkpoints.open_lazily(tmp_path)
     torch.save({"shards": {"format_version": checkpoints.SHARDS_VERSION + 1}}, tmp_path / "meta.pt")
     with pytest.raises(UserError, match="Upgrade"):
-        checkpoints.open_saved(tmp_path)
+        checkpoints.open_lazily(tmp_path)
 
 
 class Trap:
@@ -195,10 +194,10 @@ def open_trapped(folder):
     torch.save({"shards": {"format_version": 1, "engine": "DeepSpeed", "ranks": 1}}, folder / "meta.pt")
     torch.save(Trap(folder / "ran"), folder / "checkpoint/zero_pp_rank_0_mp_rank_00_optim_states.pt")
     with pytest.raises(UserError, match="holds more than tensors"):
-        checkpoints.open_saved(folder)
+        checkpoints.open_lazily(folder)
 
 
 @pytest.mark.slow
 def test_a_zero_checkpoint_runs_no_code(tmp_path):
-    on_ranks(1, open_trapped, tmp_path)
+    on_pool(1, open_trapped, tmp_path)
     assert not (tmp_path / "ran").exists()

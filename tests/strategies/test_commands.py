@@ -12,10 +12,12 @@ import torch
 from pytorch_lightning import Callback
 
 from lm_modules import load
+from lm_modules.commands import fit
 from lm_modules.commands.main import main
 
 from ..conftest import ROOT
 from ..harness import cli, read_rows
+from .pool import run_pooled
 from .ranks import run_ranks
 
 pytestmark = pytest.mark.slow
@@ -32,7 +34,7 @@ OVERLAYS = {
 
 def tiny_fit(run_dir, strategy, *more, recipe="llama.yaml"):
     """Eight updates of 8 rows, in two epochs, with a row in the log for each."""
-    sizes = "--n_layer 2 --n_embd 32 --ctx_len 16 --micro_bsz 2 --epoch_steps 4 --warmup_steps 2 --data.val_tokens 160"
+    sizes = "--n_layer 1 --n_embd 32 --ctx_len 16 --micro_bsz 2 --epoch_steps 4 --warmup_steps 2 --data.val_tokens 160"
     trainer = "--trainer.max_steps 8 --trainer.accumulate_grad_batches 2 --trainer.log_every_n_steps 1"
     quiet = "--accelerator cpu --trainer.enable_progress_bar false --loss_plot null"
     words = ["fit", "--config", recipe, *f"{sizes} {trainer} {quiet}".split(), *OVERLAYS[strategy], *more]
@@ -40,15 +42,16 @@ def tiny_fit(run_dir, strategy, *more, recipe="llama.yaml"):
 
 
 def _status(argv):
+    fit.SAMPLE_TOKENS = 2  # Sharded weights are gathered again for each.
     try:
         return main(argv)
     except SystemExit as exit:
         return exit.code
 
 
-def command(argv, ranks=2, status=0, entry=_status, **kwargs):
-    """What each rank printed."""
-    outcomes = run_ranks(ranks, entry, [str(word) for word in argv], **kwargs)
+def command(argv, ranks=2, status=0, entry=_status, run=run_pooled, **kwargs):
+    """What each rank printed. With `run=run_ranks`, the ranks are new processes."""
+    outcomes = run(ranks, entry, [str(word) for word in argv], **kwargs)
     assert [rank.value for rank in outcomes] == [status] * ranks, "\n".join(rank.output for rank in outcomes)
     return [rank.output for rank in outcomes]
 
@@ -109,7 +112,7 @@ def test_sigterm_saves_and_the_resumed_run_is_identical(tmp_path, strategy, rank
     command(tiny_fit(whole, strategy, *dropout))
     command(tiny_fit(broken, strategy, *dropout, *signal_to(*ranks)), status=143)
     assert [path.name for path in (broken / "checkpoints").iterdir()] == ["step-3.ckpt"]
-    command(tiny_fit(broken, strategy, *dropout))
+    command(tiny_fit(broken, strategy, *dropout), run=run_ranks)  # Nothing but the folder carries over.
     assert losses(broken) == losses(whole) and len(read_rows(broken, "train/loss")) == 8
     torch.testing.assert_close(load(broken).state_dict(), load(whole).state_dict(), atol=0, rtol=0)
 
@@ -131,7 +134,7 @@ def test_the_releases_zero_2_run_resumes_in_its_own_layout_and_in_another(tmp_pa
     folder = shutil.copytree(ROOT / "tests/fixtures/format-1", tmp_path / "copy")
     layout = f"--trainer.strategy deepspeed_stage_{stage} --devices {ranks} --micro_bsz {2 // ranks}".split()
     words = [folder, "fit", "--config", "llama-zero2/config.yaml", "--trainer.max_steps=6", *layout]
-    assert "Resuming" in command(words, ranks, entry=_in_folder)[0]
+    assert "Resuming" in command(words, ranks, entry=_in_folder, run=run_ranks)[0]
     expected = json.loads((folder / "expected.json").read_text())["llama-zero2"]["losses"]
     assert list(losses(folder / "llama-zero2").values()) == pytest.approx(expected, abs=1e-5)
 
@@ -178,7 +181,8 @@ def _on_a_small_disk(argv):
 @pytest.mark.parametrize("strategy", ["fsdp", "zero3"])
 def test_a_full_disk_leaves_the_earlier_checkpoint_whole(tmp_path, one_process, strategy):
     command(tiny_fit(tmp_path, strategy, *signal_to(0)), status=143)
-    first, _ = command(tiny_fit(tmp_path, strategy, "--epoch_checkpoint", "null"), status=1, entry=_on_a_small_disk)
+    argv = tiny_fit(tmp_path, strategy, "--epoch_checkpoint", "null")
+    first, _ = command(argv, status=1, entry=_on_a_small_disk, run=run_ranks)
     assert "Could not write" in first and "Traceback" not in first
     assert "step-3.ckpt" in command(tiny_fit(tmp_path, strategy))[0]
     assert_same_losses(tmp_path, one_process)
@@ -189,7 +193,7 @@ def test_two_slurm_nodes_train_one_model(tmp_path, one_process, strategy):
     job = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_JOB_NAME": "train", "SLURM_NODELIST": "127.0.0.1"}
     job |= {"SLURM_NNODES": "2", "SLURM_NTASKS": "2", "SLURM_NTASKS_PER_NODE": "1", "SLURM_LOCALID": "0"}
     tasks = [job | {"SLURM_PROCID": rank, "SLURM_NODEID": rank} for rank in "01"]
-    first, second = command(tiny_fit(tmp_path, strategy), environments=tasks)
+    first, second = command(tiny_fit(tmp_path, strategy), run=run_ranks, environments=tasks)
     assert "over 2 nodes" in first and second == ""
     assert_same_losses(tmp_path, one_process)
 

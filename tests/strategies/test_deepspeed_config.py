@@ -6,7 +6,7 @@ import pytest
 
 from lm_modules.errors import UserError
 from lm_modules.strategies import deepspeed_config
-from lm_modules.strategies.select import plan
+from lm_modules.strategies.select import checked_layout
 
 from .runs import build
 
@@ -23,7 +23,7 @@ LEFT_TO_THE_TRAINER = {
 
 
 def completed(source, precision="bf16-mixed"):
-    return deepspeed_config.with_trainer_settings(deepspeed_config.read(source), precision, 4, 1.0)
+    return deepspeed_config.with_trainer_settings(deepspeed_config.load_config(source), precision, 4, 1.0)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -45,7 +45,7 @@ def test_auto_takes_the_trainers_settings_and_the_rest_stays(tmp_path, encoding)
 def test_lightnings_environment_variable_names_a_file_which_may_choose_the_precision(tmp_path, monkeypatch):
     (tmp_path / "ds.json").write_text('{"bf16": {"enabled": true}, "zero_optimization": {"stage": 1}}')
     monkeypatch.setenv("PL_DEEPSPEED_CONFIG_PATH", str(tmp_path / "ds.json"))
-    result = plan({"strategy": "deepspeed"}, build("llama"))
+    result = checked_layout({"strategy": "deepspeed"}, build("llama"))
     assert "ZeRO-1" in result.description and result.precision == "bf16-mixed"
 
 

@@ -6,9 +6,9 @@ from pytorch_lightning import LightningModule, Trainer
 from pytorch_lightning.strategies import FSDPStrategy, ModelParallelStrategy
 from torch import nn
 
-from lm_modules.callbacks._shared.gather import full_state_dict
+from lm_modules.callbacks.core.ranks import full_state_dict
 
-from .ranks import on_ranks
+from .pool import on_pool
 
 pytestmark = pytest.mark.slow
 
@@ -58,6 +58,6 @@ def gathered(name):
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp1", "fsdp2"])
 def test_rank_0_gets_every_tensor_whole(strategy):
-    first, second = on_ranks(2, gathered, strategy)
+    first, second = on_pool(2, gathered, strategy)
     torch.testing.assert_close(first, dict(Tied().state_dict()), atol=0, rtol=0)
     assert second == {}

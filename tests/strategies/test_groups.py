@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from pytorch_lightning import Callback
 
-from lm_modules.callbacks._shared import ranks
+from lm_modules.callbacks.core import ranks
 from lm_modules.callbacks.errors import RunError
 from lm_modules.strategies.deepspeed import DeepSpeed
 from lm_modules.strategies.fsdp import FSDP
@@ -55,7 +55,7 @@ def between_nodes():
         mock.patch.object(dist, "new_group", side_effect=RuntimeError("Connection refused")),
     ):
         with pytest.warns(UserWarning, match="GLOO_SOCKET_IFNAME"):
-            agreed = ranks.largest(trainer, rank + 5), ranks.from_all(trainer, rank)
+            agreed = ranks.all_reduce_max(trainer, rank + 5), ranks.all_gather(trainer, rank)
         os.environ["GLOO_SOCKET_IFNAME"] = "wrong0"
         with pytest.raises(RunError, match="Connection refused.*GLOO_SOCKET_IFNAME"):
             ranks.new_host_group(strategy)

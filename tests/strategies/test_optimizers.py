@@ -6,11 +6,12 @@ from functools import cache, partial
 import pytest
 import torch
 
-from lm_modules.callbacks import DivergenceGuard
+from lm_modules.callbacks import DivergenceGuard, divergence_guard
 from lm_modules.errors import UserError
 from lm_modules.strategies.deepspeed import DeepSpeed
-from lm_modules.strategies.optimizers import adopt_state, compiled_adam
+from lm_modules.strategies.optimizers import convert_loaded_state, deepspeed_adam
 
+from .pool import on_pool
 from .ranks import on_ranks, run_ranks
 from .runs import build, result_of, train_all
 
@@ -53,9 +54,7 @@ class Spike:
 
 
 def all_runs(strategy, devices, folder):
-    from lm_modules.callbacks._shared import spikes
-
-    spikes.FEWEST = 2
+    divergence_guard.SPIKE_WARMUP = 2
     spiky = build("llama", n_layer=1)
     spiky.network.norm.register_forward_hook(Spike(spiky))
     common = {"model": "llama", "strategy": strategy, "devices": devices, "steps": 3, "accumulate_grad_batches": 1}
@@ -77,7 +76,7 @@ def under(tmp_path_factory):
     @cache
     def runs(strategy):
         devices = 1 if strategy == "auto" else 2
-        return on_ranks(devices, all_runs, strategy, devices, tmp_path_factory.mktemp("runs"))[0]
+        return on_pool(devices, all_runs, strategy, devices, tmp_path_factory.mktemp("runs"))[0]
 
     return runs
 
@@ -102,7 +101,7 @@ def test_an_optimiser_trains_as_on_one_process(under, strategy, name):
 
 @pytest.mark.slow
 def test_zero_refuses_an_optimiser_that_nobody_vouches_for(under):
-    error = under("deepspeed_stage_2")["refused"]
+    error = under("deepspeed_stage_2")["refused"].error
     assert isinstance(error, UserError) and "Signs" in str(error) and "zero_allow_untested_optimizer" in str(error)
 
 
@@ -127,7 +126,7 @@ def stepped(steps):
 def without_a_compiler(folder):
     os.environ |= {"CXX": str(folder / "none"), "TORCH_EXTENSIONS_DIR": str(folder)}
     _, optimizer = stepped(0)
-    return compiled_adam(optimizer, offloaded=True) is optimizer
+    return deepspeed_adam(optimizer, offloaded=True) is optimizer
 
 
 @pytest.mark.slow
@@ -160,7 +159,7 @@ def test_torchs_adam_continues_from_a_state_in_deepspeeds_form():
     second.param_groups[0]["params"] = [weight]
     state = first.state[weight] | {"step": 2}
     second.load_state_dict({"state": {0: state}, "param_groups": [group | {"params": [0], "bias_correction": True}]})
-    adopt_state(second)
+    convert_loaded_state(second)
     weight.grad = torch.full((3,), 3.0)
     second.step()
     torch.testing.assert_close(weight, stepped(3)[0])

@@ -5,7 +5,7 @@ import os
 import pytest
 import torch
 
-from .ranks import on_ranks
+from .pool import on_pool
 from .runs import build, local_part, train
 
 pytestmark = pytest.mark.slow
@@ -24,25 +24,27 @@ def largest_holding(strategy, from_source):
         return supply(name, shape)
 
     model.initial_tensor = watched
-    start = train(model, strategy, 2, steps=1).start
+    start = train(model, strategy, 2, steps=1, accumulate_grad_batches=1).start
     return max(shares), start, model.source
 
 
 @pytest.mark.parametrize("from_source", [False, True])
 @pytest.mark.parametrize("strategy", ["fsdp", "zero3", "tensor_parallel"])
 def test_no_rank_builds_the_whole_model(strategy, from_source):
-    (first, start, source), (second, *_) = on_ranks(2, largest_holding, strategy, from_source)
+    (first, start, source), (second, *_) = on_pool(2, largest_holding, strategy, from_source)
     assert 0.45 < first < 0.6 and 0.45 < second < 0.6
     expected = source or build("llama", n_layer=8, empty=False).network.state_dict()
     torch.testing.assert_close(start, {f"network.{name}": x for name, x in expected.items()}, atol=0, rtol=0)
 
 
 def unseeded(strategy, empty):
-    return train(build("llama", seed=int(os.environ["LOCAL_RANK"]), empty=empty), strategy, 2, steps=1).start
+    return train(
+        build("llama", seed=int(os.environ["LOCAL_RANK"]), empty=empty), strategy, 2, steps=1, accumulate_grad_batches=1
+    ).start
 
 
 @pytest.mark.parametrize("empty", [False, True])
 @pytest.mark.parametrize("strategy", ["fsdp", "zero3", "tensor_parallel"])
 def test_ranks_with_different_seeds_start_from_the_weights_of_rank_0(strategy, empty):
     expected = build("llama", seed=0, empty=False).state_dict()
-    torch.testing.assert_close(on_ranks(2, unseeded, strategy, empty)[0], dict(expected), atol=0, rtol=0)
+    torch.testing.assert_close(on_pool(2, unseeded, strategy, empty)[0], dict(expected), atol=0, rtol=0)

@@ -1,4 +1,4 @@
-"""From Trainer settings to a strategy, a plan or a refusal. No process starts here."""
+"""From Trainer settings to a strategy, a layout or a refusal. No process starts here."""
 
 import pytest
 import torch
@@ -10,7 +10,7 @@ from pytorch_lightning.strategies import FSDPStrategy, ModelParallelStrategy, Si
 from lm_modules.errors import UserError
 from lm_modules.strategies.ddp import DDP
 from lm_modules.strategies.fsdp import FSDP
-from lm_modules.strategies.select import plan, select_strategy
+from lm_modules.strategies.select import bytes_per_device, checked_layout, select_strategy
 
 from .runs import build
 
@@ -18,8 +18,8 @@ TORCHRUN = {"TORCHELASTIC_RUN_ID": "1", "WORLD_SIZE": "6", "LOCAL_WORLD_SIZE": "
 SLURM = {"SLURM_JOB_ID": "1", "SLURM_STEP_ID": "0", "SLURM_NTASKS": "6", "SLURM_NTASKS_PER_NODE": "3"}
 
 
-def planned(model="llama", options=None, **settings):
-    return plan({"accelerator": "cpu"} | settings, build(model, **options or {}))
+def layout_of(model="llama", options=None, **settings):
+    return checked_layout({"accelerator": "cpu"} | settings, build(model, **options or {}))
 
 
 def selected(**settings):
@@ -58,15 +58,15 @@ def eight_gpus(monkeypatch):
         ({"strategy": "fsdp", "accelerator": "gpu", "devices": 64}, "FSDP on 64 GPUs", 64, True),
     ],
 )
-def test_a_plan_needs_no_devices(settings, description, replicas, sharded):
-    result = planned(**settings)
+def test_a_layout_needs_no_devices(settings, description, replicas, sharded):
+    result = layout_of(**settings)
     assert description in result.description
-    assert (result.data_parallel_size, result.sharded) == (replicas, sharded)
+    assert (result.data_parallel_size, result.shards_weights) == (replicas, sharded)
 
 
 def test_auto_means_every_gpu(eight_gpus):
     for strategy, description in (("auto", "DDP on 8 GPUs"), ("fsdp", "FSDP on 8 GPUs")):
-        assert planned(accelerator="auto", strategy=strategy).description == description
+        assert layout_of(accelerator="auto", strategy=strategy).description == description
     assert selected(accelerator="auto", devices="2,5")["devices"] == [2, 5]
     with pytest.raises(UserError, match="needs 9 GPUs"):
         selected(accelerator="auto", devices=9)
@@ -90,9 +90,8 @@ def test_auto_means_every_gpu(eight_gpus):
 def test_bytes_for_each_parameter_on_four_gpus(strategy, precision, weights, gradients, optimizer):
     count = sum(weight.numel() for weight in build("llama").parameters())
     model = build("llama", allow_bf16_true=True)
-    sizes = plan(
-        {"strategy": strategy, "precision": precision, "accelerator": "cuda", "devices": 4}, model
-    ).bytes_per_device
+    layout = checked_layout({"strategy": strategy, "precision": precision, "accelerator": "cuda", "devices": 4}, model)
+    sizes = bytes_per_device(model, layout)
     assert sizes == {"weights": weights * count, "gradients": gradients * count, "optimizer": optimizer * count}
 
 
@@ -111,10 +110,10 @@ def test_the_bytes_are_those_of_a_real_update(options):
     from lm_modules.models.optimizer import build_optimizer
 
     model = build("llama", empty=False, **options)
-    optimizer = build_optimizer(model.network, model.settings)
+    optimizer = build_optimizer(model.network, model.config)
     model(torch.zeros(1, 2, dtype=torch.long)).sum().backward()
     optimizer.step()
-    assert planned(options=options).bytes_per_device == {
+    assert bytes_per_device(build("llama", **options), layout_of(options=options)) == {
         "weights": sum(weight.nbytes for weight in model.parameters()),
         "gradients": sum(weight.grad.nbytes for weight in model.parameters() if weight.requires_grad),
         "optimizer": sum(x.nbytes for state in optimizer.state.values() for x in state.values() if x.ndim),
@@ -151,7 +150,7 @@ def test_the_bytes_are_those_of_a_real_update(options):
 )
 def test_what_would_be_wrong_is_refused(settings, words):
     with pytest.raises(UserError, match=words):
-        planned(**settings)
+        layout_of(**settings)
 
 
 def test_scoring_does_not_mind_the_optimiser():

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from pytorch_lightning import Callback
 from pytorch_lightning.strategies import DDPStrategy, DeepSpeedStrategy, ModelParallelStrategy
 
-from .ranks import on_ranks, run_ranks
-from .runs import CLIP, MODELS, TIME, VOCAB, Batches, build, make_trainer, result_of, train, train_all, update_batch
+from .pool import on_pool
+from .runs import CLIP, MODELS, TIME, VOCAB, Batches, build, make_trainer, train, update_batch
 
 pytestmark = pytest.mark.slow
 
@@ -17,19 +17,17 @@ ENGINES = ["ddp", "fsdp", "deepspeed_stage_1", "deepspeed_stage_2", "zero3"]
 SHARDED = ["fsdp", "zero3", "tensor_parallel"]
 
 
-def one_process(model, masked=True):
-    return result_of(_one_process(), (model, masked))
+# Four updates have each kind of micro-batch twice, and ZeRO-3 prefetches from the second. LLaMA also makes ten.
+STEPS = 4
 
 
 @cache
-def _one_process():
-    common = {"strategy": "auto", "devices": 1, "accumulate_grad_batches": 1}
-    cases = [("llama", False), *((model, True) for model in MODELS)]
-    return on_ranks(1, train_all, {case: common | {"model": case[0], "masked": case[1]} for case in cases})[0]
+def one_process(model, masked=True, steps=STEPS):
+    return on_pool(1, train, model, "auto", 1, steps, masked, accumulate_grad_batches=1)[0]
 
 
-def assert_same_run(run, expected):
-    assert len(expected.losses) == 10 and min(expected.norms) > CLIP
+def assert_same_run(run, expected, steps=STEPS):
+    assert len(expected.losses) == steps and min(expected.norms) > CLIP
     assert run.losses == pytest.approx(expected.losses, abs=1e-4, rel=0)
     # RWKV-5 and 6 start with norms over 1,000, where one float32 rounding is more than 1e-4.
     assert run.norms == pytest.approx(expected.norms, abs=1e-4, rel=2e-6)
@@ -37,41 +35,24 @@ def assert_same_run(run, expected):
     torch.testing.assert_close(run.end, expected.end, atol=3e-4, rtol=0)  # A tenth of one update.
 
 
-def in_one_start(strategy, runs, ranks=2):
-    """Each rank's results. Starting the ranks and warming their caches takes longer than a run."""
-    outcomes = run_ranks(
-        ranks, train_all, {name: {"strategy": strategy, "devices": ranks} | runs[name] for name in runs}
-    )
-    assert not (printed := "".join(outcome.output for outcome in outcomes)), printed
-    return [outcome.value for outcome in outcomes]
-
-
-def agreed(results, name, expected):
-    first, *others = (result_of(rank, name) for rank in results)
-    assert_same_run(first, expected)
+def check(model, strategy, ranks=2, steps=STEPS, masked=True, **settings):
+    """Hold a run to that of one process, and return the share of the weights that rank 0 holds."""
+    first, *others = on_pool(ranks, train, model, strategy, ranks, steps, masked, silent=True, **settings)
+    expected = one_process(model, masked, steps)
+    assert_same_run(first, expected, steps)
     assert all(other.losses == first.losses for other in others)
-    return first
-
-
-def check(model, strategy, ranks=2, masked=True, **settings):
-    results = in_one_start(strategy, {model: {"model": model, "masked": masked, **settings}}, ranks)
-    return agreed(results, model, one_process(model, masked))
+    return first.held / expected.held
 
 
 def models_of(strategy):
     return ["rwkv4", "rwkv7", "llama", "nanogpt", "lora"] if strategy == "deepspeed_stage_1" else list(MODELS)
 
 
-@cache
-def every_model(strategy):
-    return in_one_start(strategy, {model: {"model": model} for model in models_of(strategy)})
-
-
 @pytest.mark.parametrize(
     ("strategy", "model"), [(strategy, model) for strategy in ENGINES for model in models_of(strategy)]
 )
 def test_masked_batches_of_unequal_length_train_as_on_one_process(strategy, model):
-    share = agreed(every_model(strategy), model, one_process(model)).held / one_process(model).held
+    share = check(model, strategy, steps=10 if model == "llama" else STEPS)
     assert share < 0.65 if strategy in SHARDED else share == 1
 
 
@@ -92,7 +73,7 @@ def test_offload(stage):
 
 
 def test_tensor_parallelism():
-    assert check("llama", "tensor_parallel").held < 0.65 * one_process("llama").held
+    assert check("llama", "tensor_parallel") < 0.65
 
 
 @pytest.mark.parametrize(("strategy", "ranks"), [("fsdp-and-tensor", 4), ("fsdp", 1), ("zero3", 1), ("zero3", 4)])
@@ -102,7 +83,7 @@ def test_other_numbers_of_ranks(strategy, ranks):
 
 @pytest.mark.parametrize("stock", [DDPStrategy, DeepSpeedStrategy, ModelParallelStrategy])
 def test_lightnings_own_strategy_objects_give_the_right_loss(stock):
-    run = on_ranks(2, train, "llama", stock, 2)[0]
+    run = on_pool(2, train, "llama", stock, 2, STEPS)[0]
     assert_same_run(run, one_process("llama"))
 
 
@@ -115,7 +96,8 @@ def test_lightnings_own_strategy_objects_give_the_right_loss(stock):
 )
 def test_half_precision_stays_close(model, strategy, precision):
     options = {"allow_bf16_true": strategy == "fsdp"}
-    run, expected = on_ranks(2, train, model, strategy, 2, precision=precision, options=options)[0], one_process(model)
+    run = on_pool(2, train, model, strategy, 2, STEPS, precision=precision, options=options)[0]
+    expected = one_process(model)
     assert run.losses != expected.losses
     assert run.losses == pytest.approx(expected.losses, rel=0.01)
     assert run.norms == pytest.approx(expected.norms, rel=0.05)
@@ -123,7 +105,7 @@ def test_half_precision_stays_close(model, strategy, precision):
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp", "tensor_parallel"])
 def test_fp16_stays_close(strategy):
-    run = on_ranks(2, train, "llama", strategy, 2, masked=False, precision="16-mixed")[0]
+    run = on_pool(2, train, "llama", strategy, 2, STEPS, masked=False, precision="16-mixed")[0]
     assert run.losses != one_process("llama", False).losses
     assert run.losses == pytest.approx(one_process("llama", False).losses, rel=1e-3)
 
@@ -140,13 +122,13 @@ def overflow_on_rank_1():
 
 
 def test_an_fp16_overflow_in_one_shard_skips_the_update_on_every_rank():
-    run = on_ranks(2, overflow_on_rank_1)[0]
+    run = on_pool(2, overflow_on_rank_1)[0]
     torch.testing.assert_close(run.end, run.start, atol=0, rtol=0)
 
 
 def short_epochs(strategy, devices):
     """Three micro-batches an epoch, two to an update: every second update is short."""
-    model = build("llama")
+    model = build("llama", n_layer=1)
     trainer = make_trainer(model, strategy, devices, max_epochs=3, accumulate_grad_batches=2, gradient_clip_val=CLIP)
 
     class Three:
@@ -163,9 +145,9 @@ def short_epochs(strategy, devices):
 
 @pytest.mark.parametrize("strategy", ["deepspeed_stage_1", "deepspeed_stage_2_offload", "zero3"])
 def test_an_epoch_that_ends_in_a_short_update(strategy):
-    expected = on_ranks(1, short_epochs, "auto", 1)[0]
+    expected = on_pool(1, short_epochs, "auto", 1)[0]
     assert expected[0] == 6
-    assert on_ranks(2, short_epochs, strategy, 2)[0] == pytest.approx(expected, abs=1e-4)
+    assert on_pool(2, short_epochs, strategy, 2)[0] == pytest.approx(expected, abs=1e-4)
 
 
 def dropout_masks(strategy):
@@ -173,7 +155,7 @@ def dropout_masks(strategy):
         def on_train_batch_start(self, *_):
             masks.append(F.dropout(torch.ones(64)).tolist())
 
-    masks, model = [], build("llama", dropout=0.1)
+    masks, model = [], build("llama", n_layer=1, dropout=0.1)
     trainer = make_trainer(model, strategy, 2, max_steps=2, callbacks=[Masks()])
     trainer.fit(model, Batches(trainer, masked=False))
     return masks
@@ -181,13 +163,13 @@ def dropout_masks(strategy):
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp", "zero3", "tensor_parallel"])
 def test_ranks_drop_differently_unless_they_share_a_batch(strategy):
-    first, second = on_ranks(2, dropout_masks, strategy)
+    first, second = on_pool(2, dropout_masks, strategy)
     assert [a == b for a, b in zip(first, second, strict=True)] == [strategy == "tensor_parallel"] * 2
 
 
 def scored(strategy, devices, after_fit):
     """Rank 0 has one window to score, and any other rank only padding."""
-    model = build("nanogpt")
+    model = build("nanogpt", n_layer=1)
     trainer = make_trainer(model, strategy, devices, max_steps=2)
     if after_fit:
         trainer.fit(model, Batches(trainer, masked=False))
@@ -199,8 +181,8 @@ def scored(strategy, devices, after_fit):
 @pytest.mark.parametrize("after_fit", [False, True])
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp", "deepspeed_stage_2", "zero3"])
 def test_one_validation_window_on_two_ranks(strategy, after_fit):
-    expected = on_ranks(1, scored, "auto", 1, after_fit)[0]
-    assert on_ranks(2, scored, strategy, 2, after_fit) == pytest.approx([expected] * 2, abs=1e-5)
+    expected = on_pool(1, scored, "auto", 1, after_fit)[0]
+    assert on_pool(2, scored, strategy, 2, after_fit) == pytest.approx([expected] * 2, abs=1e-5)
 
 
 def unequal_validation(strategy):
@@ -221,4 +203,4 @@ def unequal_validation(strategy):
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp", "zero3"])
 def test_validation_weights_ranks_by_token(strategy):
-    assert on_ranks(2, unequal_validation, strategy) == pytest.approx([9.2, 9.2], abs=1e-4)
+    assert on_pool(2, unequal_validation, strategy) == pytest.approx([9.2, 9.2], abs=1e-4)

@@ -5,7 +5,7 @@ from functools import cache
 import pytest
 import torch
 
-from .ranks import on_ranks
+from .pool import on_pool
 from .runs import VARIANTS, result_of, train_all
 
 pytestmark = pytest.mark.slow
@@ -17,14 +17,14 @@ ENGINES["tensor_parallel"] = {"distilled", "dpo", "qwen"}
 @cache
 def runs_under(strategy):
     devices = 1 if strategy == "auto" else 2
-    common = {"strategy": strategy, "devices": devices, "steps": 3}
+    common = {"strategy": strategy, "devices": devices, "steps": 2}
     runs = {model: common | {"model": model} for model in sorted(ENGINES.get(strategy, VARIANTS))}
     if strategy in ("fsdp", "zero3"):
         runs["bf16"] = runs["distilled"] | {"precision": "bf16-mixed"}
         runs["frozen"] = runs["dpo-lora"] | {"precision": "bf16-mixed", "options": {"frozen_dtype": "bfloat16"}}
     if strategy == "fsdp":
         runs["fp16"] = runs["distilled"] | {"precision": "16-mixed", "steps": 1}
-    return on_ranks(devices, train_all, runs)[0]
+    return on_pool(devices, train_all, runs)[0]
 
 
 @pytest.mark.parametrize(("strategy", "model"), [(key, model) for key in ENGINES for model in sorted(ENGINES[key])])

@@ -1,6 +1,5 @@
-"""All that the package uses of Lightning's private names, each behind a public one. test_internals.py holds them."""
+"""Lightning's private names that the strategies use, each behind a public one."""
 
-from datetime import timedelta
 from typing import Any
 
 from lightning_fabric.utilities.distributed import _set_num_threads_if_needed
@@ -10,6 +9,8 @@ from torch.optim import Optimizer
 
 
 class ScriptLauncher(_SubprocessScriptLauncher):
+    """The launcher that runs the same command again for each further rank."""
+
     def start_other_ranks(self) -> None:
         self._call_children_scripts()
 
@@ -17,23 +18,24 @@ class ScriptLauncher(_SubprocessScriptLauncher):
         _set_num_threads_if_needed(num_processes=self.num_processes)
 
 
-class ChoosesLauncher:
-    """Goes before a parallel strategy among a class's bases."""
+class LauncherMixin:
+    """Replaces a parallel strategy's launcher. It goes before the strategy among a class's bases."""
 
-    def make_launcher(self) -> ScriptLauncher:
-        raise NotImplementedError
+    launcher_class: type[ScriptLauncher]
 
-    def _configure_launcher(self) -> None:
-        self._launcher: Any = self.make_launcher()
+    def _configure_launcher(self: Any) -> None:
+        self._launcher = self.launcher_class(self.cluster_environment, self.num_processes, self.num_nodes)
 
 
-class OpenDeepSpeedStrategy(DeepSpeedStrategy):
+class DeepSpeedBase(DeepSpeedStrategy):
+    """Lightning's DeepSpeed strategy, with two hooks for a subclass to fill."""
+
     def complete_config(self) -> None:
-        """Called once, when the Trainer and the model are known."""
+        """Hook: finish `self.config`. It is called once, when the Trainer and the model are known."""
         raise NotImplementedError
 
     def adapt_optimizer(self, optimizer: Optimizer, has_scheduler: bool) -> Optimizer:
-        """What the engine gets in place of the module's optimiser."""
+        """Hook: return the optimiser that the engine gets in place of the module's."""
         raise NotImplementedError
 
     def ensure_config(self) -> None:
@@ -50,13 +52,10 @@ class OpenDeepSpeedStrategy(DeepSpeedStrategy):
         return self.adapt_optimizer(optimizer, scheduler is not None), scheduler
 
 
-def timeout_of(strategy: Any) -> timedelta:
-    return strategy._timeout
-
-
 def copy_group_settings(source: Any, target: Any) -> None:
-    """Give one strategy the other's timeout and backend."""
-    target._timeout, target._process_group_backend = source._timeout, source.process_group_backend
+    """Give one strategy the timeout and the process-group backend of another."""
+    target._timeout = source._timeout
+    target._process_group_backend = source.process_group_backend
 
 
 def mesh_sizes(strategy: ModelParallelStrategy) -> tuple[Any, Any]:

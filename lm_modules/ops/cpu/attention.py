@@ -1,1 +1,0 @@
-from .transformer import causal_attention  # noqa: F401  # SHIM
