@@ -9,7 +9,7 @@ from typing import get_args
 import pytest
 import yaml
 
-from lm_modules import LanguageModel, TokenData
+from lm_modules import LanguageModel, NanoGPT, TokenData
 from lm_modules.callbacks import LRSchedule
 from lm_modules.callbacks.errors import SettingError
 from lm_modules.commands.command_line import bundled_names, parse_yaml, read_command_line, read_config
@@ -22,6 +22,7 @@ from lm_modules.strategies.layout import read_layout
 from tests.commands.tiny import write_corpus
 from tests.conftest import ROOT
 from tests.harness import cli
+from tests.inference.local import write_tasks
 
 TEXT = "# Café\nlr:\n  init: 6e-4\ntrainer:\n  max_steps: 1_000\n"
 
@@ -184,14 +185,20 @@ def test_a_section_takes_a_subclass_with_settings_of_its_own():
 
 def test_every_number_has_a_range(tmp_path):
     """No count, size or rate makes sense at -2. Each goes straight to the part that takes it."""
-    corpus = write_corpus(tmp_path / "words.txt")
+    corpus, tasks = write_corpus(tmp_path / "words.txt"), write_tasks(tmp_path / "tasks")
+    model = NanoGPT(vocab_size=256, n_layer=1, n_head=1, n_embd=8)
+    model.tokenizer_record = {"kind": "byte"}
 
     def give(name):
         section, _, key = name.rpartition(".")
         if section == "data":
             TokenData(corpus, **{"ctx_len": 16, key: -2}).open()
+        elif section == "benchmarks":
+            CALLBACKS[section](str(tasks / "choice.yaml"), **{key: -2}).check(model)
+        elif section == "samples":
+            CALLBACKS[section](**{key: -2}).check(model)
         elif section in CALLBACKS:
-            CALLBACKS[section](**{key: -2}, **({"tasks": "none"} if section == "benchmarks" else {}))
+            CALLBACKS[section](**{key: -2})
         elif section in ARCHITECTURES:
             with empty():
                 ARCHITECTURES[section](**{"vocab_size": 8, "n_layer": 1, key: -2})

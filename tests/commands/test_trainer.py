@@ -331,7 +331,7 @@ def test_a_debugging_run_leaves_nothing_for_the_real_one(fit, tmp_path):
         ({"logger": "CSVLogger"}, "trainer.logger: the following arguments are required: save_dir"),
         ({"callbacks": spec("EarlyStopping", monitor="a", patience="x")}, "callbacks.patience must be of type int"),
         ({"callbacks": "EarlyStop"}, "cannot be EarlyStop. Check the spelling"),
-        ({"logger": "torch.nn.Linear"}, "does not derive from Logger"),
+        ({"logger": spec("torch.nn.Linear")}, "does not derive from Logger"),
         ({"limit_train_batches": 3, "accumulate_grad_batches": 4}, "Give a multiple"),
     ],
 )

@@ -1,1 +1,0 @@
-from ..parsing import run_function as run_function  # SHIM
