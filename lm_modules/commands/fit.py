@@ -45,7 +45,7 @@ def main(argv: list[str]) -> None:
     # Resolve: open the weights and the data, choose the `auto` settings, and find the run's folder.
     run = find_earlier_run(command_line, config) or resolve_run(config)
     if config.rwkv_lm.train_stage == 1 and not config.dry_run:
-        check_memory(run.model, run.placement, run.layout)
+        check_memory(run.model, run.layout)
         path = write_initial_weights(run.model, run.folder)
         print(f"Wrote the initial weights, {path}. --train_stage 3 trains them.")
         return
@@ -91,7 +91,7 @@ def _build_trainer(run: Run) -> Trainer:
         callbacks = [callback for callback in callbacks if not callback.writes_files]
     bar = StepProgressBar(min(trial_steps, length.epoch_steps) or run.last_step)
 
-    if run.placement.device.type == "cpu" and run.layout.engine in ("single", "ddp"):
+    if run.layout.device_type == "cpu" and run.layout.engine in ("single", "ddp"):
         cpu_heap.keep_freed_blocks()
     arguments = {**run.trainer_arguments, **loop_arguments(config, length, run.progress)}
     trainer = make_trainer(arguments | {"default_root_dir": run.folder}, run.model, callbacks, bar, training=True)
@@ -100,7 +100,7 @@ def _build_trainer(run: Run) -> Trainer:
         trainer.limit_train_batches = (trial_steps or length.epoch_steps) * trainer.accumulate_grad_batches
 
     row_tokens = min(run.tokens_per_sample, run.model.network.chunk_len or run.tokens_per_sample)
-    check_memory(run.model, run.placement, run.layout, row_tokens * run.data.micro_bsz)
+    check_memory(run.model, run.layout, row_tokens * run.data.micro_bsz)
     return trainer
 
 
@@ -165,7 +165,7 @@ def _in_bits(run: Run, metrics: dict[str, float]) -> str:
 
 def _sample(run: Run) -> str | None:
     """Text from the weights as they were saved, since no one rank holds a sharded model."""
-    largest = _SMALL_MODEL if run.placement.sharded else _LARGE_MODEL
+    largest = _SMALL_MODEL if run.layout.shards_weights else _LARGE_MODEL
     if not run.model.tokenizer_record or run.parameters > largest:
         return None
     trust = {key: value for key, value in run.model.settings.items() if key == "trust_remote_code"}

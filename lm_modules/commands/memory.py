@@ -14,7 +14,7 @@ from ..models import lora
 from ..models.module import LanguageModel
 from ..models.network import Head, whole_shape
 from ..strategies.layout import Layout
-from ..strategies.select import Plan
+from ..strategies.select import bytes_per_device
 
 _VECTORS_PER_BLOCK = 8  # No block keeps fewer vectors of the model's width for each token's backward pass.
 _OUT_OF_MEMORY = (
@@ -42,22 +42,21 @@ def format_bytes(count: float) -> str:
     return f"{count / 1e3:.1f} kB"
 
 
-def check_memory(model: LanguageModel, plan: Plan, layout: Layout, tokens: int | None = None) -> None:
+def check_memory(model: LanguageModel, layout: Layout, tokens: int | None = None) -> None:
     """Refuse what cannot fit by the lowest estimate, since a system that is out of memory may hang or kill in silence.
 
     Args:
         model: The model, which may be on the meta device.
-        plan: Its bytes on each device.
         layout: The devices.
         tokens: The tokens of one forward pass in training. None if only the weights are held.
     """
-    capacity, owner = _device_memory(plan, layout)
+    capacity, owner = _device_memory(layout)
     available = f"{owner} has {format_bytes(capacity)}"
     if tokens:
-        held = sum(plan.bytes_per_device.values())
+        held = sum(bytes_per_device(model, layout).values())
         advice = "Lower model.n_embd or model.n_layer, add --config lora.yaml, or shard it with --config fsdp.yaml."
     else:
-        held = plan.bytes_per_device["weights"]
+        held = bytes_per_device(model, layout)["weights"]
         advice = "Use --trainer.precision bf16-true."
     if held > capacity:
         raise UserError(
@@ -68,7 +67,7 @@ def check_memory(model: LanguageModel, plan: Plan, layout: Layout, tokens: int |
         return
     blocks = len(model.network.blocks)
     vectors = blocks + _VECTORS_PER_BLOCK if model.config.grad_cp else blocks * _VECTORS_PER_BLOCK
-    bytes_per_vector = model.network.head.weight.shape[1] * (2 if "16" in plan.precision else 4)
+    bytes_per_vector = model.network.head.weight.shape[1] * (2 if "16" in layout.precision else 4)
     activations = tokens * vectors * bytes_per_vector / layout.tensor_parallel_size
     if held + activations > capacity:
         raise UserError(
@@ -77,13 +76,13 @@ def check_memory(model: LanguageModel, plan: Plan, layout: Layout, tokens: int |
         )
 
 
-def most_tokens(model: LanguageModel, plan: Plan, layout: Layout) -> int | None:
+def most_tokens(model: LanguageModel, layout: Layout) -> int | None:
     """The most tokens in a micro-batch that training has memory for, by a realistic estimate.
 
     The backward pass keeps about the input and the output of each matrix in a block. The result is None if not even
     the weights fit, which `check_memory` reports, or if the model reads a row in chunks.
     """
-    room = _USABLE * _device_memory(plan, layout)[0] - sum(plan.bytes_per_device.values())
+    room = _USABLE * _device_memory(layout)[0] - sum(bytes_per_device(model, layout).values())
     if room <= 0 or model.network.chunk_len:
         return None
     network = model.network
@@ -94,13 +93,13 @@ def most_tokens(model: LanguageModel, plan: Plan, layout: Layout) -> int | None:
         numbers = numbers / len(network.blocks) + len(network.blocks) * width
     if not isinstance(network.head, Head):  # It holds all the logits, their softmax and their gradient.
         numbers += 3 * vocab_size
-    bytes_per_number = 3 if "16" in plan.precision else 4  # Mixed precision keeps some in float32.
+    bytes_per_number = 3 if "16" in layout.precision else 4  # Mixed precision keeps some in float32.
     return int(room / (numbers * bytes_per_number))
 
 
-def _device_memory(plan: Plan, layout: Layout) -> tuple[float, str]:
+def _device_memory(layout: Layout) -> tuple[float, str]:
     """The bytes that one process has, and words for what has them."""
-    if plan.device.type == "cuda" and torch.cuda.is_available():
+    if layout.device_type == "cuda" and torch.cuda.is_available():
         return torch.cuda.get_device_properties(0).total_memory, "each GPU"
     where = "this machine" if layout.devices == 1 else f"each of this machine's {layout.devices} processes"
     return host_memory() / layout.devices, where

@@ -17,7 +17,7 @@ from ..data.tokenizers import identity_of
 from ..errors import UserError
 from ..models.module import LanguageModel
 from ..strategies.layout import Layout, read_layout
-from ..strategies.select import Plan, plan
+from ..strategies.select import checked_layout
 from ..weights.hub import with_revision
 from ..weights.tokens import untrained_tokens
 from . import stored_runs
@@ -43,7 +43,6 @@ class Run:
     trainer_arguments: Mapping[str, Any]  # As the user gave them.
     callbacks: Mapping[str, Any]  # Those of ours that are on, by their sections.
     layout: Layout
-    placement: Plan
     command: Command  # The run in the terms of `plan_resume`: its identity, hyperparameters and length.
     folder: Path
     save_dir: Path  # The folder that gets `checkpoints/`. It is `folder`, unless `checkpoint.dirpath` is given.
@@ -121,13 +120,13 @@ def resolve_run(config: Config) -> Run:
         data.set_row_format(choose_row_format(data.corpus, stored=auto))
     model = make_model(config, choice, data, **_lora_tokens(config, choice, data))
     _check_model(config, model)
+    checked_layout(trainer_arguments, model)
     if auto:
         ctx_len = data.ctx_len
-        config, auto = _choose_auto_values(config, auto, data, model, trainer_arguments, samples_per_step)
+        config, auto = _choose_auto_values(config, auto, data, model, layout, samples_per_step)
         trainer_arguments["accumulate_grad_batches"] = config.trainer["accumulate_grad_batches"]
         if data.ctx_len != ctx_len:
             model = make_model(config, choice, data, **_lora_tokens(config, choice, data))
-    placement = plan(trainer_arguments, model)
     for key in ("benchmarks", "samples"):
         if key in callbacks and config.data["path"]:
             callbacks[key].check(model)
@@ -140,20 +139,7 @@ def resolve_run(config: Config) -> Run:
     if config.data["path"] and not config.trainer["fast_dev_run"]:
         state = stored_runs.read_state(folder, save_dir, command, verify=False)
         progress = progress_at(starting_checkpoint(state, command), command)
-    return Run(
-        config,
-        choice,
-        data,
-        model,
-        trainer_arguments,
-        callbacks,
-        layout,
-        placement,
-        command,
-        folder,
-        save_dir,
-        progress,
-    )
+    return Run(config, choice, data, model, trainer_arguments, callbacks, layout, command, folder, save_dir, progress)
 
 
 def _with_starting_weights(config: Config) -> Config:
@@ -222,16 +208,11 @@ def _stored_auto_values(config: Config, choice: ModelChoice, data: TokenData) ->
 
 
 def _choose_auto_values(
-    config: Config,
-    stored: dict[str, Any],
-    data: TokenData,
-    model: LanguageModel,
-    trainer_arguments: dict[str, Any],
-    samples_per_step: int,
+    config: Config, stored: dict[str, Any], data: TokenData, model: LanguageModel, layout: Layout, samples_per_step: int
 ) -> tuple[Config, dict[str, Any]]:
     """Choose the `auto` values that are not stored. Returns the config with all of them, and the values by name."""
-    placement, accumulation = plan(trainer_arguments, model), config.trainer["accumulate_grad_batches"]
-    tokens, limit = most_tokens(model, placement, read_layout(trainer_arguments)), None
+    accumulation = config.trainer["accumulate_grad_batches"]
+    tokens, limit = most_tokens(model, layout), None
     if config.data["ctx_len"] == "auto" and tokens is not None:
         # Accumulating smaller micro-batches changes no update. Only if that is not enough is the context limited.
         may_split = config.may_split_batch and config.trainer["limit_train_batches"] is None
@@ -241,7 +222,7 @@ def _choose_auto_values(
         if "ctx_len" not in stored:
             longest = max(1, tokens // (data.micro_bsz * data.rows_per_sample) // 64) * 64
             limit = LengthLimit(longest, f"all that the memory holds with a data.micro_bsz of {data.micro_bsz}")
-    step = TrainingStep(model, data.micro_bsz, samples_per_step, placement.device.type)
+    step = TrainingStep(model, data.micro_bsz, samples_per_step, layout.device_type)
     data.set_row_format(choose_row_format(data.corpus, limit=limit, stored=stored, step=step))
     values = stored | data.auto_values
     config = config.with_sections(

@@ -10,6 +10,7 @@ from ..callbacks.storage.secrets import without_secrets
 from ..data.batches.auto import MOST_TEXT_TOKENS, PASSES
 from ..models.config import Affects
 from ..ops import cpu
+from ..strategies.select import bytes_per_device
 from ..version import __version__
 from .memory import format_bytes
 from .resolve import Run
@@ -23,23 +24,24 @@ _LONG_RUN = 1000  # Steps. A shorter run may not win back the time that compilin
 
 def summary(run: Run, plan: ResumePlan) -> str:
     """One labelled line or paragraph for each thing that the user should know of the run."""
-    config, placement = run.config, run.placement
+    config, layout = run.config, run.layout
+    sizes = bytes_per_device(run.model, layout)
     checkpoint = plan.checkpoint if isinstance(plan, Resume | Branch | Complete) else None
-    memory = ", ".join(f"{kind} {format_bytes(count)}" for kind, count in placement.bytes_per_device.items())
+    memory = ", ".join(f"{kind} {format_bytes(count)}" for kind, count in sizes.items())
     lines = {
         "Model": f"{type(run.model).__name__}, {_model_settings(run)}",
         "Weights": _weights(run, checkpoint),
         "State": without_secrets(config.state),
         "Parameters": _parameters(run),
-        "Kernel": run.model.network.kernel(placement.device),
+        "Kernel": run.model.network.kernel(torch.device(layout.device_type)),
         "Data": run.data.describe() if config.data["path"] else "none yet: give --data.path",
         "Context": _context(run),
         "Tokens": _tokens(run),
         "Length": _length(run),
         "Schedule": _schedule(run),
         "Benchmarks": run.callbacks["benchmarks"].describe() if "benchmarks" in run.callbacks else "",
-        "Precision": f"{placement.precision}, matmul_precision {config.matmul_precision}",
-        "Devices": placement.description,
+        "Precision": f"{layout.precision}, matmul_precision {config.matmul_precision}",
+        "Devices": layout.description,
         "Per device": f"{memory}, before activations",
         "Faster": _faster_settings(run),
         "Not used": _unused_flags(run),
@@ -149,14 +151,14 @@ def _schedule(run: Run) -> str:
 
 def _faster_settings(run: Run) -> str:
     """Settings that are clearly faster for this model on this hardware."""
-    device = run.placement.device.type
+    device = run.layout.device_type
     if device == "cuda":
         has_bf16 = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
     else:
         is_wide = run.model.network.head.weight.shape[1] >= _WIDE
         has_bf16 = device == "cpu" and is_wide and cpu.has_feature("avx512_bf16")
     flags = []
-    if has_bf16 and run.placement.precision == "32-true":
+    if has_bf16 and run.layout.precision == "32-true":
         flags.append("--precision bf16")
     if device == "cuda" and not run.model.config.compile and (run.last_step or _LONG_RUN) >= _LONG_RUN:
         flags.append("--model.compile true")
@@ -189,7 +191,7 @@ def _saves(run: Run) -> str:
         return ""
     is_sharded, parts = run.layout.engine not in ("single", "ddp"), []
     if saver.background:
-        sizes = run.placement.bytes_per_device
+        sizes = bytes_per_device(run.model, run.layout)
         megabytes = (sizes["weights"] + sizes["optimizer"]) / 1e6
         parts.append(f"in the background, from a copy of {megabytes:,.1f} MB in main memory")
         if is_sharded:

@@ -14,8 +14,7 @@ from ..data.datamodule import READING_SETTINGS, TokenData
 from ..data.earlier_data import EARLIER_DATA_DEFAULTS
 from ..errors import UserError
 from ..inference.by_position import LossByPosition, read_any_length
-from ..strategies.layout import read_layout
-from ..strategies.select import plan
+from ..strategies.select import checked_layout
 from .build import ModelChoice, choose_model, config_as_yaml, make_data, make_model
 from .command_line import CommandLine, read_command_line, read_config
 from .config import Config, exit_with_help, parse_config, refuse_hidden
@@ -51,7 +50,7 @@ def score(command: str, argv: list[str]) -> None:
     by_position = LossByPosition() if config.by_position or config.position_plot else None
     arguments, _ = config.instantiate([])
     trainer = make_trainer(arguments, model, [by_position] if by_position else [], StepProgressBar(), training=False)
-    check_memory(model, plan(arguments, model, training=False), read_layout(arguments))
+    check_memory(model, checked_layout(arguments, model, training=False))
     if not data.val_dataloader() and not (command == "test" and data.test_dataloader()):
         raise UserError("This run holds out no data. Give --data.path.")
 
