@@ -52,7 +52,3 @@ def materialize(module: nn.Module, value_of: Values) -> None:
             if isinstance(tensor, nn.Parameter):
                 value = nn.Parameter(value, tensor.requires_grad)
             torch.utils.swap_tensors(tensor, value)
-
-
-fill = materialize  # SHIM
-fills_later = stays_empty  # SHIM

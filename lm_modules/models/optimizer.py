@@ -31,7 +31,6 @@ def _init_args(config: ModelConfig) -> dict[str, Any]:
 
 def check_trained_dtype(dtype: torch.dtype, config: ModelConfig) -> None:
     """Refuse to let an optimiser update 16-bit weights that have no float32 copy."""
-    config = ModelConfig(vocab_size=1, allow_bf16_true=config["allow_bf16_true"]) if isinstance(config, dict) else config  # noqa # fmt: skip # SHIM: pass model.config
     if dtype == torch.float16:
         raise UserError("In pure fp16 the optimiser's state underflows. Use --trainer.precision 16-mixed.")
     if dtype == torch.bfloat16 and not config.allow_bf16_true:
@@ -50,7 +49,6 @@ def build_optimizer(
     others: Iterable[tuple[str, nn.Parameter]] = (),
 ) -> Optimizer:
     """The optimiser that the config chooses, over the trainable parameters of the network and `others`."""
-    config = ModelConfig(**{k: config[k] for k in ModelConfig.__dataclass_fields__}) if isinstance(config, dict) else config  # fmt: skip # noqa # SHIM: pass model.config
     muon_groups, groups = _parameter_groups(network, config, lr, others)
     adam: dict[str, Any] = {"betas": config.betas, "eps": config.adam_eps}
     if not isinstance(config.optimizer, str):

@@ -1,1 +1,0 @@
-from . import HuggingFaceLM  # noqa: F401  # SHIM
