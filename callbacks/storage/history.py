@@ -98,8 +98,6 @@ class History:
         """The files that are not archived."""
         return {name: saved for name, saved in self.files.items() if not name.startswith("earlier-")}
 
-    present = current_files  # SHIM: use current_files
-
     def writer_of(self, name: str) -> str | None:
         """The id of the start that wrote a file, if that is known."""
         return self.files[name].start if name in self.files else None

@@ -68,13 +68,6 @@ class RunDir:
     def store(self) -> Store:
         return Store(self._location)
 
-    def __getattr__(self, name: str) -> Any:  # SHIM: use .store and .stored_history()
-        if name in ("info", "get", "shown", "url"):
-            return getattr(self.store, name)
-        if name == "record":
-            return self.stored_history
-        raise AttributeError(name)
-
     # Reading.
 
     def read(self, name: str) -> bytes | None:
@@ -100,7 +93,7 @@ class RunDir:
         except (OSError, ValueError, KeyError, TypeError):
             return None
 
-    def listing(self, depth: int = 0) -> list[str]:  # SHIM: `depth` goes
+    def listing(self) -> list[str]:
         """The names of the run's files. A run at a URL that has a history gives that history's, which are whole."""
         if not self._is_direct:
             try:

@@ -1,1 +1,0 @@
-"""Forwarders to `core`."""  # SHIM
