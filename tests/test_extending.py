@@ -156,7 +156,7 @@ def test_the_example_architecture_trains_under_fsdp_resumes_exactly_generates_an
 
     greedy = ["--prompt=the", "--temperature=0", "--max_tokens=8"]
     printed = cli("generate", "--weights", sharded / "mixer-fsdp-parts", "--model.class_path=mixer.Mixer", *greedy).out
-    text = complete(alone, "the", temperature=0, max_tokens=8)
+    [text] = complete(alone, ["the"], temperature=0, max_tokens=8)
     assert len(text) == 8 and text in printed
 
 
