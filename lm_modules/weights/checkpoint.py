@@ -1,8 +1,9 @@
-"""`LoadedCheckpoint`, which every format of weights opens as, and from which the model is built."""
+"""`LoadedCheckpoint`, which every format of weights opens as and which builds the model, and its stages of LoRA."""
 
 import hashlib
+import textwrap
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -17,12 +18,77 @@ from ..data.tokenizers.choice import WeightsVocabulary
 from ..errors import UserError
 from ..models import lora
 from ..models.config import Affects
-from ..models.conversion import LazyTensors, Settings, Tensors, stored_tensors, with_tensors
+from ..models.conversion import LazyTensors, Settings, Tensors, split_by_prefix, stored_tensors, with_tensors
 from ..models.filling import empty, stays_empty
 from ..models.module import OWN, LanguageModel
-from .lora_stages import Adapter, LoraStages
 
 _FINGERPRINT_SAMPLES = 32  # Values of each tensor.
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """What LoRA has changed in a model, by the names of the network's tensors.
+
+    Attributes:
+        pairs: For each adapted matrix, LoRA's A [rank, inputs] and B [outputs, rank].
+        scale: The factor on every product B A.
+        rows: For an embedding or a head, the ids of the trained rows. Their values are in the merged weights.
+        whole: The names of the tensors that were trained whole. Their values are in the merged weights.
+    """
+
+    pairs: dict[str, tuple[Tensor, Tensor]]
+    scale: float
+    rows: dict[str, list[int]]
+    whole: list[str]
+
+    def on_top_of(self, earlier: "Adapter | None") -> "Adapter":
+        """One adapter that does what both do. A sum of two products is one product, whose rank is the sum of theirs."""
+        if earlier is None:
+            return self
+        pairs = {}
+        for name in earlier.pairs | self.pairs:
+            stages = [stage for stage in (earlier, self) if name in stage.pairs]
+            down = torch.cat([stage.pairs[name][0].float() for stage in stages])
+            up = torch.cat([stage.scale * stage.pairs[name][1].float() for stage in stages], 1)
+            pairs[name] = down, up
+        rows = {}
+        for name in earlier.rows | self.rows:
+            rows[name] = sorted(set(earlier.rows.get(name, []) + self.rows.get(name, [])))
+        return Adapter(pairs, 1.0, rows, sorted(set(earlier.whole + self.whole)))
+
+
+@dataclass(frozen=True)
+class BaseModel:
+    """Identifies the weights that an adapter was trained on. It is made for sharing, and holds no absolute path.
+
+    Attributes:
+        name: A hub name, a URL without its secrets, or a relative path that starts with `./`.
+        fingerprint: `LoadedCheckpoint.fingerprint` of the weights.
+        architecture: The architecture under whose tensor names the fingerprint was taken.
+        step: The number of updates behind the weights, if they were a checkpoint.
+    """
+
+    name: str
+    fingerprint: str
+    architecture: str
+    step: int | None = None
+
+
+@dataclass(frozen=True)
+class LoraStages:
+    """A base model, and one adapter with all that the stages of LoRA so far, such as SFT and DPO, have added."""
+
+    base: BaseModel
+    adapter: Adapter | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        """The form that a checkpoint stores. The names of all three classes' fields are part of it."""
+        return {"base": dict(vars(self.base)), "adapter": self.adapter and dict(vars(self.adapter))}
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> "LoraStages":
+        adapter = Adapter(**stored["adapter"]) if stored["adapter"] else None
+        return cls(BaseModel(**stored["base"]), adapter)
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,9 +136,8 @@ class LoadedCheckpoint:
         """What `choose_tokenizer` needs to know of these weights."""
         vocab_size = self.settings["vocab_size"]
         usual = self.model_class.spec.converter.tokenizer_by_vocab_size.get(vocab_size)
-        if usual and self.tokenizer_record is None:
-            return WeightsVocabulary(None, vocab_size, guess={"kind": usual})
-        return WeightsVocabulary(self.tokenizer_record, vocab_size)
+        guess = {"kind": usual} if usual and not self.tokenizer_record else None
+        return WeightsVocabulary(self.tokenizer_record, vocab_size, guess)
 
     @property
     def fixed_settings(self) -> frozenset[str]:
@@ -116,35 +181,24 @@ class LoadedCheckpoint:
         self._check_network(model, partial)
         self._check_own_weights(model)
 
-        model.source = with_tensors(self.tensors, self._extra_tensors_for(model))
+        shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
+        extra = {name: tensor for name, tensor in self.extra_tensors.items() if shapes.get(name) == tensor.shape}
+        model.source = with_tensors(self.tensors, {OWN + name: tensor for name, tensor in extra.items()})
         model.tokenizer_record = self.vocabulary.default_record
         model.generation = dict(self.generation)
         if self.all_stages and model.config.lora_rank:
             model.earlier_stages = self.all_stages.to_dict()
         parts = {name: part for name, part in model.named_modules() if isinstance(part, LanguageModel)}
         for name, part in parts.items():
-            if part.source is None:  # A second model, such as a teacher, for which the constructor loaded nothing.
-                part.source = self._saved_submodel(name, part)
+            # A second model, such as a teacher, is restored if the constructor loaded nothing and the file has it all.
+            saved, _ = split_by_prefix(extra, f"{name}.network.")
+            if part.source is None and saved.keys() == part.network.state_dict().keys():
+                part.source = saved
         if not stays_empty():
             for part in parts.values():
                 part.materialize()
                 part.source = None  # Unmaps the file.
         return model
-
-    def _extra_tensors_for(self, model: LanguageModel) -> dict[str, Tensor]:
-        """The `extra_tensors` that fit the model, under the names that its `source` has for them."""
-        shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
-        return {OWN + name: tensor for name, tensor in self.extra_tensors.items() if shapes.get(name) == tensor.shape}
-
-    def _saved_submodel(self, prefix: str, submodel: LanguageModel) -> Tensors | None:
-        """The state dict of a second model's network, if the file has all of it."""
-        tensors = {}
-        for name, wanted in submodel.network.state_dict().items():
-            saved = self.extra_tensors.get(f"{prefix}.network.{name}")
-            if saved is None or saved.shape != wanted.shape:
-                return None
-            tensors[name] = saved
-        return tensors
 
     def _check_overrides(self, overrides: Mapping[str, Any], partial: bool) -> None:
         unknown = overrides.keys() - self.model_class.defaults().keys()
@@ -177,10 +231,9 @@ class LoadedCheckpoint:
             elif wanted[name].is_floating_point() and not is_plain_float:
                 faults.append(f"its {name} is quantized ({tensor.dtype})")
         if faults:
-            message = f"{self.path} does not fit the {self.model_class.__name__} that it describes: {faults[0]}"
-            if len(faults) > 1:
-                message += f", and {len(faults) - 1} more tensors are wrong"
-            raise UserError(f"{message}.")
+            more = f", and {len(faults) - 1} more tensors are wrong" if len(faults) > 1 else ""
+            class_name = self.model_class.__name__
+            raise UserError(f"{self.path} does not fit the {class_name} that it describes: {faults[0]}{more}.")
 
     def _check_own_weights(self, model: LanguageModel) -> None:
         """Refuse a subclass's trained tensor of the wrong shape, and warn of those that either side lacks."""
@@ -190,14 +243,14 @@ class LoadedCheckpoint:
             found, wanted = list(self.extra_tensors[name].shape), list(state[name].shape)
             if found != wanted:
                 raise UserError(f"{self.path} does not fit this {class_name}: its {name} is {found}, not {wanted}.")
-        dropped = sorted(self.own_weights - state.keys())
+        dropped = self.own_weights - state.keys()
         if dropped:
             warnings.warn(
                 f"{self.path} loads without the trained {_first_few(dropped)}, for which {class_name} has no place. To "
                 "keep that, name the class that was trained with --model.class_path, or to `load` as model_class.",
                 stacklevel=2,
             )
-        fresh = sorted(model.own_weights().keys() - self.own_weights)
+        fresh = model.own_weights().keys() - self.own_weights
         if fresh:
             warnings.warn(f"{self.path} has no {_first_few(fresh)}, which {class_name} starts afresh.", stacklevel=2)
 
@@ -208,21 +261,11 @@ def build_on_meta(model_class: type[LanguageModel], settings: Settings) -> Langu
         return model_class(**settings)
 
 
-def builtin_classes() -> dict[str, type[LanguageModel]]:
-    """The package's model classes, by the names of their architectures."""
-    classes = (getattr(lm_modules, name) for name in lm_modules.ARCHITECTURES)
-    return {model_class.architecture: model_class for model_class in classes}
+def architectures(wanted: type[LanguageModel] | None = None) -> dict[str, type[LanguageModel]]:
+    """The package's model classes by their architectures' names, after `wanted` if it brings another architecture."""
+    builtin = [getattr(lm_modules, name) for name in lm_modules.ARCHITECTURES]
+    return {model_class.spec.name: model_class for model_class in (wanted, *builtin) if model_class}
 
 
-def converting_classes(wanted: type[LanguageModel] | None) -> list[type[LanguageModel]]:
-    """The classes whose converters may claim a file: the user's, if it brings a converter, and then the package's."""
-    classes = list(builtin_classes().values())
-    if wanted is not None and all(wanted.spec.converter is not builtin.spec.converter for builtin in classes):
-        classes.insert(0, wanted)
-    return classes
-
-
-def _first_few(names: list[str]) -> str:
-    if len(names) <= 4:
-        return ", ".join(names)
-    return f"{', '.join(names[:4])} and {len(names) - 4} more"
+def _first_few(names: Iterable[str]) -> str:
+    return textwrap.shorten(", ".join(sorted(names)), width=120, placeholder=" …")

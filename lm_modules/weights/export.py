@@ -2,7 +2,8 @@
 
 import json
 import warnings
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,7 +17,7 @@ from ..errors import UserError
 from ..models import lora
 from ..models.conversion import LazyTensors, Tensors, split_by_prefix, stored_tensors
 from ..models.module import LanguageModel
-from .checkpoint import LoadedCheckpoint
+from .checkpoint import Adapter, BaseModel, LoadedCheckpoint
 from .gguf_file import write_gguf
 from .hf_folder import write_hf_folder
 from .loading import (
@@ -28,7 +29,6 @@ from .loading import (
     open_like,
     starting_weights,
 )
-from .lora_stages import Adapter, BaseModel
 from .model_card import write_model_card
 from .peft_adapter import write_peft_folder
 from .resolve import is_local, read_run_config, shareable_name
@@ -53,10 +53,46 @@ def export_checkpoint(
     """
     if dtype is None and checkpoint.adapter and format != "peft":
         dtype = "float32"  # Merged matrices are float32. A reader would round them to the type of the frozen ones.
+    tokenizer = from_record(model.tokenizer_record) if model.tokenizer_record else None
+    converter = model.spec.converter
+    tensors, torch_dtype = checkpoint.tensors, None
+    if dtype is not None and format != "gguf":  # GGUF has a type for each tensor.
+        torch_dtype = getattr(torch, dtype)
+        tensors = LazyTensors(tensors, {name: partial(cast, name, torch_dtype) for name in tensors})
+
+    with _writing(target) as path:
+        if format == "gguf":
+            write_gguf(model, tensors, tokenizer, dtype, path)
+        elif format == "hf":
+            write_hf_folder(model, tensors, tokenizer, path)
+            write_model_card(checkpoint, model, base or _origin_name(checkpoint), "transformers", path)
+        elif format == "peft":
+            adapter, base_model = _adapter_and_base(checkpoint, base, target)
+            write_peft_folder(checkpoint, model, tokenizer, adapter, base_model, torch_dtype, path)
+            base_name = base_model.name if isinstance(base_model, BaseModel) else base_model
+            write_model_card(checkpoint, model, base_name, "peft", path)
+        elif format == "state":
+            state = converter.tuned_state(tensors)
+            if not state:
+                raise UserError("These weights hold no tuned RWKV state. Train one with --config state-tuning.yaml.")
+            _save_pth(state, path)
+        elif format == converter.upstream_format:
+            _save_pth(converter.to_flat(model.settings, tensors), path)
+            with atomic(target.with_suffix(".json")) as record_path:
+                record_path.write_text(json.dumps(model.record(), indent=1), encoding="utf-8")
+        else:
+            raise UserError(f"RWKV-LM's format holds only RWKV, and this is a {type(model).__name__}. Use --format hf.")
+    if dtype in ("bfloat16", "float16") and format not in ("peft", "state"):
+        _warn_of_rounding(checkpoint, dtype)
+
+
+@contextmanager
+def _writing(target: Path) -> Iterator[Path]:
+    """Yield the path to write at, and then rename it to `target`. After a failure, no new folder is left."""
     new_folders = [folder for folder in target.absolute().parents if not folder.exists()]
     try:
-        with atomic(target.resolve()) as partial_path:
-            _write(checkpoint, model, format, target, dtype, base, partial_path)
+        with atomic(target.resolve()) as path:
+            yield path
     except (OSError, RuntimeError, SafetensorError) as error:
         if isinstance(error, RuntimeError) and write_failure(error) is None:  # torch.save raises one on a full disk.
             raise
@@ -65,52 +101,6 @@ def export_checkpoint(
         for folder in new_folders:
             with suppress(OSError):  # It is not empty if the export succeeded.
                 folder.rmdir()
-    if dtype in ("bfloat16", "float16") and format not in ("peft", "state"):
-        _warn_of_rounding(checkpoint, getattr(torch, dtype))
-
-
-def _write(
-    checkpoint: LoadedCheckpoint,
-    model: LanguageModel,
-    format: str,
-    target: Path,
-    dtype: str | None,
-    base: str | None,
-    path: Path,
-) -> None:
-    """Write at `path` what will be renamed to `target`."""
-    tokenizer = None
-    if model.tokenizer_record:
-        tokenizer = from_record(model.tokenizer_record)
-    if format == "gguf":
-        write_gguf(model, checkpoint.tensors, tokenizer, dtype, path)
-        return
-
-    tensors, torch_dtype = checkpoint.tensors, None
-    if dtype is not None:
-        torch_dtype = getattr(torch, dtype)
-        tensors = LazyTensors(tensors, {name: partial(cast, name, torch_dtype) for name in tensors})
-    converter = model.spec.converter
-    if format == "hf":
-        write_hf_folder(model, tensors, tokenizer, path)
-        write_model_card(checkpoint, model, base or _origin_name(checkpoint), "transformers", path)
-    elif format == "peft":
-        adapter, base_model = _adapter_and_base(checkpoint, base, target)
-        write_peft_folder(checkpoint, model, tokenizer, adapter, base_model, torch_dtype, path)
-        if isinstance(base_model, BaseModel):
-            base_model = base_model.name
-        write_model_card(checkpoint, model, base_model, "peft", path)
-    elif format == "state":
-        state = converter.tuned_state(tensors)
-        if not state:
-            raise UserError("These weights hold no tuned RWKV state. Train one with --config state-tuning.yaml.")
-        _save_pth(state, path)
-    elif format == converter.upstream_format:
-        _save_pth(converter.to_flat(model.settings, tensors), path)
-        with atomic(target.with_suffix(".json")) as record_path:
-            record_path.write_text(json.dumps(model.record(), indent=1), encoding="utf-8")
-    else:
-        raise UserError(f"RWKV-LM's format holds only RWKV, and this is a {type(model).__name__}. Use --format hf.")
 
 
 def _save_pth(tensors: Tensors, path: Path) -> None:
@@ -146,7 +136,16 @@ def _adapter_and_base(
         earlier = earlier_stages(checkpoint)
         if earlier is None:
             return checkpoint.adapter, _unverified_base_name(checkpoint, target)
-        return checkpoint.adapter.on_top_of(earlier.adapter), _relocated_base(checkpoint, earlier.base, target)
+        base = earlier.base
+        if is_local(base.name):  # It needs the name that finds it from `target`.
+            paths = base_model_paths(base.name, base, checkpoint.path)
+            found = find_base_model(paths, base, partial(open_like, like=checkpoint))
+            if found:
+                base = as_base_model(found, target)
+            else:
+                message = f"The adapter names {base.name} as its base, which is not there. See --base."
+                warnings.warn(message, stacklevel=2)
+        return checkpoint.adapter.on_top_of(earlier.adapter), base
     except BaseModelChanged as error:
         raise UserError(
             f"{error} Name a copy of the earlier weights with --base, or use --format hf, which needs no base."
@@ -160,9 +159,7 @@ def _adapter_for_given_base(
     earlier = None
     with suppress(BaseModelChanged):
         earlier = earlier_stages(checkpoint)
-    all_stages = last_stage
-    if earlier is not None:
-        all_stages = last_stage.on_top_of(earlier.adapter)
+    all_stages = last_stage.on_top_of(earlier.adapter) if earlier else last_stage
     if not is_local(given):
         return all_stages, shareable_name(given)
     if not Path(given).expanduser().exists():  # It may be a path on another machine.
@@ -187,32 +184,6 @@ def _adapter_for_given_base(
     return all_stages, base
 
 
-def _relocated_base(checkpoint: LoadedCheckpoint, base: BaseModel, target: Path) -> BaseModel:
-    """The recorded base model. A local one is looked for, and gets the name that finds it from `target`."""
-    if not is_local(base.name):
-        return base
-    paths = [path for path in _ancestor_weights(checkpoint.run_dir) if path.name == Path(base.name).name]
-    paths += base_model_paths(base.name, base, checkpoint.path)
-    found = find_base_model(dict.fromkeys(paths), base, partial(open_like, like=checkpoint))
-    if found is None:
-        warnings.warn(f"The adapter names {base.name} as its base, which is not there. See --base.", stacklevel=2)
-        return base
-    return as_base_model(found, target)
-
-
-def _ancestor_weights(run_dir: Path | None) -> list[Path]:
-    """The --weights of a run, of the run that those are from, and so on."""
-    paths: list[Path] = []
-    while True:
-        source = read_run_config(run_dir).get("weights")
-        if not source or Path(source) in paths:
-            return paths
-        run_dir = Path(source)
-        paths.append(run_dir)
-        if run_dir.suffix == ".ckpt":
-            run_dir = run_dir.parent.parent
-
-
 def _unverified_base_name(checkpoint: LoadedCheckpoint, target: Path) -> str | None:
     source = read_run_config(checkpoint.run_dir).get("weights")
     if not source:
@@ -223,34 +194,28 @@ def _unverified_base_name(checkpoint: LoadedCheckpoint, target: Path) -> str | N
     return shareable_name(source, target)
 
 
-def _warn_of_rounding(checkpoint: LoadedCheckpoint, dtype: torch.dtype) -> None:
+def _warn_of_rounding(checkpoint: LoadedCheckpoint, dtype: str) -> None:
     """Warn if an export in `dtype` undoes a noticeable share of the run's change, and name a type that keeps it."""
     start = _tensors_before_training(checkpoint)
-    if start is None:
+    undone = _undone_share(start, checkpoint.tensors, getattr(torch, dtype))
+    if undone < _NOTICEABLE_ROUNDING:
         return
-    undone = _undone_shares(start, checkpoint.tensors, {dtype, torch.float16})
-    if undone[dtype] < _NOTICEABLE_ROUNDING:
-        return
-    advice = "--dtype float32 keeps it"
-    if undone[torch.float16] < _NOTICEABLE_ROUNDING:
-        advice = "--dtype float16 keeps it"
-    if checkpoint.adapter:
-        advice += ", and so does --format peft"
+    keeps = "float16" if _undone_share(start, checkpoint.tensors, torch.float16) < _NOTICEABLE_ROUNDING else "float32"
+    or_peft = ", and so does --format peft" if checkpoint.adapter else ""
     warnings.warn(
-        f"Rounding to {str(dtype).removeprefix('torch.')} undoes {undone[dtype]:.0%} of the change that this run made "
-        f"to its weights. {advice}.",
+        f"Rounding to {dtype} undoes {undone:.0%} of the change that this run made to its weights. "
+        f"--dtype {keeps} keeps it{or_peft}.",
         stacklevel=2,
     )
 
 
-def _undone_shares(start: Tensors, end: Tensors, dtypes: set[torch.dtype]) -> dict[torch.dtype, float]:
-    """For each type, the share of the way from `start` to `end` that is gone once both are rounded to it.
+def _undone_share(start: Tensors, end: Tensors, dtype: torch.dtype) -> float:
+    """The share of the way from `start` to `end` that is gone once both are rounded to `dtype`.
 
     A change below half a step of the type rounds back to where it began, if it began on a step. Rounding errors that
     point elsewhere than the change are noise, and do not count.
     """
-    total = 0.0
-    kept = dict.fromkeys(dtypes, 0.0)
+    total = kept = 0.0
     stored = stored_tensors(start)
     for name, tensor in stored_tensors(end).items():
         if not tensor.is_floating_point() or name not in stored or stored[name].shape != tensor.shape:
@@ -260,15 +225,12 @@ def _undone_shares(start: Tensors, end: Tensors, dtypes: set[torch.dtype]) -> di
         after = end[name].flatten()[::stride].double()
         change = after - before
         total += stride * float(change @ change)
-        for dtype in dtypes:
-            kept[dtype] += stride * float(change @ (after.to(dtype).double() - before.to(dtype).double()))
-    if not total:
-        return dict.fromkeys(dtypes, 0.0)
-    return {dtype: 1 - kept[dtype] / total for dtype in dtypes}
+        kept += stride * float(change @ (after.to(dtype).double() - before.to(dtype).double()))
+    return 1 - kept / total if total else 0.0
 
 
-def _tensors_before_training(checkpoint: LoadedCheckpoint) -> Tensors | None:
-    """LoRA's frozen weights, DPO's reference model, or the run's --weights."""
+def _tensors_before_training(checkpoint: LoadedCheckpoint) -> Tensors:
+    """LoRA's frozen weights, DPO's reference model, or the run's --weights. Empty if none is at hand."""
     if isinstance(checkpoint.tensors, lora.Merged):
         return checkpoint.tensors.stored
     if checkpoint.saved_settings.get("objective") == "dpo":
@@ -279,4 +241,4 @@ def _tensors_before_training(checkpoint: LoadedCheckpoint) -> Tensors | None:
         start = starting_weights(checkpoint)
         if start is not None:
             return start.tensors
-    return None
+    return {}

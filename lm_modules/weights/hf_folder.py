@@ -24,7 +24,7 @@ from ..models.conversion import Settings, Tensors, Unsupported
 from ..models.huggingface import HuggingFaceLM
 from ..models.huggingface.config import REVISION, causal_model, check_types, config_object, plain_config, read_config
 from ..models.module import LanguageModel
-from .checkpoint import LoadedCheckpoint, build_on_meta, converting_classes
+from .checkpoint import LoadedCheckpoint, architectures, build_on_meta
 from .hub import hub_name
 from .tensor_files import read_state_dict
 
@@ -43,20 +43,27 @@ def open_hf_folder(
     on_hub = hub_name(source)
     if on_hub:  # The hub's cache names a snapshot's folder by its commit.
         origin = {"_name_or_path": on_hub.repository, REVISION: folder.name}
-    config = plain_config(read_config(folder / "config.json") | origin, trust_remote_code)
+    config_file = folder / "config.json"
+    config = plain_config(read_config(config_file) | origin, trust_remote_code)
     tensors = _read_shards(folder)
 
     checkpoint = None
     wants_wrapper = issubclass(model_class or object, HuggingFaceLM) or (trust_remote_code and "auto_map" in config)
     native = native_class(config["model_type"], model_class)
     if native is not None and not wants_wrapper:
+        check_types(config, str(config_file))
         try:
-            checkpoint = _open_native(folder, native, config, tensors)
+            # A model_type that transformers lacks has to bring code. One that it has brings code to differ from that.
+            if "AutoModelForCausalLM" in config.get("auto_map", {}) and _transformers_has(config):
+                raise Unsupported("code of its own (which runs only with trust_remote_code)")
+            checkpoint = LoadedCheckpoint(folder, native, *native.spec.converter.from_hf(config, tensors))
         except Unsupported as error:
             reason = f"{origin['_name_or_path']} has {error}, which {native.__name__} does not implement"
             if model_class is not None or not _transformers_has(config):
                 raise UserError(f"{reason}. Use HuggingFaceLM.") from error
             warnings.warn(f"{reason}, so it loads as HuggingFaceLM.", stacklevel=2)
+        except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
+            raise UserError(f"{config_file} has a missing or impossible setting ({error!r}).") from error
     if checkpoint is None:
         checkpoint = _open_wrapped(folder, config, tensors, trust_remote_code)
 
@@ -73,25 +80,8 @@ def open_hf_folder(
 
 def native_class(model_type: str, wanted: type[LanguageModel] | None = None) -> type[LanguageModel] | None:
     """The class whose converter reads this `model_type` of transformers, if there is one."""
-    for model_class in converting_classes(wanted):
-        if model_type in model_class.spec.converter.hf_defaults:
-            return model_class
-    return None
-
-
-def _open_native(folder: Path, native: type[LanguageModel], config: Settings, tensors: Tensors) -> LoadedCheckpoint:
-    file = folder / "config.json"
-    check_types(config, str(file))
-    try:
-        # A model_type that transformers lacks has to bring code. One that it has brings code to differ from that.
-        if "AutoModelForCausalLM" in config.get("auto_map", {}) and _transformers_has(config):
-            raise Unsupported("code of its own (which runs only with trust_remote_code)")
-        settings, tensors = native.spec.converter.from_hf(config, tensors)
-    except Unsupported:  # It is a ValueError too.
-        raise
-    except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
-        raise UserError(f"{file} has a missing or impossible setting ({error!r}).") from error
-    return LoadedCheckpoint(folder, native, settings, tensors)
+    classes = architectures(wanted).values()
+    return next((each for each in classes if model_type in each.spec.converter.hf_defaults), None)
 
 
 def _open_wrapped(folder: Path, config: Settings, stored: Tensors, trust_remote_code: bool) -> LoadedCheckpoint:
@@ -211,9 +201,7 @@ def stop_ids(generation: Settings) -> list[int]:
     stops = generation.get("eos_token_id")
     if stops is None:
         return []
-    if isinstance(stops, list):
-        return stops
-    return [stops]
+    return stops if isinstance(stops, list) else [stops]
 
 
 def _id_or_list(ids: list[int]) -> int | list[int]:
@@ -273,7 +261,10 @@ def write_hf_folder(model: LanguageModel, tensors: Tensors, tokenizer: Tokenizer
         save_torch_state_dict(tensors, folder, max_shard_size=_SHARD_SIZE)
 
     config.pop(REVISION, None)
-    config["dtype"] = _commonest_dtype(tensors)
+    sizes: Counter[str] = Counter()
+    for tensor in tensors.values():
+        sizes[str(tensor.dtype).removeprefix("torch.")] += tensor.numel()
+    config["dtype"] = max(sizes, key=sizes.__getitem__)
     # transformers 4, and the converters built on it, read RoPE's settings only under their older names.
     if native_class(config["model_type"], type(model)) and "rope_parameters" in config:
         scaling = dict(config["rope_parameters"])
@@ -296,14 +287,6 @@ def finish_folder(config_file: Path, config: Settings, generation: Settings, tok
 
 def _write_json(content: Settings, file: Path) -> None:
     file.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n", encoding="utf-8")
-
-
-def _commonest_dtype(tensors: Tensors) -> str:
-    sizes: Counter[torch.dtype] = Counter()
-    for tensor in tensors.values():
-        sizes[tensor.dtype] += tensor.numel()
-    dtype, _ = sizes.most_common(1)[0]
-    return str(dtype).removeprefix("torch.")
 
 
 def _save_in_transformers(config: Settings, tensors: Tensors, trust_remote_code: bool, folder: Path) -> dict[str, Any]:

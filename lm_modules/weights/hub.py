@@ -36,9 +36,7 @@ def hub_name(source: object) -> HubName | None:
 
     Whatever looks like a path gives None, so that a mistyped path causes no request.
     """
-    if not isinstance(source, str):
-        return None
-    match = _HUB_NAME.fullmatch(source)
+    match = _HUB_NAME.fullmatch(source) if isinstance(source, str) else None
     if match is None:
         return None
     repository, file = match["repository"], match["file"]

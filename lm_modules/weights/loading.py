@@ -12,15 +12,16 @@ from typing import Any
 from ..callbacks.storage.run_dir import RunDir
 from ..callbacks.storage.secrets import without_secrets
 from ..data.files.cache import cache_folder, digest
+from ..data.files.remote import cached_snapshot
 from ..errors import UserError
 from ..local_paths import absolute, find_relative
 from ..models.huggingface import HuggingFaceLM
 from ..models.module import LanguageModel
-from .checkpoint import LoadedCheckpoint, builtin_classes
+from .checkpoint import BaseModel, LoadedCheckpoint, LoraStages, architectures
 from .hf_folder import open_hf_folder
-from .lora_stages import BaseModel, LoraStages
+from .hub import hub_name
 from .peft_adapter import ADAPTER_CONFIG, PeftFolder, merge_peft_folder, read_peft_folder
-from .resolve import is_local, read_run_config, resolve, resolve_offline, shareable_name
+from .resolve import is_local, read_run_config, resolve, shareable_name
 from .single_file import open_single_file
 from .tokens import with_added_tokens
 
@@ -98,7 +99,7 @@ def _open_base_model(
     try:
         if peft.base is not None:
             # A fingerprint covers the tensors' names, so it has to be compared in the class that it was taken in.
-            recorded_class = builtin_classes().get(peft.base.architecture, model_class)
+            recorded_class = architectures().get(peft.base.architecture, model_class)
             found = find_base_model(sources, peft.base, partial(open_base, model_class=recorded_class))
             if found is not None:
                 if model_class is None or issubclass(found.model_class, model_class):
@@ -116,8 +117,7 @@ def open_like(source: str | Path, like: LoadedCheckpoint, **overrides: Any) -> L
     for name in ("n_head", "trust_remote_code"):
         if like.settings.get(name):
             overrides[name] = like.settings[name]
-    model_class = builtin_classes().get(like.model_class.architecture, like.model_class)
-    return open_weights(source, model_class, **overrides)
+    return open_weights(source, architectures(like.model_class)[like.model_class.architecture], **overrides)
 
 
 def starting_weights(checkpoint: LoadedCheckpoint) -> LoadedCheckpoint | None:
@@ -132,17 +132,20 @@ def starting_weights(checkpoint: LoadedCheckpoint) -> LoadedCheckpoint | None:
     fingerprint = (RunDir(run_dir).identity() or {}).get("weights")
     if not source or not fingerprint:
         return None
-    paths = []
-    path = resolve_offline(source)
-    if path is not None:
-        paths = [path]
-    elif is_local(source):  # The folder that holds both runs may have moved.
-        paths = find_relative(Path(source).name, checkpoint.path)
+    on_hub = hub_name(source)
+    if on_hub:
+        paths = [cached_snapshot(*on_hub)]
+    elif not is_local(source):
+        return None
+    elif absolute(source).exists():
+        paths = [absolute(source)]
+    else:  # The folder that holds both runs may have moved.
+        paths = [*find_relative(Path(source).name, checkpoint.path)]
     # The run itself may have been renamed to what it started from.
-    paths = [path for path in paths if not path.is_relative_to(run_dir.absolute())]
+    sources = [path for path in paths if path and not path.is_relative_to(run_dir.absolute())]
     overrides = {name: checkpoint.saved_settings.get(name) for name in ("lora_rank", "added_tokens")}
     base = BaseModel(str(source), fingerprint, checkpoint.model_class.architecture)
-    return find_base_model(paths, base, partial(open_like, like=checkpoint, **overrides))
+    return find_base_model(sources, base, partial(open_like, like=checkpoint, **overrides))
 
 
 def earlier_stages(checkpoint: LoadedCheckpoint) -> LoraStages | None:
@@ -150,9 +153,7 @@ def earlier_stages(checkpoint: LoadedCheckpoint) -> LoraStages | None:
     if checkpoint.earlier_stages is not None:
         return checkpoint.earlier_stages
     start = starting_weights(checkpoint)
-    if start is None:
-        return None
-    return start.all_stages
+    return start.all_stages if start else None
 
 
 def _all_stages(checkpoint: LoadedCheckpoint) -> LoraStages:
@@ -197,7 +198,7 @@ def find_base_model(
 
     Returns None if none of them opens, and raises `BaseModelChanged` if all that do are other weights.
     """
-    changes = []
+    changed = []
     for source in map(str, sources):
         candidates = [source]
         if is_local(source):
@@ -208,18 +209,16 @@ def find_base_model(
             except UserError:
                 continue
             if found.fingerprint != base.fingerprint:
-                changes.append(_describe_change(source, base, found))
+                changed.append(found)
                 continue
             if candidate != source:
                 warnings.warn(f"{source} has changed since it was tuned, so the base is {candidate}.", stacklevel=2)
             return found
-    if changes:
-        raise BaseModelChanged(changes[0])
-    return None
-
-
-def _describe_change(source: str, base: BaseModel, found: LoadedCheckpoint) -> str:
+    if not changed:
+        return None
+    found = changed[0]
     change = f"its fingerprint was {base.fingerprint} and is {found.fingerprint}"
     if base.step and found.step and base.step != found.step:
         change = f"it was at step {base.step:,} and is at step {found.step:,}"
-    return f"The base model {without_secrets(source)} has changed since the adapter was trained on it: {change}."
+    shown = without_secrets(found.source)
+    raise BaseModelChanged(f"The base model {shown} has changed since the adapter was trained on it: {change}.")

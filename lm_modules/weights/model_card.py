@@ -44,9 +44,7 @@ def write_model_card(
     elif base:
         origin += f" from {_as_code(_file_name(base))}"
     model_type = model.settings.get("config", {}).get("model_type") or model.architecture
-    title = f"A {model_type} model"
-    if library == "peft":
-        title = f"A LoRA adapter for {model_type}"
+    title = f"A LoRA adapter for {model_type}" if library == "peft" else f"A {model_type} model"
     parameters = sum(weight.numel() for weight in model.network.parameters())
 
     run = read_run_config(checkpoint.run_dir)

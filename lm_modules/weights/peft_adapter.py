@@ -24,10 +24,9 @@ from ..errors import UserError
 from ..models import lora
 from ..models.conversion import Tensors, Transform, stored_tensors, with_tensors
 from ..models.module import LanguageModel
-from .checkpoint import LoadedCheckpoint
+from .checkpoint import Adapter, BaseModel, LoadedCheckpoint
 from .hf_folder import finish_folder, generation_as_trained, to_hf, with_tokenizer_and_generation
 from .hub import hub_name
-from .lora_stages import Adapter, BaseModel
 from .tensor_files import cast, read_state_dict
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -87,9 +86,7 @@ class PeftFolder:
                 raise ValueError(alpha)
         except (TypeError, ValueError, AttributeError, re.error) as error:
             raise UserError(f"{self.path / ADAPTER_CONFIG} has an impossible lora_alpha or alpha_pattern.") from error
-        if self.config.get("use_rslora"):
-            return alpha / rank**0.5
-        return alpha / rank
+        return alpha / (rank**0.5 if self.config.get("use_rslora") else rank)
 
     def token_rows(self, layer: str, shape: torch.Size) -> tuple[list[int], Tensor]:
         """The ids of `trainable_token_indices` for an embedding or a head of this shape, and their rows."""
@@ -144,10 +141,8 @@ def _read_base_model(file: Path) -> BaseModel | None:
         return None
     with safe_open(file, "pt") as opened:
         text = (opened.metadata() or {}).get(_BASE_KEY)
-    if not text:
-        return None
     try:
-        return BaseModel(**json.loads(text))
+        return BaseModel(**json.loads(text)) if text else None
     except (ValueError, TypeError) as error:
         raise UserError(f"The record of the base model in {file} is damaged.") from error
 
@@ -309,9 +304,8 @@ def _to_peft(model: LanguageModel, adapter: Adapter, merged: Tensors) -> tuple[d
 def _target_modules(adapted: list[str], layers: list[str]) -> list[str]:
     """The adapted layers by the last parts of their names, or by their whole names if those would match others too."""
     endings = sorted({_last_part(layer) for layer in adapted})
-    if {layer for layer in layers if _last_part(layer) in endings} == set(adapted):
-        return endings
-    return adapted
+    matched = {layer for layer in layers if _last_part(layer) in endings}
+    return endings if matched == set(adapted) else adapted
 
 
 def _last_part(layer: str) -> str:

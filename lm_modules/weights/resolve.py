@@ -17,7 +17,6 @@ from ..callbacks.storage.run_dir import RunDir, check_run_url
 from ..callbacks.storage.secrets import without_secrets
 from ..callbacks.storage.store import Checksum, download, is_on_web, split_checksum, version_of
 from ..data.files.cache import cache_folder, digest, locked
-from ..data.files.remote import cached_snapshot
 from ..errors import UserError
 from ..local_paths import absolute, relative_name
 from .hub import PTH_SUFFIXES, hub_name, model_files, name_of_cached, resolve_hub_name, with_revision
@@ -46,16 +45,6 @@ def resolve(source: str | Path) -> Path:
     raise UserError(message)
 
 
-def resolve_offline(source: str) -> Path | None:
-    """The file or folder that `source` names, if it is on this machine or in the hub's cache."""
-    on_hub = hub_name(source)
-    if on_hub:
-        return cached_snapshot(on_hub.repository, on_hub.revision)
-    if is_local(source) and absolute(source).exists():
-        return absolute(source)
-    return None
-
-
 def is_local(source: str) -> bool:
     """Whether a source is a path, and neither a hub name nor a remote URL."""
     return source.startswith("file://") or not ("://" in source or hub_name(source))
@@ -70,12 +59,6 @@ def shareable_name(source: str, near: Path | None = None) -> str:
     return name_of_cached(absolute(source)) or relative_name(source, near)
 
 
-def run_folder(path: Path) -> Path | None:
-    """The folder of the run that wrote a weights file, if the file is still in it."""
-    run = RunDir.of(path)
-    return run.path if run else None
-
-
 def read_run_config(run_dir: Path | None) -> dict[str, Any]:
     """The config.yaml in a run's folder. Empty if there is none."""
     if run_dir is None or not (run_dir / "config.yaml").is_file():
@@ -84,9 +67,7 @@ def read_run_config(run_dir: Path | None) -> dict[str, Any]:
         config = yaml.safe_load((run_dir / "config.yaml").read_bytes())
     except yaml.YAMLError as error:
         raise UserError(f"{run_dir / 'config.yaml'} is damaged. Mend it, or move it away.") from error
-    if not isinstance(config, dict):
-        return {}
-    return config
+    return config if isinstance(config, dict) else {}
 
 
 def _file_or_its_folder(path: Path) -> Path:
@@ -124,19 +105,14 @@ def _weights_in_folder(folder: Path) -> Path:
 
 def _local_weights(folder: Path, name: str) -> Path:
     """The file with the weights of a checkpoint, which may be a folder of shards."""
-    if (folder / name).is_dir():
-        return folder / name / WEIGHTS
-    return folder / name
+    path = folder / name
+    return path / WEIGHTS if path.is_dir() else path
 
 
 def _highest_first(names: list[str], pattern: str) -> list[str]:
     """The names that match a pattern, by the number in its group."""
-    numbers = {}
-    for name in names:
-        match = re.fullmatch(pattern, name)
-        if match:
-            numbers[name] = int(match[1])
-    return sorted(numbers, key=lambda name: -numbers[name])
+    matches = filter(None, map(re.compile(pattern).fullmatch, names))
+    return [match[0] for match in sorted(matches, key=lambda match: -int(match[1]))]
 
 
 def _latest_valid(run: RunDir, names: list[str], get: Callable[[str], Path]) -> Path:
@@ -170,9 +146,7 @@ def _download_from_url(url: str) -> Path:
 
 def _split_url(url: str) -> tuple[str, str]:
     """The URL of a run's or a model's folder, and the weights file's name within it if the URL names a file."""
-    path = url
-    if is_on_web(url):
-        path = url.partition("?")[0]
+    path = url.partition("?")[0] if is_on_web(url) else url
     query = url.removeprefix(path)
     folder, _, name = path.rstrip("/").rpartition("/")
     if PurePosixPath(name).suffix not in SUFFIXES:
@@ -211,9 +185,7 @@ class _CachedCopy:
             if path.is_file() and path.relative_to(self._folder).as_posix() not in names:
                 path.unlink()
         paths = [self._fetch(name) for name in wanted]
-        if paths[0].suffix in PTH_SUFFIXES:
-            return paths[0]
-        return self._folder
+        return paths[0] if paths[0].suffix in PTH_SUFFIXES else self._folder
 
     def weights_file(self, name: str, checksum: Checksum | None = None) -> Path:
         """One weights file, with the files that describe it and any frozen weights that it keeps beside it."""

@@ -11,15 +11,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ..callbacks.storage.run_dir import RunDir
 from ..errors import UserError
 from ..local_paths import find_relative
 from ..models import lora
 from ..models.config import check_sizes
 from ..models.conversion import Settings, Tensors, split_by_prefix
 from ..models.module import FORMAT_VERSION, OWN, RECORD_KEY, STAGES_KEY, LanguageModel
-from .checkpoint import LoadedCheckpoint, build_on_meta, builtin_classes, converting_classes
-from .lora_stages import Adapter, LoraStages
-from .resolve import read_run_config, run_folder
+from .checkpoint import Adapter, LoadedCheckpoint, LoraStages, architectures, build_on_meta
 from .tensor_files import as_state_dict, read_tensor_file, record_names
 
 _RECORD_TYPES: dict[str, Any] = {
@@ -41,14 +40,17 @@ def open_single_file(
     if isinstance(content, Mapping) and RECORD_KEY in content:
         tensors = as_state_dict(content.get("state_dict"), path)
         checkpoint = _open_recorded(path, content[RECORD_KEY], tensors, model_class, trust_remote_code)
-        checkpoint = replace(checkpoint, step=content.get("global_step"), earlier_stages=_read_stages(content, path))
+        try:
+            stages = LoraStages.from_dict(content[STAGES_KEY]) if STAGES_KEY in content else None
+        except (KeyError, TypeError) as error:
+            raise UserError(f"The record of the base model in {path} is damaged.") from error
+        checkpoint = replace(checkpoint, step=content.get("global_step"), earlier_stages=stages)
+    elif record := _read_record_beside(path):
+        checkpoint = _open_recorded(path, record, as_state_dict(content, path), model_class, trust_remote_code)
     else:
-        record = _read_record_beside(path)
-        if record:
-            checkpoint = _open_recorded(path, record, as_state_dict(content, path), model_class, trust_remote_code)
-        else:
-            checkpoint = _open_upstream(path, content, model_class, n_head)
-    return replace(checkpoint, run_dir=run_folder(path))
+        checkpoint = _open_upstream(path, content, model_class, n_head)
+    run = RunDir.of(path)
+    return replace(checkpoint, run_dir=run.path if run else None)
 
 
 def _open_upstream(
@@ -61,7 +63,7 @@ def _open_upstream(
     elif isinstance(content, Mapping) and isinstance(content.get("state_dict"), Mapping):
         content = content["state_dict"]
     tensors = as_state_dict(content, path)
-    for model_class in converting_classes(wanted):
+    for model_class in architectures(wanted).values():
         converter = model_class.spec.converter
         if converter.recognizes(tensors):
             break
@@ -91,7 +93,7 @@ def _open_recorded(
     """Open one of our own files. `tensors` are a checkpoint's state dict, or those of a .pth."""
     _check_record(path, record)
     model_class = _class_of_architecture(path, record["architecture"], wanted)
-    builtin = builtin_classes().get(record["architecture"], model_class)
+    builtin = architectures().get(record["architecture"], model_class)
     saved = record["settings"]
     own_settings = record.get("own_settings")
     if own_settings is None:  # Version 0.1 did not record them.
@@ -195,32 +197,21 @@ def _read_record_beside(path: Path) -> dict[str, Any] | None:
 
 
 def _check_record(path: Path, record: Any) -> None:
-    if not isinstance(record, dict):
-        record = {}
-    version = record.get("format_version")
+    version = record.get("format_version") if isinstance(record, dict) else None
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise UserError(
             f"{path} has format version {version}, and this lm-modules reads up to {FORMAT_VERSION}. "
             "Upgrade lm-modules."
         )
-    if not all(isinstance(record.get(key), kind) for key, kind in _RECORD_TYPES.items()):
+    if version is None or not all(isinstance(record.get(key), kind) for key, kind in _RECORD_TYPES.items()):
         raise UserError(f"The record of the model in {path} is damaged.")
-
-
-def _read_stages(content: Mapping[str, Any], path: Path) -> LoraStages | None:
-    if STAGES_KEY not in content:
-        return None
-    try:
-        return LoraStages.from_dict(content[STAGES_KEY])
-    except (KeyError, TypeError) as error:
-        raise UserError(f"The record of the base model in {path} is damaged.") from error
 
 
 def _class_of_architecture(path: Path, architecture: str, wanted: type[LanguageModel] | None) -> type[LanguageModel]:
     """The class that the user asks for, the package's, or one that is imported already. A file never names a module."""
-    if wanted is not None and getattr(wanted, "architecture", None) == architecture:
-        return wanted
-    classes = [*builtin_classes().values(), LanguageModel]
+    classes = [*architectures().values(), LanguageModel]
+    if wanted is not None:
+        classes.insert(0, wanted)
     for known in classes:  # Breadth first, so that a class comes before its subclasses.
         if getattr(known, "architecture", None) == architecture:
             return known
@@ -236,7 +227,8 @@ def _with_code_folder(config: dict[str, Any], path: Path) -> dict[str, Any]:
     name = config.get("_name_or_path", "")
     if not name.startswith("./"):
         return config
-    section = read_run_config(run_folder(path))
+    run = RunDir.of(path)
+    section = run.config() if run else {}
     for key in ("model", "init_args", "config"):
         section = section.get(key) or {}
     folders = find_relative(section.get("_name_or_path", name), path) + find_relative(name, path)

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from ..callbacks.errors import SettingError
-from ..callbacks.storage.checkpoints import archive_is_valid, with_frozen
+from ..callbacks.storage.checkpoints import is_valid, with_frozen
 from ..errors import UserError
 
 SUFFIXES = (".pth", ".pt", ".ckpt", ".safetensors", ".bin")
@@ -48,7 +48,7 @@ def read_tensor_file(path: Path) -> Any:
     is_pickle = start.startswith(b"\x80")
     if not (is_safetensors or is_zip or is_pickle):
         raise _unknown_format(path, start)
-    if is_zip and not archive_is_valid(path):
+    if is_zip and not is_valid(path):
         raise DamagedFile(
             f"{path} is truncated or damaged, or holds no weights: it fails its checksums. Copy or download it again."
         )
@@ -66,7 +66,7 @@ def read_tensor_file(path: Path) -> Any:
 
 def is_intact(path: Path) -> bool:
     """Whether a weights file is complete and passes its checksums. Frozen weights beside it are not checked."""
-    if archive_is_valid(path):  # That result is cached, which spares most files a second reading.
+    if is_valid(path):  # That result is cached, which spares most files a second reading.
         return True
     try:
         read_tensor_file(path)
