@@ -12,8 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import lm_modules
-
 from ..data.tokenizers.choice import WeightsVocabulary
 from ..errors import UserError
 from ..models import lora
@@ -21,6 +19,7 @@ from ..models.config import Affects
 from ..models.conversion import LazyTensors, Settings, Tensors, split_by_prefix, stored_tensors, with_tensors
 from ..models.filling import empty, stays_empty
 from ..models.module import OWN, LanguageModel
+from ..models.registry import ARCHITECTURES
 
 _FINGERPRINT_SAMPLES = 32  # Values of each tensor.
 
@@ -263,8 +262,7 @@ def build_on_meta(model_class: type[LanguageModel], settings: Settings) -> Langu
 
 def architectures(wanted: type[LanguageModel] | None = None) -> dict[str, type[LanguageModel]]:
     """The package's model classes by their architectures' names, after `wanted` if it brings another architecture."""
-    builtin = [getattr(lm_modules, name) for name in lm_modules.ARCHITECTURES]
-    return {model_class.spec.name: model_class for model_class in (wanted, *builtin) if model_class}
+    return {model_class.spec.name: model_class for model_class in (wanted, *ARCHITECTURES.values()) if model_class}
 
 
 def _first_few(names: Iterable[str]) -> str:

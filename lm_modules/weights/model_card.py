@@ -13,10 +13,9 @@ from urllib.parse import urlsplit
 
 import yaml
 
-import lm_modules
-
 from ..callbacks.storage.secrets import short_url
 from ..models.module import LanguageModel
+from ..version import __version__
 from .checkpoint import LoadedCheckpoint
 from .hub import hub_name
 from .resolve import read_run_config
@@ -52,7 +51,7 @@ def write_model_card(
     lines = [
         f"---\n{yaml.safe_dump(header, sort_keys=False)}---\n",
         f"# {title}\n",
-        f"{origin} with lm-modules {lm_modules.__version__}. The model has {parameters:,} parameters.",
+        f"{origin} with lm-modules {__version__}. The model has {parameters:,} parameters.",
     ]
     lines += _table("Data", ("Use", "Files"), _data_rows(run))
     lines += _table("Settings", ("Setting", "Value"), _settings_rows(checkpoint, model, run, metrics))

@@ -36,3 +36,11 @@ def repository(tmp_path, monkeypatch):
 def own_code_cache(tmp_path, monkeypatch):
     """Keep the copies that transformers makes of a model's own code out of the user's cache."""
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+
+
+@pytest.fixture(scope="package", autouse=True)
+def short_closing_sample():
+    """No test here reads the text that `fit` samples at its end."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("lm_modules.commands.fit.SAMPLE_TOKENS", 1)
+        yield
