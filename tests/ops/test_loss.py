@@ -45,6 +45,11 @@ def test_value_and_gradients(device, penalty, dtype, limit, autocast):
     assert not ours[1][targets == -100].any()
 
 
+def test_on_onednn(slow_mkl, monkeypatch):
+    monkeypatch.setattr("lm_modules.ops.linear._MIN_WORK", 1)
+    test_value_and_gradients("cpu", 0.05, torch.float32, 1e-6, autocast=False)
+
+
 @pytest.mark.parametrize("frozen", [0, 1])
 def test_either_input_may_be_frozen(frozen):
     *inputs, targets = example()

@@ -45,7 +45,9 @@ class Distilled(lm_modules.LLaMA):
 
     def __init__(self, **settings):
         super().__init__(**settings)
-        self.teacher = lm_modules.NanoGPT(vocab_size=VOCAB, ctx_len=TIME, n_head=2, **_SIZE).requires_grad_(False)
+        self.teacher = lm_modules.NanoGPT(
+            vocab_size=VOCAB, ctx_len=TIME, n_head=2, n_layer=1, n_embd=32
+        ).requires_grad_(False)
         self.mix = torch.nn.Linear(VOCAB, VOCAB)
         self.sharpness = torch.nn.Parameter(torch.ones(3))
 
@@ -62,13 +64,14 @@ class Paired(lm_modules.LLaMA):
         return super().loss(lm_modules.Batch(*batch, paired=True))
 
 
+_LLAMA = MODELS["llama"][1] | {"n_layer": 1}  # Each tensor costs a sharded run some milliseconds at every use.
 VARIANTS = {
-    "distilled": (Distilled, MODELS["llama"][1]),
-    "dpo": (Paired, MODELS["llama"][1] | {"objective": "dpo"}),
-    "dpo-lora": (Paired, MODELS["llama"][1] | {"objective": "dpo", "lora_rank": 2, "lora_tokens": [3]}),
-    "rows": ("NanoGPT", MODELS["lora"][1] | {"lora_tokens": [1, 2, 5]}),
+    "distilled": (Distilled, _LLAMA),
+    "dpo": (Paired, _LLAMA | {"objective": "dpo"}),
+    "dpo-lora": (Paired, _LLAMA | {"objective": "dpo", "lora_rank": 2, "lora_tokens": [3]}),
+    "rows": ("NanoGPT", MODELS["lora"][1] | {"n_layer": 1, "lora_tokens": [1, 2, 5]}),
     "rows-wrapped": ("HuggingFaceLM", MODELS["gpt2"][1] | {"lora_rank": 2, "lora_tokens": [1, 2, 5]}),
-    "qwen": ("LLaMA", MODELS["llama"][1] | {"qkv_bias": True, "qk_norm": True}),
+    "qwen": ("LLaMA", _LLAMA | {"qkv_bias": True, "qk_norm": True}),
     "state": ("RWKV", MODELS["rwkv7"][1] | {"state_tuning": True, "grad_cp": True}),
     "chunks": ("RWKV", MODELS["rwkv7"][1] | {"chunk_len": 5}),
     "chunks-lora": ("RWKV", MODELS["rwkv4"][1] | {"chunk_len": 5, "lora_rank": 2, "lora_tokens": [2]}),

@@ -1,12 +1,15 @@
 """Every engine, on real processes, against one process with the same global batch."""
 
 from functools import cache
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 from pytorch_lightning import Callback
 from pytorch_lightning.strategies import DDPStrategy, DeepSpeedStrategy, ModelParallelStrategy
+
+from lm_modules.ops import cpu, linear
 
 from .pool import on_pool
 from .runs import CLIP, MODELS, TIME, VOCAB, Batches, build, make_trainer, train, update_batch
@@ -17,8 +20,8 @@ ENGINES = ["ddp", "fsdp", "deepspeed_stage_1", "deepspeed_stage_2", "zero3"]
 SHARDED = ["fsdp", "zero3", "tensor_parallel"]
 
 
-# Four updates have each kind of micro-batch twice, and ZeRO-3 prefetches from the second. LLaMA also makes ten.
-STEPS = 4
+# The second update has a micro-batch without targets, and the third shows what that did. LLaMA also makes ten.
+STEPS = 3
 
 
 @cache
@@ -70,6 +73,16 @@ def test_activation_checkpointing_with_unused_frozen_or_tied_weights(model, stra
 @pytest.mark.parametrize("stage", [1, 2, 3])
 def test_offload(stage):
     check("rwkv7", f"deepspeed_stage_{stage}_offload")
+
+
+def train_on_onednn(*arguments):
+    with mock.patch.object(cpu, "mkl_is_slow", return_value=True), mock.patch.object(linear, "_MIN_WORK", 1):
+        return train(*arguments)
+
+
+@pytest.mark.parametrize("strategy", ["fsdp", "zero3"])
+def test_onednn_multiplies_gathered_weights(strategy):
+    assert_same_run(on_pool(2, train_on_onednn, "rwkv7", strategy, 2, STEPS)[0], one_process("rwkv7"))
 
 
 def test_tensor_parallelism():

@@ -55,6 +55,3 @@ def fast_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
         return function.forward(_NoGradContext(), *arguments)
 
     return apply
-
-
-takes, outruns_mkl, has = supports, mkl_is_slow, has_feature  # SHIM

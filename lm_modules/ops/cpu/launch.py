@@ -108,9 +108,7 @@ def tokenwise(
             forward(numel // C, numel * len(inputs), inputs, results, C, N)
             ctx.save_for_backward(*inputs)
             ctx.sizes = numel, C, N
-            if outputs == 1:
-                return results[0]
-            return tuple(results)
+            return results[0] if outputs == 1 else tuple(results)
 
         @staticmethod
         @once_differentiable
@@ -130,9 +128,7 @@ def tokenwise(
 def _numba_type(argument: Any) -> Any:
     if isinstance(argument, list):
         return types.Tuple([_numba_type(item) for item in argument])
-    if isinstance(argument, int):
-        return types.int64
-    return _POINTER_TYPES[argument.dtype]
+    return types.int64 if isinstance(argument, int) else _POINTER_TYPES[argument.dtype]
 
 
 @functools.cache

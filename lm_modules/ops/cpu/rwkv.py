@@ -21,9 +21,7 @@ _MAX_MIXES = 6  # The list of outputs is padded to this length, so that one comp
 
 @inline
 def _mix(mixes: Pointer, offsets: Pointer, has_offsets: int, c: int) -> Vector:
-    if has_offsets:
-        return mixes[c] + offsets[c]
-    return mixes[c]
+    return mixes[c] + offsets[c] if has_offsets else mixes[c]
 
 
 @inline
@@ -167,8 +165,8 @@ def _sigmoid_gate(thread: int, begin: int, end: int, arguments: Arguments) -> No
 def _sigmoid_gate_backward(thread: int, begin: int, end: int, arguments: Arguments) -> None:
     (x, gate), (dy,), (dx, dgate), C, _ = arguments[0]
     for i in range(begin * C, end * C, LANES):
-        weight = sigmoid(gate[i])
-        dx[i], dgate[i] = dy[i] * weight, dy[i] * x[i] * weight * (1.0 - weight)
+        sig = sigmoid(gate[i])
+        dx[i], dgate[i] = dy[i] * sig, dy[i] * x[i] * sig * (1.0 - sig)
 
 
 @Kernel
@@ -186,13 +184,14 @@ def _value_residual_backward(thread: int, begin: int, end: int, arguments: Argum
     for row in range(begin * C, end * C, C):
         for c in range(0, C, LANES):
             i = row + c
-            weight = sigmoid(v0[c] + gate[i])
-            dv[i], dfirst[i] = dy[i] * (1.0 - weight), dy[i] * weight
-            dgate[i] = dy[i] * (first[i] - v[i]) * weight * (1.0 - weight)
+            sig = sigmoid(v0[c] + gate[i])
+            dv[i], dfirst[i] = dy[i] * (1.0 - sig), dy[i] * sig
+            dgate[i] = dy[i] * (first[i] - v[i]) * sig * (1.0 - sig)
             dv0[thread * C + c] += dgate[i]
 
 
 # Functions that sum over each head. Activations are [B, T, H, N], and parameters have C = H × N elements.
+# `dungated` is the gradient of the output before its gate.
 
 
 @inline
@@ -257,11 +256,11 @@ def _wkv6_output_backward(thread: int, begin: int, end: int, arguments: Argument
             for c in range(head, head + N, LANES):
                 i = row + c
                 normal, sig = (y[i] - mean) * scale, sigmoid(gate[i])
-                dinner = dout[i] * gate[i] * sig
+                dungated = dout[i] * gate[i] * sig
                 dgate[i] = dout[i] * (normal * weight[c] + bias[c]) * sig * (1.0 + gate[i] * (1.0 - sig))
-                dy[i] = dinner * weight[c]
-                dweight[thread * C + c] += dinner * normal
-                dbias[thread * C + c] += dinner
+                dy[i] = dungated * weight[c]
+                dweight[thread * C + c] += dungated * normal
+                dbias[thread * C + c] += dungated
             _norm_backward(dy + (row + head), y + (row + head), mean, scale, N)
 
 
@@ -287,13 +286,13 @@ def _wkv7_output_backward(thread: int, begin: int, end: int, arguments: Argument
             bonus, dbonus = _dot3(r + at, k + at, r_k + head, N), _dot3(dout + at, gate + at, v + at, N)
             for c in range(head, head + N, LANES):
                 i = row + c
-                normal, dinner = (y[i] - mean) * scale, dout[i] * gate[i]
+                normal, dungated = (y[i] - mean) * scale, dout[i] * gate[i]
                 dgate[i] = dout[i] * (normal * weight[c] + bias[c] + bonus * v[i])
-                dy[i], dv[i] = dinner * weight[c], dinner * bonus
+                dy[i], dv[i] = dungated * weight[c], dungated * bonus
                 dr[i], dk[i] = dbonus * k[i] * r_k[c], dbonus * r[i] * r_k[c]
                 dr_k[thread * C + c] += dbonus * r[i] * k[i]
-                dweight[thread * C + c] += dinner * normal
-                dbias[thread * C + c] += dinner
+                dweight[thread * C + c] += dungated * normal
+                dbias[thread * C + c] += dungated
             _norm_backward(dy + at, y + at, mean, scale, N)
 
 
@@ -321,8 +320,8 @@ def _wkv7_inputs_backward(thread: int, begin: int, end: int, arguments: Argument
             scale, radial = 1.0 / if_less(length, KEY_NORM_EPS, KEY_NORM_EPS, length), zero()
             for c in range(head, head + N, LANES):
                 i = row + c
-                speed, rate, kappa = sigmoid(w0[c] + w[i]), sigmoid(a0[c] + a[i]), k[i] * k_k[c] * scale
-                dw[i] = dlog_decay[i] * MIN_LOG_DECAY * speed * (1.0 - speed)
+                sig, rate, kappa = sigmoid(w0[c] + w[i]), sigmoid(a0[c] + a[i]), k[i] * k_k[c] * scale
+                dw[i] = dlog_decay[i] * MIN_LOG_DECAY * sig * (1.0 - sig)
                 da[i] = (db[i] * kappa + dkey[i] * k[i] * k_a[c]) * rate * (1.0 - rate)
                 dk[i] = dkey[i] * (1.0 + (rate - 1.0) * k_a[c])
                 dw0[thread * C + c] += dw[i]

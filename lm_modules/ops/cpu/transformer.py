@@ -138,7 +138,7 @@ def apply_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 # scores are held as [key, query], and a softmax sums across vectors. A panel is a matrix [N, LANES].
 
 KEY_BLOCK = 128  # The keys that are scored at a time.
-TILE_ROWS = 8  # The rows of a matmul's result that stay in registers, each one vector wide.
+TILE_ROWS = 8  # The rows of a matmul's result that stay in registers, each one vector wide. AVX2 has room for only 2.
 MASKED = -1e38
 
 

@@ -83,9 +83,7 @@ def _passes(op: str) -> tuple[Pass, Pass]:
 def _outputs_like(op: str, tensors: list[Tensor]) -> list[Tensor]:
     """Tensors shaped like the forward pass's results: y, the next state, and what it saves for the backward pass."""
     v, state = tensors[-2:]
-    if op == "wkv7":
-        return [v, state, v]
-    return [v, state]
+    return [v, state, v] if op == "wkv7" else [v, state]
 
 
 def _forward(op: str, tensors: list[Tensor], cu_seqlens: Tensor | None) -> list[Tensor]:

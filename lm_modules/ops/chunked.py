@@ -1,1 +1,0 @@
-NAME = "chunked"  # SHIM

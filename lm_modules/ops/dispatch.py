@@ -1,1 +1,0 @@
-backend = None  # SHIM: patch wkv.choose_backend

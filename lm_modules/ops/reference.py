@@ -1,1 +1,0 @@
-NAME = "naive"  # SHIM
