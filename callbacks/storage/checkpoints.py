@@ -149,9 +149,6 @@ def is_valid(path: Path, by_plugin: bool = False) -> bool:
     return _passes_checksums(path.absolute(), tuple((each.st_ino, each.st_size, each.st_ctime_ns) for each in statuses))
 
 
-archive_is_valid = is_valid  # SHIM: use is_valid
-
-
 @lru_cache(maxsize=256)
 def _passes_checksums(path: Path, version: object) -> bool:
     """`version` changes with any of the files, so that an unchanged checkpoint is read only once."""
