@@ -1,13 +1,15 @@
-"""The manual's links and commands."""
+"""The manual's links, names, commands and examples. Those of a page with a test file of its own run there."""
 
 import re
 import shlex
+from pkgutil import resolve_name
 
 import pytest
 import torch
 
 import lm_modules
-from lm_modules.commands.run.config_files import bundled_names
+from lm_modules.commands.command_line import bundled_names
+from tests.commands.tiny import write_corpus
 from tests.conftest import ROOT
 from tests.harness import cli, read_rows
 
@@ -58,6 +60,34 @@ def test_the_readmes_python_example_runs(tmp_path, monkeypatch):
     exec(source, names)
     assert names["model"](torch.zeros(2, 5, dtype=torch.long)).shape == (2, 5, names["data"].vocab_size)
     assert read_rows(tmp_path / "out", "val/loss")[-1]["step"] == 20
+
+
+def test_the_example_of_data_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_corpus(tmp_path / "book.txt", words=2000)
+    names = {}
+    exec("".join(blocks(ROOT / "docs/data.md", "python")), names)
+    assert names["model"].vocab_size == len(set((tmp_path / "book.txt").read_text()))
+
+
+def test_every_name_that_the_manual_shows_can_be_imported():
+    text = "".join(page.read_text(encoding="utf-8") for page in PAGES if page.name != "CHANGELOG.md")
+    names = set(re.findall(r"\blm_modules(?:\.\w+)+", text))
+    for module, members in re.findall(r"from (lm_modules[\w.]*) import ([\w, ]+)", text):
+        names.update(f"{module}.{member.strip()}" for member in members.split(","))
+    assert "lm_modules.callbacks.RunCheckpoint" in names
+    for name in sorted(names):
+        resolve_name(name)
+
+
+@pytest.mark.parametrize(
+    "term",
+    ["KV cache", "RoPE", "GQA", "MFU", "BOS", "EOS", "SFT", "loss mask", "sequence length", "gradient accumulation"],
+)
+def test_a_search_for_the_usual_term_finds_a_page(term):
+    pages = [page for page in ROOT.glob("docs/*.md") if page.name != "architecture.md"]
+    text = " ".join(" ".join(page.read_text(encoding="utf-8") for page in pages).split())
+    assert re.search(rf"\b{term}\b", text, re.IGNORECASE)
 
 
 @pytest.mark.parametrize("name", lm_modules.ARCHITECTURES)

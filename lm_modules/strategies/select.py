@@ -192,14 +192,3 @@ def bytes_per_device(model: LanguageModel, layout: Layout) -> dict[str, int]:
             if name == "optimizer" and stage >= 2:
                 sizes["gradients"] = 0
     return {name: round(size) for name, size in sizes.items()}
-
-
-class Plan:  # SHIM: use checked_layout and bytes_per_device
-    def __init__(self, settings: dict[str, Any], model: LanguageModel, training: bool = True) -> None:
-        layout = checked_layout(settings, model, training)
-        self.description, self.data_parallel_size = layout.description, layout.data_parallel_size
-        self.device, self.precision = torch.device(layout.device_type), layout.precision
-        self.bytes_per_device, self.sharded = bytes_per_device(model, layout), layout.shards_weights
-
-
-plan = Plan  # SHIM

@@ -1,1 +1,0 @@
-"""From flags and configs to a settled run."""

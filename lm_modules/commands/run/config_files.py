@@ -1,1 +1,0 @@
-from ..command_line import bundled_names as bundled_names  # SHIM
