@@ -221,9 +221,10 @@ class Batch:
             return batch
         return replace(batch)
 
-    def to(self, *args: Any, **kwargs: Any) -> "Batch":
-        """The batch with `Tensor.to` applied to each of its tensors."""
-        return self._moved(lambda tensor: tensor.to(*args, **kwargs))
+    def to(self, device: torch.device | str | int, **kwargs: Any) -> "Batch":
+        """The batch on a device. As with Lightning's transfer of plain tensors, a copy to CUDA is not waited for."""
+        kwargs.setdefault("non_blocking", torch.device(device).type == "cuda")
+        return self._moved(lambda tensor: tensor.to(device, **kwargs))
 
     def pin_memory(self) -> "Batch":
         return self._moved(lambda tensor: tensor.contiguous().pin_memory())

@@ -176,10 +176,10 @@ for name, base, settings in [("llama", None, {}), ("llama", Editing, {}), ("rwkv
     model = noisy(name, base, n_layer=1, **settings)
     batch = packed(masked_rows(6))
     wanted = model.training_step(batch)
-    model, batch = model.to("cuda"), batch.to("cuda")
-    model.training_step(batch)  # A kernel's check on first use waits.
+    model = model.to("cuda")
+    model.training_step(batch.to("cuda"))  # A kernel's check on first use waits.
     standin.waits.clear()
-    loss = model.training_step(batch)
+    loss = model.training_step(model.transfer_batch_to_device(batch, model.device, 0))
     loss.backward()
     assert not standin.waits, (name, standin.waits)
     torch.testing.assert_close(loss.cpu(), wanted)
