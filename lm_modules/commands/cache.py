@@ -22,14 +22,14 @@ def cache(keep_days: float | None = None, keep_gb: float | None = None) -> None:
             raise UserError(f"--{name} must be at least 0, not {limit}.")
     kept: Counter[str] = Counter()
     deleted, size_so_far = [], 0
-    for entry in list_entries():
-        size_so_far += entry.size
-        is_too_old = keep_days is not None and time.time() - entry.last_used > keep_days * 86400
+    for last_used, size, folder in list_entries():
+        size_so_far += size
+        is_too_old = keep_days is not None and time.time() - last_used > keep_days * 86400
         is_too_much = keep_gb is not None and size_so_far > keep_gb * 1e9
-        if (is_too_old or is_too_much) and delete_entry(entry.folder):
-            deleted.append(entry.size)
+        if (is_too_old or is_too_much) and delete_entry(folder):
+            deleted.append(size)
         else:
-            kept[entry.folder.parent.name] += entry.size
+            kept[folder.parent.name] += size
     if keep_days is not None or keep_gb is not None:
         print(f"Deleted {len(deleted):,} entries, {tqdm.format_sizeof(sum(deleted), 'B')}.")
     print(f"{cache_folder()} holds {tqdm.format_sizeof(kept.total(), 'B')}.")

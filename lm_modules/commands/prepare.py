@@ -6,10 +6,11 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ..callbacks.storage.files import begin, discard, flush
-from ..data.batches.preparation import META_SUFFIX, META_VERSION, Contents, progress_bar, token_dtype, write_blocks
+from ..data.batches.preparation import META_SUFFIX, META_VERSION, Contents, tokenize_into
 from ..data.batches.settings import DataSettings
-from ..data.examples.encoder import CorpusEncoder
 from ..data.examples.settings import RecordSettings
 from ..data.files.cache import digest, locked
 from ..data.files.locate import SplitFiles, locate
@@ -29,16 +30,16 @@ def prepare(
     """Tokenize text or records into binidx, which fit, RWKV-LM and Megatron read.
 
     Args:
-        files: SplitFiles, folders, globs or URLs.
+        files: Files, folders, globs or URLs.
         tokenizer: char, byte, world, bpe:SIZE, a path or a hub name.
         out: The prefix of the files to write: OUT.bin, OUT.idx, and the tokenizer in OUT.meta.json.
         format: text, jsonl, csv, tsv, parquet or arrow. By default each file is recognised by its content.
         encoding: The encoding of text that is not UTF-8 and has no byte-order mark, such as cp1252.
         text_key: The field of a record that holds its text. By default `text`, or the only field with a string.
     """
-    fields = RecordSettings(text_key=text_key)
+    records = RecordSettings(text_key=text_key)
     settings = DataSettings(
-        files, format=format.lower(), encoding=encoding, fields=fields, tokenizer=tokenizer, val_fraction=0
+        files, format=format.lower(), encoding=encoding, records=records, tokenizer=tokenizer, val_fraction=0
     )
     prefix = Path(out).expanduser()
     if prefix.suffix.lower() in (".bin", ".idx"):
@@ -47,7 +48,7 @@ def prepare(
         settings.check()
         targets = _output_files(prefix)
         found = locate(files)
-        summary = _write_binidx(_documents_in(found, settings), fields, prefix, targets)
+        summary = _write_binidx(_documents_in(found, settings), records, prefix, targets)
     except UserError as error:  # The readers name the settings as `fit` spells them.
         raise UserError(re.sub(r"(?<= )data\.(?=(format|encoding|text_key|tokenizer)\b)", "--", str(error))) from None
     print(f"Wrote {summary['documents']:,} documents, {summary['tokens']:,} tokens, to {prefix}.bin and {prefix}.idx.")
@@ -91,13 +92,22 @@ def _documents_in(files: SplitFiles, settings: DataSettings) -> Contents:
     return contents
 
 
-def _write_binidx(contents: Contents, fields: RecordSettings, prefix: Path, targets: dict[str, Path]) -> dict[str, Any]:
+def _write_binidx(
+    contents: Contents, records: RecordSettings, prefix: Path, targets: dict[str, Path]
+) -> dict[str, Any]:
     """Tokenize into a temporary folder, and move the files into place. The index comes last, so no half pair opens."""
+    tokenizer = contents.tokenizer
+    assert tokenizer is not None
     with locked("outputs", digest(str(prefix.resolve()))):
         try:
             partial = begin(prefix)
             partial.mkdir()
-            summary = _tokenize_into(partial, contents, fields)
+            summary = tokenize_into(partial, contents.sources, records, tokenizer, answers=False, binidx=True)
+            if not summary["bytes"]:
+                raise UserError(f"{contents.sources[0]} is empty: it holds no text.")
+            write_index(partial / "index", np.dtype(summary["dtype"]), partial / "ends")
+            meta = {"format_version": META_VERSION, "tokens": summary["tokens"], "scale": summary["scale"]}
+            (partial / "meta").write_text(json.dumps(meta | {"tokenizer": tokenizer.record()}))
             flush(prefix)
             targets["index"].unlink(missing_ok=True)
             for name, target in targets.items():
@@ -107,21 +117,6 @@ def _write_binidx(contents: Contents, fields: RecordSettings, prefix: Path, targ
             raise UserError(f"Cannot write {targets['tokens']}: {reason}. Choose another --out.") from None
         finally:
             discard(prefix)
-    return summary
-
-
-def _tokenize_into(folder: Path, contents: Contents, fields: RecordSettings) -> dict[str, Any]:
-    tokenizer = contents.tokenizer
-    assert tokenizer is not None
-    dtype = token_dtype(max(tokenizer.vocab_size, 1 << 16))  # RWKV-LM assumes two bytes or more.
-    with progress_bar(contents.sources, "Tokenizing") as bar:
-        encoder = CorpusEncoder(tokenizer, fields, bar.update)
-        summary = write_blocks(folder, encoder.documents(contents.sources, close_last=True), dtype, encoder)
-    if not summary["bytes"]:
-        raise UserError(f"{contents.sources[0]} is empty: it holds no text.")
-    write_index(folder / "index", dtype, folder / "ends")
-    meta = {"format_version": META_VERSION, "tokens": summary["tokens"], "scale": summary["scale"]}
-    (folder / "meta").write_text(json.dumps(meta | {"tokenizer": tokenizer.record()}))
     return summary
 
 

@@ -4,7 +4,6 @@ import argparse
 import re
 from collections.abc import Iterator, Sequence
 from itertools import groupby, islice
-from typing import NamedTuple
 
 from ..batch import IGNORE
 from ..data.datamodule import TokenData
@@ -20,10 +19,7 @@ from .parsing import short_errors
 _OPEN, _CLOSE = "⟦", "⟧"
 _CONTROL_CHARACTERS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # A terminal would obey them.
 
-
-class _Token(NamedTuple):
-    id: int
-    is_scored: bool  # Whether the loss counts it as a target.
+Example = list[tuple[int, bool]]  # Each token's id, and whether the loss counts it as a target.
 
 
 def main(argv: list[str]) -> None:
@@ -45,7 +41,7 @@ def main(argv: list[str]) -> None:
         title = f"example {i + 1}"
         if pairs:
             title = f"pair {i // 2 + 1}, {('chosen', 'rejected')[i % 2]}"
-        print(f"\n--- {title}: {len(example):,} tokens, {sum(token.is_scored for token in example):,} scored")
+        print(f"\n--- {title}: {len(example):,} tokens, {sum(scored for _, scored in example):,} scored")
         if options.tokens:
             _print_tokens(example, data.tokenizer)
         else:
@@ -83,7 +79,7 @@ def _open_unpacked(config: Config, choice: ModelChoice) -> TokenData:
     )
 
 
-def _examples(data: TokenData) -> Iterator[list[_Token]]:
+def _examples(data: TokenData) -> Iterator[Example]:
     splits = data.open()
     for rows in splits.train or splits.val:
         for index in range(len(rows)):
@@ -91,25 +87,22 @@ def _examples(data: TokenData) -> Iterator[list[_Token]]:
             ids, loss_mask = row.inputs.tolist(), [False, *(row.targets != IGNORE).tolist()]
             if loss_mask[-1]:  # The last token is no input, and is known only if it is a target.
                 ids.append(int(row.targets[-1]))
-            yield list(map(_Token, ids, loss_mask))
+            yield list(zip(ids, loss_mask, strict=False))
 
 
-def _print_text(example: list[_Token], tokenizer: Tokenizer | None) -> None:
+def _print_text(example: Example, tokenizer: Tokenizer | None) -> None:
     parts = []
-    for is_scored, run in groupby(example, lambda token: token.is_scored):
-        text = _decode([token.id for token in run], tokenizer)
+    for is_scored, run in groupby(example, lambda token: token[1]):
+        text = _decode([index for index, _ in run], tokenizer)
         text = _CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], text)
         parts.append(f"{_OPEN}{text}{_CLOSE}" if is_scored else text)
     print("".join(parts))
 
 
-def _print_tokens(example: list[_Token], tokenizer: Tokenizer | None) -> None:
-    for token in example:
-        text = repr(_decode([token.id], tokenizer))
-        if token.is_scored:
-            print(f"{token.id:>7} {_OPEN}{text}{_CLOSE}")
-        else:
-            print(f"{token.id:>7}  {text}")
+def _print_tokens(example: Example, tokenizer: Tokenizer | None) -> None:
+    for index, is_scored in example:
+        text = repr(_decode([index], tokenizer))
+        print(f"{index:>7}", f"{_OPEN}{text}{_CLOSE}" if is_scored else f" {text}")
 
 
 def _decode(ids: Sequence[int], tokenizer: Tokenizer | None) -> str:

@@ -115,7 +115,8 @@ class TokenData(SafeLoading, LightningDataModule):
         self.rows_per_sample = self.settings.rows_per_sample
         self._corpus: Corpus | None = None
         self._splits: Splits | None = None
-        self._row_format: RowFormat | None = None  # The decision, once it is made. Until then `_splits` is provisional.
+        self._row_format: RowFormat | None = None
+        self._is_decided = False  # Whether the row format is final.
         self._cursor = SampleCursor()
         self._may_branch = self._branched = False
         self._overfit_batches = 0
@@ -146,19 +147,18 @@ class TokenData(SafeLoading, LightningDataModule):
 
     def open(self) -> Splits:
         """The rows of each split. Until the row format is decided, `auto` goes by the data alone."""
-        return self._splits or self._lay_out(self._row_format or choose_row_format(self.corpus))
-
-    def set_row_format(self, row_format: RowFormat) -> None:
-        """Take this sequence length and packing, from `choose_row_format`. `setup` then chooses nothing."""
-        self._row_format = row_format
-        self._lay_out(row_format)
-
-    def _lay_out(self, row_format: RowFormat) -> Splits:
-        if self._splits is None or self._splits.row_format != row_format:
-            self._splits = Splits(self.corpus, row_format)
+        if self._splits is None:
+            self._splits = Splits(self.corpus, self._row_format or choose_row_format(self.corpus))
             if self._splits.truncated:
                 warnings.warn(self._splits.truncated_note, stacklevel=2)
         return self._splits
+
+    def set_row_format(self, row_format: RowFormat) -> None:
+        """Take this sequence length and packing, from `choose_row_format`. `setup` then chooses nothing."""
+        if self._splits and self._splits.row_format != row_format:
+            self._splits = None
+        self._row_format, self._is_decided = row_format, True
+        self.open()
 
     # Lightning's hooks.
 
@@ -167,7 +167,7 @@ class TokenData(SafeLoading, LightningDataModule):
 
     def setup(self, stage: str | None = None) -> None:
         trainer = self.trainer
-        if trainer and self.settings.auto_names and self._row_format is None:
+        if trainer and self.settings.auto_names and not self._is_decided:
             self._resolve_auto(trainer, training=stage == "fit")
         splits = self.open()
         if splits.dropped:
@@ -182,9 +182,8 @@ class TokenData(SafeLoading, LightningDataModule):
         if training:
             samples_per_step = self.micro_bsz * trainer.accumulate_grad_batches * data_parallel_rank(trainer)[1]
             step = TrainingStep(model, self.micro_bsz, samples_per_step, trainer.strategy.root_device.type)
-        self._lay_out(choose_row_format(self.corpus, limit=model_limit(model), step=step))
-        if training:
-            self._row_format = self.row_format
+        self.set_row_format(choose_row_format(self.corpus, limit=model_limit(model), step=step))
+        self._is_decided = training
 
     def _keep_updates_whole(self, trainer: Trainer) -> None:
         """Lightning's limits count micro-batches, and it makes a smaller update of what is left at an epoch's end."""
@@ -258,7 +257,7 @@ class TokenData(SafeLoading, LightningDataModule):
         elif self.trainer is None or self.trainer.state.fn == "fit":  # A checkpoint may be scored on any data.
             remedy = "To start a new run from its weights, use --weights, or `lm_modules.load` in Python."
             if "reading" not in state_dict:
-                remedy = changed_reading_note(self.open()) or remedy
+                remedy = changed_reading_note(self.corpus) or remedy
             raise UserError(
                 "The checkpoint was trained on other data: the content, the tokenizer, the split or data.pack differs. "
                 + remedy
@@ -269,7 +268,7 @@ class TokenData(SafeLoading, LightningDataModule):
         if not self._may_branch:
             reopened = reopen_as_saved(self.settings, self._row_format, state)
             if reopened:
-                self.settings, self._corpus, self._splits = reopened.settings, reopened.corpus, reopened
+                self.settings, self._corpus, self._splits = reopened.settings, reopened, None
         stored = state.get("auto", {})
         if self.settings.auto_names and stored.get("data") == self.open().unpacked_fingerprint:
             values = self.auto_values | stored
@@ -314,10 +313,6 @@ class TokenData(SafeLoading, LightningDataModule):
     def tokenizer_note(self) -> str:
         """What to tell the user if the tokenizer is a guess, and otherwise empty."""
         return self.corpus.contents.tokenizer_note
-
-    @property
-    def train_tokens(self) -> int:
-        return sum(rows.tokens for rows in self.open().train)
 
     @property
     def samples_per_pass(self) -> int:

@@ -15,10 +15,10 @@ EARLIER_DATA_DEFAULTS = {"reading": 1, "holdout": "end", "overlong": "truncate"}
 
 def rules_of(settings: DataSettings) -> dict[str, Any]:
     """The data settings whose defaults have changed between releases. A checkpoint records them."""
-    return {"reading": settings.fields.reading, "holdout": settings.holdout, "overlong": settings.overlong}
+    return {"reading": settings.records.reading, "holdout": settings.holdout, "overlong": settings.overlong}
 
 
-def reopen_as_saved(settings: DataSettings, row_format: RowFormat | None, state: dict[str, Any]) -> Splits | None:
+def reopen_as_saved(settings: DataSettings, row_format: RowFormat | None, state: dict[str, Any]) -> Corpus | None:
     """The data under the rules in a checkpoint's `state`, in place of those that are left at their defaults.
 
     None if that changes no rule, or does not give the data that the checkpoint was trained on.
@@ -29,18 +29,17 @@ def reopen_as_saved(settings: DataSettings, row_format: RowFormat | None, state:
             rules[name] = state.get(name, earlier_default)
     if rules == rules_of(settings) or "fingerprint" not in state:
         return None
-    fields = replace(settings.fields, reading=rules["reading"])
+    records = replace(settings.records, reading=rules["reading"])
     try:
-        corpus = Corpus(replace(settings, fields=fields, holdout=rules["holdout"], overlong=rules["overlong"]))
+        corpus = Corpus(replace(settings, records=records, holdout=rules["holdout"], overlong=rules["overlong"]))
         splits = Splits(corpus, row_format or choose_row_format(corpus))
     except UserError:  # Data that those rules cannot read is not the checkpoint's.
         return None
-    return splits if splits.fingerprint == state["fingerprint"] else None
+    return corpus if splits.fingerprint == state["fingerprint"] else None
 
 
-def changed_reading_note(splits: Splits) -> str:
+def changed_reading_note(corpus: Corpus) -> str:
     """Why a run that version 0.1 began on these files may meet other tokens now. Empty if it cannot."""
-    corpus = splits.corpus
     formats = {source.format for source in corpus.contents.sources}
     has_records = bool(formats - {"text"})
     adds_bos = bool(formats and corpus.tokenizer and corpus.tokenizer.start_ids)

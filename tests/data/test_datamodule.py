@@ -158,6 +158,20 @@ def test_a_checkpoint_whose_reading_was_corrected_says_so(tmp_path):
         data.load_state_dict(data.state_dict() | {"fingerprint": "of this one"})
 
 
+def test_data_that_a_checkpoint_reopens_keeps_the_models_limit_and_its_warning(tmp_path):
+    """Version 0.2 held out the end and truncated, and its checkpoints record neither."""
+    records = [{"prompt": f"{i}?", "completion": "a" * (40 if i == 0 else 3)} for i in range(99)]
+    path = write(tmp_path / "a.jsonl", jsonl(records))
+    earlier = TokenData(path, tokenizer="byte", ctx_len=16, reading=1, holdout="end", overlong="truncate")
+    data = TokenData(path, tokenizer="byte", ctx_len="auto")
+    with pytest.warns(UserWarning):
+        state = {"fingerprint": earlier.fingerprint}
+        quiet_trainer().validate(model(), data, verbose=False)
+    with pytest.warns(UserWarning, match="1 of 99 examples are truncated to a context of 16"):
+        data.load_state_dict(state)
+    assert (data.ctx_len, data.fingerprint) == (16, earlier.fingerprint)
+
+
 def test_a_magic_prime_gives_the_order_of_rwkv_lm(counter):
     data = small(counter, ctx_len=10, micro_bsz=1, epoch_steps=100, magic_prime=89, val_fraction=0.02)
     factor = int(89 * ((math.sqrt(5) - 1) / 2))

@@ -100,7 +100,7 @@ def choose_row_format(
     if step is None or not step.allows_packing or not corpus.train:
         return unpacked
     # Packing would change the loss of plain text, and the sides of a pair need a row each.
-    if settings.fields.pairs or not all(isinstance(rows, Examples) for rows in corpus.all_rows):
+    if settings.records.pairs or not all(isinstance(rows, Examples) for rows in corpus.all_rows):
         return unpacked
     return _packed_if_faster(Splits(corpus, unpacked), step, may_lengthen)
 

@@ -47,16 +47,14 @@ class Corpus:
         settings.check()
         self.settings = settings
         # The one place where paths become local files. This downloads what is remote.
-        find = partial(locate, reading=settings.fields.reading)
-        val_sets: dict[str | None, list[Path]] = {}
-        val_files: list[Path] = []
+        find = partial(locate, reading=settings.records.reading)
         if settings.score_all:
             corpora = [find(settings.paths, scoring=True)]
-            val_sets[None] = corpora[0].all
+            val_sets: dict[str | None, list[Path]] = {None: corpora[0].all}
+            val_files = []
         else:
-            for name, val_paths in settings.val_paths.items():
-                val_sets[name] = find(val_paths, scoring=True).all
-                val_files += val_sets[name]
+            val_sets = {name: find(paths, scoring=True).all for name, paths in settings.val_paths.items()}
+            val_files = list(chain.from_iterable(val_sets.values()))
             groups = [[path] for path in settings.paths] if settings.mix else [settings.paths]
             corpora = [find(paths, held_out=val_files) for paths in groups]
         self.files_left_out = sum(files.left_out for files in corpora)
@@ -94,12 +92,12 @@ class Corpus:
         if tokenizer and tokenizer.date:  # The tokens depend on the day, and the run must not. So hash the files.
             sizes = settings.val_fraction, settings.val_tokens, settings.test_fraction, list(map(len, splits))
             token_files = TokenStream(self.contents.token_files, self.vocab_size).fingerprint()
-            content = [content_key(self.contents.sources, settings.fields), token_files, sizes]
+            content = [content_key(self.contents.sources, settings.records), token_files, sizes]
             if self._is_split_by_hash:
                 content.append(settings.holdout_seed)
         shares = [weight / sum(settings.mix_weights) for weight in settings.mix_weights]
         identity = tokenizer.identity() if tokenizer else None
-        options = {"pack": pack, "pairs": settings.fields.pairs, "magic_prime": settings.magic_prime}
+        options = {"pack": pack, "pairs": settings.records.pairs, "magic_prime": settings.magic_prime}
         options_in_use = [(name, value) for name, value in options.items() if value]
         return digest(content, shares, identity, *options_in_use)[:16]
 
@@ -144,13 +142,13 @@ class Corpus:
             answer_starts=cached.array("answers"),
             same_record=cached.array("joined"),
             numbers=np.arange(cached.summary["documents"]),
-            pairs=self.settings.fields.pairs,
+            pairs=self.settings.records.pairs,
             name=name,
         )
 
     def _tokenize(self, sources: Sequence[Source], answers: bool) -> CachedTokens:
         assert self.tokenizer is not None
-        self._cached.append(CachedTokens(sources, self.settings.fields, self.tokenizer, answers))
+        self._cached.append(CachedTokens(sources, self.settings.records, self.tokenizer, answers))
         return self._cached[-1]
 
     def _add_corpus(self, number: int, files: SplitFiles, name: str | None) -> None:
@@ -180,11 +178,8 @@ class Corpus:
         cached = next(each for each in self._cached if each.tokens == rows.stream.files[0])
         keys = cached.array("keys").array
         record_keys = keys[rows.record_starts] if isinstance(rows, Examples) else keys
-        val, test = held_out_counts(settings, files, len(record_keys))
-        if not (val or test):
-            return None
-        chosen = held_out_keys(record_keys, settings.holdout_seed, val, test, answers)
-        if chosen is None:
+        chosen = held_out_keys(settings, files, record_keys, answers)
+        if not chosen:
             return None
         if not answers:  # One long document must not take the place of a large part of the corpus.
             val_share, _ = held_out_counts(settings, files, rows.units)

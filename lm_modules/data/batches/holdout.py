@@ -34,7 +34,7 @@ def held_out_counts(settings: DataSettings, files: SplitFiles, size: int) -> tup
 def holds_out_by_hash(settings: DataSettings, items: Sequence[Source | TokenFile]) -> bool:
     """Whether these files are split record by record. Text and token files are split at their end."""
     are_records = all(isinstance(item, Source) and item.format != "text" for item in items)
-    return are_records and settings.holdout == "hash" and settings.fields.reading > 1
+    return are_records and settings.holdout == "hash" and settings.records.reading > 1
 
 
 def split_at_end(rows: Rows, val: int, test: int) -> Partition:
@@ -50,18 +50,19 @@ def split_at_end(rows: Rows, val: int, test: int) -> Partition:
     )
 
 
-def held_out_keys(keys: np.ndarray, seed: int, val: int, test: int, answers: bool) -> list[np.ndarray] | None:
-    """The keys of about `val` records for validation, and of about `test` others, each in the seed's order.
+def held_out_keys(settings: DataSettings, files: SplitFiles, keys: np.ndarray, answers: bool) -> list[np.ndarray]:
+    """The keys of the records for validation, and of those for the test, each in the seed's order.
 
     `keys` has the hash of each record's content, so that duplicates stay together. `answers` says whether the records
-    are examples or documents. The result is None if too few records differ to be divided in this way.
+    are examples or documents. The result is empty if nothing is to be held out, or if too few records differ.
     """
+    val, test = held_out_counts(settings, files, len(keys))
     distinct, copies = np.unique(keys, return_counts=True)
     splits_left = 1 + bool(val) + bool(test)
     fewest = splits_left if answers else _FEWEST_DOCUMENTS
-    if len(distinct) < fewest:
-        return None
-    free = np.argsort(_rehash(distinct, seed))
+    if len(distinct) < fewest or not (val or test):
+        return []
+    free = np.argsort(_rehash(distinct, settings.holdout_seed))
     chosen = []
     for wanted in (val, test):
         taken = free[:0]

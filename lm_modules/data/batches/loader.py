@@ -105,7 +105,7 @@ def collate(rows: Sequence[Row], splits: Splits, source: str | None = None, min_
     positions = None
     if row_format.pack and not settings.score_documents:
         positions = _position_ids(rows, width)
-    return Batch(torch.from_numpy(inputs), torch.from_numpy(targets), positions, settings.fields.pairs, source)
+    return Batch(torch.from_numpy(inputs), torch.from_numpy(targets), positions, settings.records.pairs, source)
 
 
 def _position_ids(rows: Sequence[Row], width: int) -> Tensor:

@@ -1,8 +1,9 @@
 """From files to tokens: recognise the files, get their tokenizer, and tokenize the text once, into the cache."""
 
 import hashlib
+import math
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 from functools import partial
@@ -11,20 +12,19 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
 from ...errors import UserError
-from ..examples.encoder import CorpusEncoder, TokenBlock, training_texts
+from ..examples.encoder import CorpusEncoder, training_texts
 from ..examples.settings import RecordSettings
 from ..files.cache import CacheEntry, content_hash, digest
 from ..files.formats import recognise
 from ..files.locate import SplitFiles
-from ..files.source import Source, is_legacy_encoding
+from ..files.source import Source, is_legacy_encoding, progress_bar
 from ..files.stream import DocumentStarts, TokenFile
 from ..files.token_files import read_meta, sibling
 from ..tokenizers import Tokenizer, from_record, read_json
 from ..tokenizers.builtin import ByteTokenizer, CharTokenizer, code_points
-from ..tokenizers.choice import CorpusVocabulary, choose_tokenizer, reads_any_bytes
+from ..tokenizers.choice import bpe_size, choose_tokenizer, reads_any_bytes
 from ..tokenizers.huggingface import train_bpe
 from .holdout import held_out_counts, held_out_keys, holds_out_by_hash
 from .settings import DataSettings
@@ -65,39 +65,48 @@ class Contents:
     def __init__(self, corpora: Sequence[SplitFiles], val_files: Sequence[Path], settings: DataSettings) -> None:
         self._corpora, self._settings = corpora, settings
         self._stored: dict[str, Tokenizer] = {}  # The tokenizers beside the token files.
-        self._listed_size = 0
+        self._listed_size = 0  # The `vocab_size` in nanoGPT's `meta.pkl`.
         any_bytes = reads_any_bytes(settings.tokenizer, settings.weights)
         self._items: dict[Path, list[Source | TokenFile]] = {}
         for path in chain(*(files.all for files in corpora), val_files):
-            found = recognise(path, settings.format, settings.encoding, any_bytes, settings.fields.reading)
+            found = recognise(path, settings.format, settings.encoding, any_bytes, settings.records.reading)
             self._items[path] = [self._with_metadata(item) if isinstance(item, TokenFile) else item for item in found]
         items = list(chain.from_iterable(self._items.values()))
         self.token_files = [item for item in items if isinstance(item, TokenFile)]
         self.sources = [item for item in items if isinstance(item, Source)]
 
-        fields = settings.fields
-        answered = [source for source in self.sources if fields.has_answers(source)]
+        records = settings.records
+        answered = [source for source in self.sources if records.has_answers(source)]
         self.with_answers = set(answered)
         plain = [item.path for item in items if item not in self.with_answers]
-        if plain and (fields.pairs or (fields.answer_template and not answered)):
-            setting = "pairs" if fields.pairs else "answer_template"
+        if plain and (records.pairs or (records.answer_template and not answered)):
+            setting = "pairs" if records.pairs else "answer_template"
             raise UserError(f"data.{setting} is set, but {plain[0]} holds plain documents.")
 
         self.unseen_by_bpe: dict[tuple[int, bool], int] = {}
-        vocabulary = CorpusVocabulary(
-            stored=self._stored,
-            has_text=bool(self.sources),
-            token_file=str(self.token_files[0].path) if self.token_files else None,
-            make_tokenizer=self._make_tokenizer,
-            scan_size=partial(_scan_vocab_size, self.token_files),
-            given_size=settings.vocab_size,
-            listed_size=self._listed_size,
-            added_tokens=settings.added_tokens,
-            sets_chat_format=bool(fields.chat_template or fields.end_token),
-        )
-        choice = choose_tokenizer(settings.tokenizer, settings.weights, corpus=vocabulary)
-        self.vocab_size, self.tokenizer_note = choice.vocab_size, choice.note
-        self.tokenizer = choice.tokenizer and fields.configure_tokenizer(choice.tokenizer, answered, settings.date)
+        name, weights = settings.tokenizer, settings.weights
+        if bpe_size(name) and self.token_files and not weights:
+            raise UserError(f"data.tokenizer is {name}, but {self.token_files[0].path} holds tokens. Leave it out.")
+        required = bool(self.sources or records.chat_template or records.end_token or settings.added_tokens)
+        make = None if self.token_files else self._make_tokenizer
+        choice = choose_tokenizer(name, weights, required=required, stored=self._stored, make=make)
+        tokenizer = choice.tokenizer and choice.tokenizer.with_tokens(settings.added_tokens)
+        self.vocab_size, self.tokenizer_note = self._vocab_size(tokenizer), choice.note
+        self.tokenizer = tokenizer and records.configure_tokenizer(tokenizer, answered, settings.date)
+
+    def _vocab_size(self, tokenizer: Tokenizer | None) -> int:
+        """The number of ids that the model needs."""
+        given, weights = self._settings.vocab_size, self._settings.weights
+        size = tokenizer.vocab_size if tokenizer else 0
+        if weights and given not in (0, weights.vocab_size):
+            raise UserError(f"data.vocab_size is {given}, and the weights have {weights.vocab_size}. Leave it out.")
+        if weights:  # The model grows by any added tokens.
+            return max(weights.vocab_size, size)
+        if 0 < given < size:
+            raise UserError(f"The tokenizer has {size} ids, more than vocab_size, {given}. Leave vocab_size out.")
+        if tokenizer:
+            size = math.ceil(size / tokenizer.pad_to) * tokenizer.pad_to
+        return given or max(self._listed_size, size) or _scan_vocab_size(self.token_files)
 
     def of_kind(self, paths: Sequence[Path], answers: bool) -> list[Any]:
         """What these files hold of examples with answers, or else of documents and tokens."""
@@ -126,11 +135,11 @@ class Contents:
                 self._stored[str(pickled)] = table
         return file
 
-    def _make_tokenizer(self, size: int | None) -> Tokenizer:
-        """A BPE of this size, trained on the training split only, or else a character table. Both are cached."""
-        settings = self._settings
+    def _make_tokenizer(self) -> Tokenizer:
+        """A BPE that is trained on the training split only, or else a character table. Both are cached."""
+        settings, size = self._settings, bpe_size(self._settings.tokenizer)
         if size is None:
-            return _character_table(self.sources, settings.fields)
+            return _character_table(self.sources, settings.records)
         parts = {}
         for number, answers in product(range(len(self._corpora)), (False, True)):
             sources = self.of_kind(self._corpora[number].train, answers)
@@ -142,7 +151,7 @@ class Contents:
             texts = (self._bpe_texts(*part, sources, unseen) for part, sources in parts.items())
             return {"record": train_bpe(chain.from_iterable(texts), size).record(), "unseen": unseen}
 
-        contents = [content_key(sources, settings.fields) for sources in parts.values()]
+        contents = [content_key(sources, settings.records) for sources in parts.values()]
         shares = [held_out_counts(settings, files, 10**9) for files in self._corpora]
         key: list[Any] = [settings.tokenizer, list(parts), contents, shares]
         if any(holds_out_by_hash(settings, sources) for sources in parts.values()):
@@ -159,20 +168,16 @@ class Contents:
         """
         settings, files = self._settings, self._corpora[number]
         keys, size_left = array("Q"), 0
-        for key, record in _record_texts(sources, settings.fields, "Measuring"):
+        for key, record in training_texts(sources, settings.records, "Measuring"):
             keys.append(key)
             size_left += _record_size(record, answers)
-        chosen = None
+        held_out: set[int] = set()
         if holds_out_by_hash(settings, sources):
-            val, test = held_out_counts(settings, files, len(keys))
-            chosen = held_out_keys(np.asarray(keys), settings.holdout_seed, val, test, answers)
-        if chosen:
-            held_out, end = set(np.concatenate(chosen).tolist()), 0
-        else:
-            held_out, end = set(), sum(held_out_counts(settings, files, size_left))
+            held_out.update(*(part.tolist() for part in held_out_keys(settings, files, np.asarray(keys), answers)))
+        end = 0 if held_out else sum(held_out_counts(settings, files, size_left))
         unseen.append(end)
         size_left -= end
-        for key, record in _record_texts(sources, settings.fields, "Training the tokenizer"):
+        for key, record in training_texts(sources, settings.records, "Training the tokenizer"):
             size = _record_size(record, answers)
             if size > size_left:
                 if not answers:
@@ -181,12 +186,6 @@ class Contents:
             if key not in held_out:
                 yield from record
             size_left -= size
-
-
-def _record_texts(sources: Sequence[Source], fields: RecordSettings, title: str) -> Iterator[tuple[int, list[str]]]:
-    """The key and the texts of each record, or of each block of a text file, under a progress bar."""
-    with progress_bar(sources, title) as bar:
-        yield from training_texts(sources, fields, bar.update)
 
 
 def _record_size(record: list[str], answers: bool) -> int:
@@ -199,17 +198,17 @@ def _record_size(record: list[str], answers: bool) -> int:
     return len("".join(record).encode(errors="ignore"))  # Tokenizing refuses lone surrogates later, with their line.
 
 
-def _character_table(sources: Sequence[Source], fields: RecordSettings) -> CharTokenizer:
+def _character_table(sources: Sequence[Source], records: RecordSettings) -> CharTokenizer:
     """Every character of the sources, in code-point order, as RWKV-LM and nanoGPT number them."""
 
     def build(_: Path) -> dict[str, Any]:
         seen = np.zeros(0x110000, bool)
-        for _key, record in _record_texts(sources, fields, "Listing characters"):
+        for _key, record in training_texts(sources, records, "Listing characters"):
             seen[code_points("".join(record))] = True
         seen[0xD800:0xE000] = False  # Surrogates.
         return {"chars": "".join(map(chr, np.flatnonzero(seen)))}
 
-    chars = CacheEntry("characters", content_key(sources, fields), build).summary["chars"]
+    chars = CacheEntry("characters", content_key(sources, records), build).summary["chars"]
     if not chars:
         raise UserError(f"{sources[0]} is empty: it holds no text.")
     return CharTokenizer(chars)
@@ -235,16 +234,13 @@ def _scan_vocab_size(files: Sequence[TokenFile]) -> int:
 class CachedTokens:
     """The cache entry with the tokens of some sources, which are all documents, or with `answers` all examples."""
 
-    def __init__(self, sources: Sequence[Source], fields: RecordSettings, tokenizer: Tokenizer, answers: bool) -> None:
-        def build(folder: Path) -> dict[str, Any]:
-            with progress_bar(sources, "Tokenizing") as bar:
-                encoder = CorpusEncoder(tokenizer, fields, bar.update)
-                blocks = encoder.examples(sources) if answers else encoder.documents(sources, close_last=False)
-                return write_blocks(folder, blocks, token_dtype(tokenizer.vocab_size), encoder)
-
-        key: list[Any] = [content_key(sources, fields), tokenizer.record()]
+    def __init__(self, sources: Sequence[Source], records: RecordSettings, tokenizer: Tokenizer, answers: bool) -> None:
+        key: list[Any] = [content_key(sources, records), tokenizer.record()]
         if tokenizer.start_ids:
             key.append(1)  # Unlike the entries of version 0.1, which could give a text two BOS tokens.
+        build = partial(
+            tokenize_into, sources=sources, records=records, tokenizer=tokenizer, answers=answers, binidx=False
+        )
         self._entry = CacheEntry("tokens", digest(*key), build)
         self.summary = self._entry.summary
         self.tokens = replace(
@@ -259,35 +255,36 @@ class CachedTokens:
         return TokenFile.from_cache(self._entry, name, np.dtype(_ARRAYS.get(name) or self.summary["dtype"]))
 
 
-def content_key(sources: Sequence[Source], fields: RecordSettings) -> str:
+def content_key(sources: Sequence[Source], records: RecordSettings) -> str:
     """A hash of the sources and of how they are read. Users' caches and fingerprints depend on its exact value."""
     hashes = {path: content_hash(path) for path in {source.path for source in sources}}
     files = [(hashes[source.path], source.member, source.format, source.encoding) for source in sources]
     if all(source.format == "text" and not is_legacy_encoding(source.encoding) for source in sources):
         # The key of version 0.1, whose entries for plain text still hold.
         return digest(files, dict.fromkeys(("text_key", "prompt_template", "answer_template", "label_words")))
-    settings = asdict(fields)
+    settings = asdict(records)
     reading, ignored = settings.pop("reading"), settings.pop("ignore_keys")
     return digest(files, settings, reading, *ignored)
 
 
-def token_dtype(vocab_size: int) -> np.dtype:
-    """The narrowest type that holds every id."""
-    if vocab_size <= 1 << 8:
-        return np.dtype("u1")
-    if vocab_size <= 1 << 16:
-        return np.dtype("<u2")
-    return np.dtype("<i4")
+def tokenize_into(
+    folder: Path, sources: Sequence[Source], records: RecordSettings, tokenizer: Tokenizer, answers: bool, binidx: bool
+) -> dict[str, Any]:
+    """Write the files of a cache entry, and return its summary.
 
-
-def write_blocks(folder: Path, blocks: Iterable[TokenBlock], dtype: np.dtype, encoder: CorpusEncoder) -> dict[str, Any]:
-    """Write the files of a cache entry from the blocks that `encoder` yields, and return the entry's summary."""
+    For `binidx`, the last text ends with EOS like the others, and a token has the two bytes or more that RWKV-LM needs.
+    """
+    dtype = np.dtype("<u2" if tokenizer.vocab_size <= 1 << 16 else "<i4")
+    if tokenizer.vocab_size <= 1 << 8 and not binidx:
+        dtype = np.dtype("u1")
+    encoder = CorpusEncoder(tokenizer, records)
     types = {"tokens": dtype} | {name: np.dtype(code) for name, code in _ARRAYS.items()}
     hashers = {name: hashlib.sha256() for name in ("tokens", "scored")}
     token_count = document_count = 0
     spelled = np.zeros(2, np.int64)  # The bytes and characters that the scored tokens decode to.
-    with ExitStack() as stack:
+    with ExitStack() as stack, progress_bar(sources, "Tokenizing") as tracked:
         files = {name: stack.enter_context((folder / name).open("wb")) for name in types}
+        blocks = encoder.examples(tracked) if answers else encoder.documents(tracked, close_last=binidx)
         for block in blocks:
             arrays = {"tokens": block.tokens, "ends": token_count + np.array(block.ends, "<i8"), "keys": block.keys}
             scored_tokens = block.tokens
@@ -299,24 +296,18 @@ def write_blocks(folder: Path, blocks: Iterable[TokenBlock], dtype: np.dtype, en
                 files[name].write(content)
                 if name in hashers:
                     hashers[name].update(content)
-            spelled += encoder.tokenizer.measure(scored_tokens)
+            spelled += tokenizer.measure(scored_tokens)
             token_count += len(block.tokens)
             document_count += len(block.ends)
-    chars = encoder.bytes if isinstance(encoder.tokenizer, ByteTokenizer) else encoder.chars
+    chars = encoder.bytes if isinstance(tokenizer, ByteTokenizer) else encoder.chars
     return {
         "dtype": dtype.str,
         "tokens": token_count,
         "documents": document_count,
         "bytes": encoder.bytes,
         "left_out": encoder.left_out,
-        "notes": list(encoder.notes),
-        "warnings": list(encoder.warnings),
+        "notes": encoder.notes,
+        "warnings": encoder.reader.warnings,
         "scale": (np.array([encoder.bytes, chars]) / np.maximum(spelled, 1)).tolist(),
         "digest": digest(hashers["tokens"].hexdigest(), hashers["scored"].hexdigest()),
     }
-
-
-def progress_bar(sources: Sequence[Source], title: str) -> tqdm:
-    """A bar over the bytes on disk, which appears only if the work takes a while."""
-    total = sum(path.stat().st_size for path in {source.path for source in sources})
-    return tqdm(desc=title, total=total, unit="B", unit_scale=True, delay=2, leave=False)

@@ -33,9 +33,7 @@ class RowFormat:
     @property
     def limited_by(self) -> str:
         """Why the sequence length cannot be longer. Empty if it can."""
-        if self.limit and self.limit.tokens == self.ctx_len:
-            return self.limit.reason
-        return ""
+        return self.limit.reason if self.limit and self.limit.tokens == self.ctx_len else ""
 
 
 @dataclass(frozen=True)
@@ -44,7 +42,7 @@ class DataSettings:
 
     Attributes:
         val_paths: The validation sets by name. A single set without a name is under None.
-        fields: How records become documents or examples.
+        records: How records become documents or examples.
         weights: The vocabulary of the weights that the command starts from.
         added_tokens: Strings to add to the tokenizer, each as one token.
         date: The day to give a chat template that reads the clock, where a checkpoint has fixed it.
@@ -60,7 +58,7 @@ class DataSettings:
     mix: list[float] | None = None
     format: str = "auto"
     encoding: str | None = None
-    fields: RecordSettings = field(default_factory=RecordSettings)
+    records: RecordSettings = field(default_factory=RecordSettings)
     # The tokens.
     tokenizer: str | None = None
     vocab_size: int = 0
@@ -104,7 +102,7 @@ class DataSettings:
         }
         if given["holdout_seed"] is None:
             values["holdout_seed"] = given["seed"]
-        values["fields"] = RecordSettings(**{name: values[name] for name in RecordSettings.__dataclass_fields__})
+        values["records"] = RecordSettings(**{name: values[name] for name in RecordSettings.__dataclass_fields__})
         return cls(**{name: values[name] for name in cls.__dataclass_fields__ if name in values})
 
     @property
@@ -114,7 +112,7 @@ class DataSettings:
 
     @property
     def rows_per_sample(self) -> int:
-        return 2 if self.fields.pairs else 1
+        return 2 if self.records.pairs else 1
 
     @property
     def auto_names(self) -> list[str]:
@@ -126,7 +124,7 @@ class DataSettings:
         if not self.paths:
             raise UserError("There is no data. Set --data.path to a file, a folder, a glob or a URL.")
         check_format(self.format, self.encoding)
-        self.fields.check()
+        self.records.check()
         if self.ctx_len != "auto":
             require_positive(**{"data.ctx_len": self.ctx_len})
         require_positive(**{"data.val_tokens": self.val_tokens})
@@ -150,7 +148,7 @@ class DataSettings:
                 raise UserError(
                     f"data.val_path has the set {name!r}. Give it a path, and a name of letters, digits, _ . or -."
                 )
-        if self.pack is True and self.fields.pairs:
+        if self.pack is True and self.records.pairs:
             raise UserError("data.pairs needs a row for each answer, so it cannot go with data.pack. Turn that off.")
         if self.magic_prime and self.ctx_len == "auto":
             raise UserError("data.magic_prime suits one context length. Give that as data.ctx_len, in place of auto.")

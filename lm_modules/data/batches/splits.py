@@ -31,7 +31,7 @@ class Splits:
     def __init__(self, corpus: Corpus, row_format: RowFormat) -> None:
         self.corpus, self.settings, self.row_format = corpus, corpus.settings, row_format
         settings = self.settings
-        self._unit = "pair" if settings.fields.pairs else "example"
+        self._unit = "pair" if settings.records.pairs else "example"
         self._refuse_many_overlong()
         self.truncated = self.dropped = 0
 
@@ -96,7 +96,7 @@ class Splits:
             keep = keep.reshape(-1, 2).all(1).repeat(2)
         if self.settings.overlong != "truncate":
             return examples.select(keep)
-        if not examples.pairs or self.settings.fields.reading == 1:
+        if not examples.pairs or self.settings.records.reading == 1:
             return examples
         for chosen in np.flatnonzero(~keep)[::2]:  # A pair teaches nothing once the cut has taken all that differs.
             keep[chosen : chosen + 2] = not np.array_equal(examples[chosen].targets, examples[chosen + 1].targets)
@@ -155,9 +155,7 @@ class Splits:
                 sizes *= (np.array(self.shares, float) / list(map(len, sets)))[:, None]
             self._target_sizes[split] = sizes
         total_bytes, total_chars, targets = self._target_sizes[split][chosen].sum(0).tolist()
-        if not targets:
-            return [0.0, 0.0]
-        return [total_bytes / targets, total_chars / targets]
+        return [total_bytes / targets, total_chars / targets] if targets else [0.0, 0.0]
 
     def token_counts(self) -> tuple[np.ndarray, np.ndarray]:
         """How often each id is a scored target, and how often an input, in the training split or a sample of it."""
@@ -184,9 +182,7 @@ class Splits:
 
     @property
     def truncated_note(self) -> str:
-        """A warning about the examples that are truncated. Empty if there are none."""
-        if not self.truncated:
-            return ""
+        """A warning about the examples that are truncated, if there are any."""
         lengths = np.concatenate([rows.needed_lengths for rows in self.corpus.all_rows if isinstance(rows, Examples)])
         total = np.count_nonzero(lengths) // self.settings.rows_per_sample
         return (
@@ -230,9 +226,7 @@ class Splits:
             notes.append(f"{corpus.files_left_out:,} other files left out")
         if settings.mix and self.train:
             notes.append("mixed " + ":".join(f"{weight:g}" for weight in settings.mix))
-        if notes:
-            name += f" ({', '.join(notes)})"
-        return name
+        return f"{name} ({', '.join(notes)})" if notes else name
 
     def _describe_sizes(self, kind: type, unit: str) -> list[str]:
         """As in ["90 examples for training", "10 for validation"]."""

@@ -1,19 +1,19 @@
 """Tokenize whole files as a stream of blocks. The tokenizer works on another thread while this one reads and writes."""
 
 import os
+import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import accumulate, chain, groupby, islice
+from itertools import accumulate, chain, groupby, islice, starmap
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from ...errors import UserError
 from ..files.records import place
-from ..files.source import Progress, Source
+from ..files.source import Source, progress_bar
 from ..tokenizers.builtin import ByteTokenizer, UnknownCharacter
-from ..tokenizers.chunks import CHUNK_CHARS, split_text
 from ..tokenizers.huggingface import END_OF_TEXT
 from ..tokenizers.tokenizer import Tokenizer, as_list, flatten, verbatim
 from .chat import Turn, unescaped
@@ -23,6 +23,10 @@ from .settings import RecordSettings
 
 _BATCH_CHARS_PER_CORE = 1 << 19  # The library's threads share a batch, and its results take much memory.
 _BLOCK_TOKENS = 1 << 19  # Examples are gathered until they have so many.
+CHUNK_CHARS = 1 << 13  # Longer chunks slow `tokenizers` down, and shorter ones spend too much on checking the cuts.
+_OVERLAP = 96  # The characters that a chunk repeats from the one before. A cut is checked this far to each side.
+_LONGEST_CHUNK = 1 << 20
+_BETWEEN_WORDS = re.compile(r"(?<=\S)\s")
 
 Tag = TypeVar("Tag")  # Travels through the tokenizer beside a text, and says what to do with its ids.
 
@@ -55,54 +59,48 @@ class CorpusEncoder:
         left_out: How many records so far gave nothing to train on.
     """
 
-    def __init__(self, tokenizer: Tokenizer, settings: RecordSettings, progress: Progress) -> None:
-        self.tokenizer, self._settings, self._progress = tokenizer, settings, progress
+    def __init__(self, tokenizer: Tokenizer, settings: RecordSettings) -> None:
+        self.tokenizer, self._settings = tokenizer, settings
         self.bytes = self.chars = self.left_out = 0
-        self._reader = ExampleReader(settings, tokenizer, progress)
+        self.reader = ExampleReader(settings, tokenizer)
         self._chunker = PromptChunker(tokenizer)
         self._split_chats = self._equal_pairs = 0
 
     @property
     def notes(self) -> list[str]:
         """Phrases for the summary, on how the records were read."""
-        notes = self._reader.notes
+        notes = self.reader.notes
         if self._split_chats:
             notes.append(f"{self._split_chats:,} chats split into an example for each answer")
         if self._equal_pairs:
             notes.append(f"{self._equal_pairs:,} pairs with equal sides left out")
         return notes
 
-    @property
-    def warnings(self) -> list[str]:
-        return self._reader.warnings
-
     def documents(self, sources: Sequence[Source], close_last: bool) -> Iterator[TokenBlock]:
         """Each record is a document, and so is each text file. A last text file gets EOS only with `close_last`."""
         takes_bytes = isinstance(self.tokenizer, ByteTokenizer)
 
-        def chunks_of(index: int) -> Iterator[tuple[str, _DocumentChunk]]:
-            if sources[index].format != "text":
-                return self._record_chunks(sources[index])
-            return self._text_chunks(sources[index], add_eos=close_last or index < len(sources) - 1)
+        def chunks_of(source: Source) -> Iterator[tuple[str, _DocumentChunk]]:
+            if source.format != "text":
+                return self._record_chunks(source)
+            return self._text_chunks(source, add_eos=close_last or source is not sources[-1])
 
-        for as_bytes, indices in groupby(range(len(sources)), lambda i: takes_bytes and sources[i].format == "text"):
+        for as_bytes, neighbours in groupby(sources, lambda source: takes_bytes and source.format == "text"):
             if as_bytes:
-                for index in indices:
-                    yield from self._byte_blocks(sources[index])
+                yield from chain.from_iterable(map(self._byte_blocks, neighbours))
             else:
-                chunks = chain.from_iterable(map(chunks_of, indices))
-                for tags, encoded in _encode(self.tokenizer.encode_batch, chunks, sources):
-                    yield self._block_of_chunks(tags, encoded)
+                chunks = chain.from_iterable(map(chunks_of, neighbours))
+                yield from starmap(self._block_of_chunks, _encode(self.tokenizer.encode_batch, chunks, sources))
 
     def _byte_blocks(self, source: Source) -> Iterator[TokenBlock]:
-        for block in source.blocks(self._progress):
+        for block in source.blocks():
             self.bytes += len(block)
             yield TokenBlock(np.frombuffer(block, np.uint8), ends=[], keys=[])
         yield TokenBlock(flatten([]), ends=[0], keys=[0])
 
     def _text_chunks(self, source: Source, add_eos: bool) -> Iterator[tuple[str, _DocumentChunk]]:
         is_first = True
-        for text, overlap_chars, overlap_ids in split_text(source.text(self._progress), self.tokenizer):
+        for text, overlap_chars, overlap_ids in split_text(source.text(), self.tokenizer):
             self._count(text[overlap_chars:], source, 0)
             yield text, _DocumentChunk(is_first, overlap_ids)
             is_first = False
@@ -111,7 +109,7 @@ class CorpusEncoder:
 
     def _record_chunks(self, source: Source) -> Iterator[tuple[str, _DocumentChunk]]:
         eos_text = self.tokenizer.template_tokens.get("eos_token")
-        for line, text in self._reader.documents(source):
+        for line, text in self.reader.documents(source):
             if not text:
                 self.left_out += 1
                 continue
@@ -166,7 +164,7 @@ class CorpusEncoder:
 
     def _example_texts(self, source: Source) -> Iterator[tuple[str, tuple[RecordText, str]]]:
         """The texts to tokenize, each tagged with its record and that record's place."""
-        for line, record in self._reader.examples(source, self._chunker.chunk):
+        for line, record in self.reader.examples(source, self._chunker.chunk):
             tag = record, place(source, line)
             if record.document:
                 self._count(record.document, source, line)
@@ -264,6 +262,49 @@ def _batched(texts: Iterable[tuple[str, Tag]]) -> Iterator[tuple[list[str], list
         yield batch, tags
 
 
+def split_text(blocks: Iterable[str], tokenizer: Tokenizer) -> Iterator[tuple[str, int, int]]:
+    """Split a text that arrives in blocks into chunks that, tokenized one by one, give the tokens of the whole.
+
+    A chunk starts with the end of the one before, or a tokenizer might take it for a new text and add a space. Each
+    comes with the number of characters and of tokens that it repeats.
+    """
+    if tokenizer.context_free:
+        yield from ((block, 0, 0) for block in blocks)
+        return
+    text, repeated_chars, repeated_tokens = "", 0, 0
+    search_from = CHUNK_CHARS
+    for block in blocks:
+        text, start = text + block, 0
+        while len(text) > search_from + 4 * _OVERLAP:
+            cut = _find_safe_cut(text, search_from, tokenizer)
+            if cut is None and search_from - start < _LONGEST_CHUNK:
+                search_from += CHUNK_CHARS
+                continue
+            # A megabyte without a safe cut is cut anywhere. No text is lost, but a token or two may differ.
+            end, next_chars, next_tokens = cut or (search_from, 0, 0)
+            yield text[start:end], repeated_chars, repeated_tokens
+            repeated_chars, repeated_tokens = next_chars, next_tokens
+            start, search_from = end - repeated_chars, end + CHUNK_CHARS
+        text, search_from = text[start:], search_from - start
+    if text:
+        yield text, repeated_chars, repeated_tokens
+
+
+def _find_safe_cut(text: str, start: int, tokenizer: Tokenizer) -> tuple[int, int, int] | None:
+    """A cut soon after `start` that changes no token, with the characters and the tokens of the overlap."""
+    gaps = (match.start() for match in _BETWEEN_WORDS.finditer(text, start, start + 3 * _OVERLAP))
+    for end in [*islice(gaps, 8), *range(start, start + 16)]:
+        before = tokenizer.encode(text[end - _OVERLAP : end])
+        around = tokenizer.encode(text[end - _OVERLAP : end + _OVERLAP])
+        if around[: len(before)] != before:
+            continue
+        # Nor may what follows depend on where the overlap starts, as it does in a long run of one character.
+        wider = text[end - 3 * _OVERLAP - 1 : end + _OVERLAP]
+        if tokenizer.encode(wider) == tokenizer.encode(wider[:-_OVERLAP]) + around[len(before) :]:
+            return end, _OVERLAP, len(before)
+    return None
+
+
 def _utf8_length(text: str, source: Source, line: int) -> int:
     """The bytes of a text. It is refused if it has a lone surrogate, which an escape in JSON can give."""
     if text.isascii():
@@ -286,34 +327,30 @@ def _place_of_character(character: str, sources: Sequence[Source]) -> str:
             if character in block:
                 return place(source, line + block.count("\n", 0, block.index(character))) + ","
             line += block.count("\n")
-    if len(sources) > 1:
-        return f"{sources[0]}, or a later file,"
-    return str(sources[0])
+    return f"{sources[0]}, or a later file," if len(sources) > 1 else str(sources[0])
 
 
-def training_texts(
-    sources: Sequence[Source], settings: RecordSettings, progress: Progress
-) -> Iterator[tuple[int, list[str]]]:
+def training_texts(sources: Sequence[Source], settings: RecordSettings, title: str) -> Iterator[tuple[int, list[str]]]:
     """What a new tokenizer is trained on: for each record, or each block of a text file, its holdout key and its texts.
 
-    A record's last text is a line break, since a tokenizer without EOS ends it with a blank line.
+    A record's last text is a line break, since a tokenizer without EOS ends it with a blank line. `title` is that
+    of the progress bar.
     """
-    template, tool_template = settings.load_chat_templates()
-    stand_in = ByteTokenizer().with_tokens([END_OF_TEXT])
-    stand_in = stand_in.with_chat(template=template, tool_template=tool_template, end_token=END_OF_TEXT)
-    reader = ExampleReader(settings, stand_in, progress)
-    for source in sources:
-        if source.format == "text":
-            yield from ((0, [block]) for block in source.text(progress))
-        elif not settings.has_answers(source):
-            yield from ((holdout_key(text), [text, "\n"]) for _, text in reader.documents(source) if text)
-        else:
-            for _, (key, document, sides) in reader.examples(source, _without_repeated_history):
-                texts = [document] if document else []
-                for marked in chain.from_iterable(sides):
-                    texts += stand_in.cut_marked(marked)[::2]  # The text between special tokens.
-                if texts:
-                    yield key, [*texts, "\n"]
+    stand_in = settings.with_chat_template(ByteTokenizer().with_tokens([END_OF_TEXT]), END_OF_TEXT)
+    reader = ExampleReader(settings, stand_in)
+    with progress_bar(sources, title) as tracked:
+        for source in tracked:
+            if source.format == "text":
+                yield from ((0, [block]) for block in source.text())
+            elif not settings.has_answers(source):
+                yield from ((holdout_key(text), [text, "\n"]) for _, text in reader.documents(source) if text)
+            else:
+                for _, (key, document, sides) in reader.examples(source, _without_repeated_history):
+                    texts = [document] if document else []
+                    for marked in chain.from_iterable(sides):
+                        texts += stand_in.cut_marked(marked)[::2]  # The text between special tokens.
+                    if texts:
+                        yield key, [*texts, "\n"]
 
 
 def _without_repeated_history(turns: Iterable[Turn]) -> list[str]:

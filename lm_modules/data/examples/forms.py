@@ -309,9 +309,7 @@ def _template_variables(record: DataRecord) -> dict[str, Any]:
 
 
 def _take_json(record: DataRecord, meaning: str) -> Any:
-    if record.find(meaning):
-        return unstringified(record.take(meaning))
-    return None
+    return unstringified(record.take(meaning)) if record.find(meaning) else None
 
 
 def _is_list_of_objects(value: Any) -> bool:
@@ -324,9 +322,7 @@ def _candidates(record: DataRecord) -> list[AliasedDict]:
     if not _is_list_of_objects(raw):
         return []
     candidates = [AliasedDict(candidate, "candidate", record.aliases) for candidate in raw]
-    if all(candidate.find("score") for candidate in candidates):
-        return candidates
-    return []
+    return candidates if all(candidate.find("score") for candidate in candidates) else []
 
 
 def _candidates_in_last_message(record: DataRecord) -> Any:

@@ -11,7 +11,7 @@ from xxhash import xxh3_64_intdigest
 
 from ...errors import UserError
 from ..files.records import at_record
-from ..files.source import Progress, Source
+from ..files.source import Source
 from ..tokenizers.builtin import PLAIN_CHAT, RWKV_CHAT
 from ..tokenizers.tokenizer import ESCAPE, Tokenizer, verbatim
 from .chat import Chat, ScoredEnding, Turn, escape_pattern, escaped
@@ -54,8 +54,8 @@ class RecordText(NamedTuple):
 class ExampleReader:
     """Reads one file after another. `notes` and `warnings` then describe all that it has read."""
 
-    def __init__(self, settings: RecordSettings, tokenizer: Tokenizer, progress: Progress | None) -> None:
-        self._settings, self._tokenizer, self._progress = settings, tokenizer, progress
+    def __init__(self, settings: RecordSettings, tokenizer: Tokenizer) -> None:
+        self._settings, self._tokenizer = settings, tokenizer
         self._strict = settings.reading > 1  # Reading 1 accepted more, and its runs must go on.
         self._chat = Chat(tokenizer, "training" if self._strict else "reading 1")
         self._special_tokens = escape_pattern(tokenizer.special_tokens)
@@ -74,7 +74,7 @@ class ExampleReader:
     def documents(self, source: Source) -> Iterator[tuple[int, str]]:
         """For a file without answers, each record's line and text. The text is empty where the field is null."""
         self._text_key, usual_keys = self._settings.text_key, None
-        for number, raw in self._settings.raw_records(source, self._progress):
+        for number, raw in self._settings.raw_records(source):
             # The fast path, since a corpus may have billions of records with the same keys.
             if type(raw) is dict and raw.keys() == usual_keys and type(raw[self._text_key]) is str:
                 yield number, raw[self._text_key]
@@ -98,7 +98,7 @@ class ExampleReader:
         # In DPO, the words with which both answers start cancel out, so they may stay in the prompt.
         options = ParseOptions(as_chat, whole_answer=self._strict and not settings.pairs)
         self._text_key = settings.text_key
-        for number, raw in settings.raw_records(source, self._progress):
+        for number, raw in settings.raw_records(source):
             with at_record(source, number):
                 content = self._record_text(raw, source, options, condense)
             yield number, content
@@ -237,9 +237,7 @@ class ExampleReader:
         """Marked text, in which only what comes from the settings can hold special tokens, and no field's value."""
         if self._settings.as_chat:
             return text  # `Chat` escapes the whole message.
-        if is_from_settings:
-            return verbatim(text)
-        return escaped(text, self._special_tokens)
+        return verbatim(text) if is_from_settings else escaped(text, self._special_tokens)
 
     def _note_fields(self, form: str, fields: dict[str, Any], used: set[str]) -> None:
         self._forms[form] = None
@@ -280,9 +278,7 @@ class ExampleReader:
         if self._has_completions or _DOCUMENTS in self._forms or not tokens:
             eos = self._tokenizer.template_tokens.get("eos_token")
             if eos is None:  # Only a tokenizer with special tokens has one that the user could name.
-                if self._tokenizer.special_tokens:
-                    return ["no end token (data.end_token names one)"]
-                return []
+                return ["no end token (data.end_token names one)"] if self._tokenizer.special_tokens else []
             if (self._forms or self._settings.end_token) and eos not in tokens:
                 tokens.append(eos)
         return [f"end token {listed(tokens)}"] if tokens else []

@@ -16,7 +16,7 @@ from typing import Any
 from ...errors import UserError
 from ..files.cache import CacheEntry, content_hash, digest
 from ..files.records import NumberedRecords, read_records
-from ..files.source import Progress, Source, decode_text
+from ..files.source import Source, decode_text
 from ..tokenizers import open_tokenizer, read_json
 from ..tokenizers.tokenizer import Tokenizer, named_template
 from . import reading_1
@@ -70,10 +70,10 @@ class RecordSettings:
         """Whether the user says which fields to read, so that no form is looked for."""
         return bool(self.text_key) or self.answer_template is not None
 
-    def raw_records(self, source: Source, progress: Progress | None = None) -> NumberedRecords:
+    def raw_records(self, source: Source) -> NumberedRecords:
         """Each record as the file has it, with its line or row. A JSON array of messages is one record."""
         finds_chats = self.reading > 1 and not self._names_the_fields
-        return read_records(source, progress, is_message if finds_chats else None)
+        return read_records(source, is_message if finds_chats else None)
 
     def to_record(self, raw: Any, source: Source) -> DataRecord | None:
         """A raw record with its fields in the usual shape, or None if it has no fields, as a string has none."""
@@ -130,10 +130,7 @@ class RecordSettings:
             with_answers: The files that hold answers.
             date: The day that a resumed run gave to a chat template that asks for the date.
         """
-        template, tool_template = self.load_chat_templates()
-        tokenizer = tokenizer.with_chat(template=template, tool_template=tool_template, end_token=self.end_token)
-        if self.reading == 1:
-            tokenizer = tokenizer.without_tool_template()
+        tokenizer = self.with_chat_template(tokenizer, self.end_token)
         if not with_answers and (self.as_chat or not self.score_end):
             setting = "as_chat" if self.as_chat else "score_end"
             raise UserError(f"data.{setting} concerns answers, and the data holds only documents. Leave it out.")
@@ -148,18 +145,15 @@ class RecordSettings:
             tokenizer = tokenizer.with_chat(stops=chat.stop_tokens)
         return tokenizer
 
-    def load_chat_templates(self) -> tuple[str | None, str | None]:
-        """The Jinja text that `chat_template` is or names, and the template for chats with tools that goes with it."""
-        if not self.chat_template:
-            return None, None
-        if _is_jinja(self.chat_template):
-            return self.chat_template, None
-        template, tool_template = _templates_named(self.chat_template)
-        if not template or not _is_jinja(template):
-            raise UserError(f"data.chat_template is {self.chat_template}, which holds no Jinja template.")
-        if self.reading == 1:
-            tool_template = None
-        return template, tool_template
+    def with_chat_template(self, tokenizer: Tokenizer, end_token: str | None) -> Tokenizer:
+        """The tokenizer with the template that `chat_template` is or names, and any template for tools beside that."""
+        template, tool_template = self.chat_template or None, None
+        if template and not _is_jinja(template):
+            template, tool_template = _templates_named(template)
+            if not template or not _is_jinja(template):
+                raise UserError(f"data.chat_template is {self.chat_template}, which holds no Jinja template.")
+        tokenizer = tokenizer.with_chat(template=template, tool_template=tool_template, end_token=end_token)
+        return tokenizer.without_tool_template() if self.reading == 1 else tokenizer
 
 
 def label_key(value: Any) -> str:

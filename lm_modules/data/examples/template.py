@@ -36,6 +36,11 @@ _deadline: ContextVar[float] = ContextVar("deadline")
 class TemplateRefusal(UserError):
     """The chat template cannot render these messages, though it may render others."""
 
+    def __init__(self, error: Exception) -> None:
+        reason = str(error)[:500].rstrip(".")
+        remedy = "Mend them, or give another in data.chat_template."
+        super().__init__(f"the chat template refuses these messages: {reason}. {remedy}")
+
 
 class _OverLimit(UserError):
     def __init__(self, what: str) -> None:
@@ -70,6 +75,8 @@ class CallStyle(NamedTuple):
 
 
 class ChatTemplate:
+    """One Jinja template, with the special tokens and the date of `tokenizer`."""
+
     def __init__(self, source: str, tokenizer: Tokenizer) -> None:
         self.source, self.tokenizer = source, tokenizer
         self._program = _with_fixed_date(source, tokenizer.date) if tokenizer.date else source
@@ -81,10 +88,10 @@ class ChatTemplate:
             tree = _environment().parse(self.source)
             return {node.name for node in tree.find_all(nodes.Name) if node.ctx == "load"}
         except Exception as error:  # Such as bad syntax, or nesting too deep to parse.
-            raise _refusal(error) from None
+            raise TemplateRefusal(error) from None
 
     def reads_key(self, key: str) -> bool:
-        """Whether the template looks this key up in some object, such as a message."""
+        """Whether the source has `.key` or "key". The quoted form covers `get`, `in` and filters like `selectattr`."""
         name = re.escape(key)
         return re.search(rf"""(?<!loop)\.{name}\b(?!\()|['"]{name}['"]""", self.source) is not None
 
@@ -104,7 +111,7 @@ class ChatTemplate:
         except _OverLimit:
             raise
         except Exception as error:  # A template is a program, and may fail in any way.
-            raise _refusal(error) from None
+            raise TemplateRefusal(error) from None
 
     def _adapted(self, message: Message) -> Message:
         """A message with its reasoning and its calls where this template looks for them."""
@@ -181,9 +188,7 @@ class ChatTemplate:
         """What stands between the generation prompt and an answer's text, such as a space."""
         generation_prompt = self._text_after(0, length=1, add_generation_prompt=True) or ""
         before_answer = self._text_after(0, length=2) or ""
-        if before_answer.startswith(generation_prompt):
-            return before_answer.removeprefix(generation_prompt)
-        return ""
+        return before_answer[len(generation_prompt) :] if before_answer.startswith(generation_prompt) else ""
 
     @cached_property
     def turn_tokens(self) -> list[str]:
@@ -193,13 +198,6 @@ class ChatTemplate:
             with suppress(TemplateRefusal):
                 text += self.render(messages, add_generation_prompt=True)
         return self._tokens_in(text)
-
-
-def _refusal(error: Exception) -> TemplateRefusal:
-    return TemplateRefusal(
-        f"the chat template refuses these messages: {str(error)[:500].rstrip('.')}. "
-        "Mend them, or give another in data.chat_template."
-    )
 
 
 def _with_calls_in_style(message: Message, style: CallStyle) -> Message:

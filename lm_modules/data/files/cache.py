@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from filelock import FileLock, Timeout
@@ -59,10 +59,6 @@ class CacheEntry:
         with suppress(OSError):  # Pruning goes by the last use. A cache may be read-only.
             os.utime(self.folder)
 
-    def checksum_file(self, name: str) -> Path:
-        """The file with a uint64 checksum for each block of the file `name`. Version 0.1 wrote none."""
-        return _checksum_file(self.folder / name)
-
     def invalidate(self) -> None:
         """Have the entry built again when it is next opened. Processes that are reading it are not disturbed."""
         (self.folder / _SUMMARY).unlink(missing_ok=True)
@@ -76,7 +72,7 @@ class CacheEntry:
                 return None
             is_small = sum(sizes.values()) <= _CHECKED_AT_ONCE
             for name, size in sizes.items():
-                file, checksums = self.folder / name, self.checksum_file(name)
+                file, checksums = self.folder / name, checksum_file(self.folder / name)
                 if file.stat().st_size != size:
                     return None
                 if is_small and checksums.name in sizes and checksums.read_bytes() != _block_checksums(file):
@@ -92,14 +88,15 @@ class CacheEntry:
             folder.mkdir()
             summary = build(folder)
             for file in list(folder.iterdir()):
-                _checksum_file(file).write_bytes(_block_checksums(file))
+                checksum_file(file).write_bytes(_block_checksums(file))
             sizes = {file.name: file.stat().st_size for file in folder.iterdir()}
             stored = {"sizes": sizes, "summary": summary, "checksum": digest(sizes, summary)}
             (folder / _SUMMARY).write_text(json.dumps(stored))
         return summary
 
 
-def _checksum_file(file: Path) -> Path:
+def checksum_file(file: Path) -> Path:
+    """The file with a uint64 checksum for each block of a cached file. Version 0.1 wrote none."""
     return file.with_name(f".{file.name}.xxh3")
 
 
@@ -132,20 +129,14 @@ def locked(kind: str, key: str) -> Iterator[None]:
         ) from None
 
 
-class DiskUsage(NamedTuple):
-    last_used: float  # When a run last opened the entry, in seconds since the epoch.
-    size: int
-    folder: Path
-
-
-def list_entries() -> list[DiskUsage]:
-    """Every entry, finished or not, with the most recently used first."""
+def list_entries() -> list[tuple[float, int, Path]]:
+    """The time of last use, the size and the folder of every entry, finished or not, with the latest first."""
     entries = []
     for folder in cache_folder().glob("*/*"):
         with suppress(FileNotFoundError):  # Another process may rename it.
             if folder.is_dir():
                 size = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
-                entries.append(DiskUsage(folder.stat().st_mtime, size, folder))
+                entries.append((folder.stat().st_mtime, size, folder))
     return sorted(entries, reverse=True)
 
 

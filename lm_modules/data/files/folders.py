@@ -5,17 +5,17 @@ import re
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path, PurePath
+from functools import cache
+from pathlib import Path, PurePath, PurePosixPath
 from typing import NamedTuple, NoReturn, TypeVar
 
 from tqdm import tqdm
 
 from ...errors import UserError
-from .earlier_files import split_word_in_reading_1
-from .source import content_suffix
+from .source import content_suffix, zip_members
 
 AnyPath = TypeVar("AnyPath", bound=PurePath)  # On the disk, in a store or in an archive.
-ListFolder = Callable[[PurePath], set[str]]  # From a folder to the names in it.
+ListFolder = Callable[[PurePath], Iterable[str]]  # From a folder to the names in it.
 
 TOKEN_SUFFIXES = (".bin", ".npy")
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines", ".json")
@@ -25,10 +25,10 @@ _DOCUMENT_SUFFIXES = (*JSON_SUFFIXES, ".parquet", ".arrow", ".txt", ".text", ".m
 _HIDDEN = re.compile(r"\..*|~\$.*|.*~|__macosx|__pycache__|thumbs\.db|desktop\.ini|icon\r", re.IGNORECASE)
 _METADATA = re.compile(
     r"(readme|license|licence)(\.\w+)?|.*\.idx|(.*\.)?meta\.(json|pkl)|merges\.txt|cache-[0-9a-f_of]{16,}\.arrow"
-    r"|(vocab|tokenizer|tokenizer_config|special_tokens_map|dataset_infos?|dataset_dict)\.json",
+    r"|(vocab|tokenizer|tokenizer_config|special_tokens_map|dataset_infos?|dataset_dict)\.json"
+    r"|(?-i:nohup\.out|slurm-[\d_]+\.out)",
     re.IGNORECASE,
 )
-_JOB_LOGS = re.compile(r"nohup\.out|slurm-[\d_]+\.out")
 _RUN_MARKS = {"run.json", "metrics.jsonl", "train_log.txt", "comparison.md"}  # Only a run writes these.
 _RUN_FILES = _RUN_MARKS | {".lock", "config.yaml", "checkpoints", "comparison.png", "loss.png", "metrics.old.jsonl"}
 
@@ -56,9 +56,12 @@ def choose_corpus(
         folder: The folder's name, for a warning.
         archive: The zip archive, if the files are its members.
     """
-    list_folder = _folder_lister(sizes)
+    children: dict[PurePath, set[str]] = defaultdict(set)
+    for path in sizes:
+        for child in (path, *path.parents[:-1]):
+            children[child.parent].add(child.name)
     visible = [path for path in sizes if not is_hidden(*path.parts)]
-    data = [path for path in visible if not is_metadata_or_output(path, PurePath(), list_folder)]
+    data = [path for path in visible if not _is_metadata_or_output(path, PurePath(), children.__getitem__)]
     # An empty text file is skipped. An empty token file is a fault, which opening it reports.
     candidates = {path: sizes[path] for path in data if sizes[path] or archive or path.suffix.lower() in TOKEN_SUFFIXES}
     for suffixes in (TOKEN_SUFFIXES, _DOCUMENT_SUFFIXES, CSV_SUFFIXES):
@@ -66,8 +69,15 @@ def choose_corpus(
         if chosen:
             if suffixes is not TOKEN_SUFFIXES:  # Beside tokens usually lie the text and the script that made them.
                 _warn_of_left_out(candidates, chosen, folder, archive)
-            return sorted(chosen, key=natural_order), len(data) - len(chosen)
-    return sorted(candidates, key=natural_order), len(data) - len(candidates)
+            return sorted(chosen, key=_natural_order), len(data) - len(chosen)
+    return sorted(candidates, key=_natural_order), len(data) - len(candidates)
+
+
+def choose_matches(matches: Iterable[AnyPath], root: PurePath, list_folder: ListFolder) -> list[AnyPath]:
+    """Those of a glob's matches that are data, in order. `root` is the glob's deepest folder without a wildcard."""
+    names_in = cache(lambda folder: set(list_folder(folder)))
+    data = [path for path in matches if not (is_hidden(path.name) or _is_metadata_or_output(path, root, names_in))]
+    return sorted(data, key=_natural_order)
 
 
 def _warn_of_left_out(
@@ -96,50 +106,34 @@ def _is_media(path: PurePath) -> bool:
     return mime_type.startswith(("image/", "audio/", "video/"))
 
 
-def _folder_lister(paths: Iterable[PurePath]) -> ListFolder:
-    children: dict[PurePath, set[str]] = defaultdict(set)
-    for path in paths:
-        for child in (path, *path.parents[:-1]):
-            children[child.parent].add(child.name)
-    return children.__getitem__
-
-
 def is_hidden(*names: str) -> bool:
     """Whether any of these names is that of a hidden file, a backup, or something that the system keeps."""
     return any(_HIDDEN.fullmatch(name) for name in names)
 
 
-def is_metadata_or_output(path: PurePath, root: PurePath, list_folder: ListFolder) -> bool:
+def _is_metadata_or_output(path: PurePath, root: PurePath, names_in: Callable[[PurePath], set[str]]) -> bool:
     """Whether a file under `root` only describes the data, or was written by a run."""
-    if _METADATA.fullmatch(path.name) or _JOB_LOGS.fullmatch(path.name):
-        return True
-    if path.name == "state.json" and "dataset_info.json" in list_folder(path.parent):
+    if _METADATA.fullmatch(path.name) or (path.name == "state.json" and "dataset_info.json" in names_in(path.parent)):
         return True
     relative = path.relative_to(root)
     for folder in relative.parents[:-1]:
-        if folder.name in ("wandb", "lightning_logs") or _is_run_folder(list_folder(root / folder)):
+        if folder.name in ("wandb", "lightning_logs") or _is_run_folder(names_in(root / folder)):
             return True
-    return _is_run_folder(list_folder(root)) and _belongs_to_run(relative, list_folder(root))
+    if not _is_run_folder(names_in(root)):
+        return False
+    # The corpus shares its folder with a run.
+    top = relative.parts[0]
+    if top in _RUN_FILES or re.fullmatch(r"earlier-\d+/.*|[^/]*\.(pth|ckpt)", relative.as_posix()):
+        return True
+    weights = re.compile(rf"{re.escape(path.stem)}-\w+\.pth")  # NAME.json describes the weights in NAME-1.pth.
+    return path.suffix == ".json" and any(map(weights.fullmatch, names_in(root)))
 
 
 def _is_run_folder(names: set[str]) -> bool:
     return not _RUN_MARKS.isdisjoint(names) and len(_RUN_FILES & names) > 1
 
 
-def _belongs_to_run(path: PurePath, top_names: set[str]) -> bool:
-    """In a folder that holds both a corpus and a run, whether the file at this relative path is the run's."""
-    top, is_in_subfolder = path.parts[0], len(path.parts) > 1
-    if top in _RUN_FILES:
-        return True
-    if is_in_subfolder and re.fullmatch(r"earlier-\d+", top):
-        return True
-    if not is_in_subfolder and top.endswith((".pth", ".ckpt")):
-        return True
-    # NAME.json describes the weights in NAME-1.pth.
-    return path.suffix == ".json" and any(re.fullmatch(rf"{re.escape(path.stem)}-\w+\.pth", name) for name in top_names)
-
-
-def natural_order(path: PurePath) -> list[str | int]:
+def _natural_order(path: PurePath) -> list[str | int]:
     """A sort key that puts shard 2 before shard 10."""
     parts = re.split("([0-9]+)", path.as_posix())
     return [int(part) if i % 2 else part for i, part in enumerate(parts)]
@@ -156,7 +150,7 @@ class _SplitLabel(NamedTuple):
 def splits_of(paths: Sequence[PurePath], reading: int, is_dataset_dict: bool = False) -> list[str | None]:
     """Each file's split, or None if its path names none. If the files are not laid out by split, all are `train`."""
     if reading == 1:
-        splits = [SPLIT_WORDS.get(split_word_in_reading_1(path)) for path in paths]
+        splits = [_split_in_reading_1(path) for path in paths]
     else:
         labels = [_split_label(path) for path in paths]
         splits = [label.split if label else None for label in labels]
@@ -165,6 +159,13 @@ def splits_of(paths: Sequence[PurePath], reading: int, is_dataset_dict: bool = F
     if "train" in splits and None not in splits:
         return splits
     return ["train"] * len(paths)
+
+
+def _split_in_reading_1(path: PurePath) -> str | None:
+    """Version 0.2 took the last word for a split, wherever it stood, and knew fewer of them."""
+    known = ("train", "val", "valid", "validation", "dev", "test")
+    words = re.findall("[a-z]+", path.as_posix().lower())
+    return next((SPLIT_WORDS[word] for word in reversed(words) if word in known), None)
 
 
 def _split_label(path: PurePath) -> _SplitLabel | None:
@@ -177,9 +178,8 @@ def _split_label(path: PurePath) -> _SplitLabel | None:
         words = re.findall(r"[^\W\d_]+", name.lower())
         for word in words:
             if word in SPLIT_WORDS:
-                label = _SplitLabel(
-                    SPLIT_WORDS[word], path.parts[:depth], tuple(other for other in words if other != word)
-                )
+                other_words = tuple(other for other in words if other != word)
+                label = _SplitLabel(SPLIT_WORDS[word], path.parts[:depth], other_words)
         if label and not label.other_words:
             break
     return label
@@ -232,6 +232,18 @@ def check_dataset_card(card: Path, folder: str) -> None:
         configs = re.findall(r"^[ -]+config_name: *(\S.*)", header, re.MULTILINE)
         if len(set(configs)) > 1:
             _refuse_configs(configs, folder)
+
+
+def check_archive(archive: Path) -> None:
+    """An archive is read as one corpus, so it must not hold several splits."""
+    members = [path for path in map(PurePosixPath, zip_members(archive)) if not is_hidden(*path.parts)]
+    splits = splits_of(members, reading=2)
+    held_out = [str(path) for path, split in zip(members, splits, strict=True) if split in ("validation", "test")]
+    if held_out and len(held_out) < len(members):
+        raise UserError(
+            f"{archive} has held-out data, which would be trained on: {some_of(held_out)}. "
+            "Unpack it, and give data.path the folder."
+        )
 
 
 def _refuse_configs(configs: Sequence[str], folder: str) -> NoReturn:

@@ -8,9 +8,8 @@ from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 from ...errors import UserError
-from .earlier_files import unmarked_utf16
 from .folders import CSV_SUFFIXES, JSON_SUFFIXES, TOKEN_SUFFIXES, choose_corpus
-from .source import Source, content_suffix, looks_binary, read_blocks, zip_members
+from .source import Source, content_suffix, zip_members
 from .stream import TokenFile
 from .token_files import TOKEN_FORMATS, TOKEN_MAGICS, open_token_file
 
@@ -31,6 +30,7 @@ _BYTE_ORDER_MARKS = {
 _JSON_START = re.compile(r'\s*(?P<array>\[\s*)?\{\s*"[^"\n]*"\s*:')
 # A line of column names, one of which is usual for examples or documents. Excel saves such files as .txt.
 _CSV_HEADER = re.compile(r'(?=.*\b(?:text|prompt|instruction|question)\b)"?\w*"?([,;\t])("?\w+"?\1)*"?\w+"?[\r\n]')
+_CONTROLS = re.compile("[\x00-\x07\x0e-\x19\x1c-\x1f]")  # Text may hold backspace, white space, Ctrl-Z and escape.
 _NOT_TEXT = {
     rb"%PDF-": "is a PDF. Extract its text first",
     rb"\{\\rtf1": "is an RTF document. Save it as plain text",
@@ -68,41 +68,37 @@ def recognise(
                 return [replace(tokens, hash_all=reading > 1)]
     except OSError as error:
         raise UserError(f"Cannot read {error.filename or path}: {error.strerror}.") from None
+    whole = Source(path, size=path.stat().st_size)
     for table_format, pattern in _TABLE_MAGICS.items():
         if format == table_format or (format == "auto" and re.match(pattern, magic)):
-            return [Source(path, None, table_format, "utf-8")]
-    if magic.startswith(_ZIP_MAGICS):
-        return [_text_source(path, member, format, encoding, any_bytes, reading) for member in _data_members(path)]
-    return [_text_source(path, None, format, encoding, any_bytes, reading)]
+            return [replace(whole, format=table_format)]
+    sources = _data_members(path) if magic.startswith(_ZIP_MAGICS) else [whole]
+    return [_recognise_text(source, format, encoding, any_bytes, reading) for source in sources]
 
 
-def _data_members(archive: Path) -> list[str]:
-    sizes = zip_members(archive)
-    members = {PurePosixPath(member): member for member in sizes}
+def _data_members(archive: Path) -> list[Source]:
+    members = {PurePosixPath(name): Source(archive, name, size=size) for name, size in zip_members(archive).items()}
     if any(path.name in ("[Content_Types].xml", "mimetype", "data.pkl") for path in members):
         raise UserError(f"{archive} is an office document, an e-book or a PyTorch file. Save its text as .txt first.")
-    sizes_by_path = {path: sizes[member] for path, member in members.items()}
-    chosen, _ = choose_corpus(sizes_by_path, archive.with_suffix(""), archive)
+    chosen, _ = choose_corpus({path: member.size for path, member in members.items()}, archive.with_suffix(""), archive)
     if not chosen:
         raise UserError(f"The archive {archive} holds no data files.")
     return [members[path] for path in chosen]
 
 
-def _text_source(
-    path: Path, member: str | None, format: str, encoding: str | None, any_bytes: bool, reading: int
-) -> Source:
-    """Plain text, JSON, CSV or TSV, any of which may be compressed."""
-    head = next(read_blocks(path, member, _HEAD_BYTES), b"")
+def _recognise_text(source: Source, format: str, encoding: str | None, any_bytes: bool, reading: int) -> Source:
+    """The source with its encoding and its format: plain text, JSON, CSV or TSV, any of which may be compressed."""
+    head = next(source.blocks(_HEAD_BYTES), b"")
     if not encoding and format in _RWKV_LM_TEXT:
         encoding = format
     declared = next((name for mark, name in _BYTE_ORDER_MARKS.items() if head.startswith(mark)), encoding)
-    source = Source(path, member, "text", declared or unmarked_utf16(head) or "utf-8")
+    source = replace(source, encoding=declared or _guess_encoding(head))
     try:
         text = codecs.getincrementaldecoder(source.encoding)("replace").decode(head).removeprefix("\ufeff")
     except UnicodeError as error:  # Python's `utf-16` and `utf-32` insist on a byte-order mark.
         raise UserError(f"{source}: {error}. Give data.encoding with its byte order, as in utf-16le.") from None
 
-    suffix = content_suffix(PurePosixPath(member or path.name))
+    suffix = content_suffix(PurePosixPath(source.member or source.path.name))
     if format == "auto":
         source = replace(source, format=_text_format(suffix, text, reading))
     elif format in ("jsonl", "csv", "tsv"):
@@ -110,7 +106,7 @@ def _text_source(
     is_decoded = source.format != "text" or not any_bytes
     if format == "auto":
         _refuse_other_files(source, head, suffix, is_decoded)
-    if looks_binary(text) and not any_bytes:
+    if _looks_binary(text) and not any_bytes:
         raise UserError(
             f"{source} is not {source.encoding.upper()} text. For raw token ids set data.format to uint16 or uint8; "
             "for other text set data.encoding; for any bytes as they are set data.tokenizer to byte."
@@ -122,6 +118,22 @@ def _text_source(
             stacklevel=2,
         )
     return source
+
+
+def _guess_encoding(head: bytes) -> str:
+    """UTF-8, or UTF-16 without a byte-order mark. Stored runs on such files have no `data.encoding` to go by."""
+    as_utf8 = head.decode("utf-8", "replace")
+    # Spaces, digits and line ends put zero bytes into UTF-16 in any script.
+    if b"\0" in head and ("\ufffd" in as_utf8[:-1] or _looks_binary(as_utf8)):
+        texts = {encoding: head.decode(encoding, "ignore") for encoding in ("utf-16le", "utf-16be")}
+        best = max(texts, key=lambda encoding: len(texts[encoding].encode("ascii", "ignore")))
+        if not _looks_binary(texts[best]) and re.search(r"[ \n\w]", texts[best], re.ASCII):
+            return best
+    return "utf-8"
+
+
+def _looks_binary(text: str) -> bool:
+    return len(_CONTROLS.findall(text)) > 1 + len(text) // 50
 
 
 def _refuse_other_files(source: Source, head: bytes, suffix: str, is_decoded: bool) -> None:

@@ -5,27 +5,17 @@ import os
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cache
 from pathlib import Path, PurePath, PurePosixPath
 
 from ...callbacks.storage.secrets import is_url
 from ...errors import UserError
+from . import folders
 from .cache import CacheEntry, cache_folder, digest
-from .folders import (
-    AnyPath,
-    ListFolder,
-    check_dataset_card,
-    check_layout,
-    choose_corpus,
-    is_hidden,
-    is_metadata_or_output,
-    natural_order,
-    some_of,
-    splits_of,
-)
+from .folders import AnyPath, ListFolder
 from .remote import RemoteData
-from .source import zip_members
 from .token_files import sibling
+
+Fetch = Callable[[AnyPath], Path]  # From a listed path to the local file.
 
 
 @dataclass
@@ -62,7 +52,7 @@ def locate(
     files = finder.files
     if finder.strict and not files.train:
         raise UserError(
-            f"There is nothing to train on: by their names, {some_of([str(path) for path in files.all])} are "
+            f"There is nothing to train on: by their names, {folders.some_of([str(path) for path in files.all])} are "
             "held-out data. To train on such a file all the same, give the file itself as data.path."
         )
     return files
@@ -70,7 +60,7 @@ def locate(
 
 @dataclass
 class _Finder:
-    """Gathers `files` from one name after another. `fetch` arguments turn a listed path into a local file."""
+    """Gathers `files` from one name after another."""
 
     reading: int
     strict: bool  # Whether to refuse a layout in which held-out data might be trained on.
@@ -99,7 +89,7 @@ class _Finder:
         elif path.exists():
             raise UserError(f"{name} is a pipe or a device. Save its content to a file, since it is read many times.")
         else:
-            self._add_matches(_glob(path), path, Path)
+            self._add_glob(_local_matches(path), path, f"{path} (from {Path.cwd()})", os.listdir, Path)
 
     def _add_remote(self, remote: RemoteData) -> None:
         if remote.is_on_web:
@@ -113,8 +103,7 @@ class _Finder:
         if not sizes:
             raise UserError(f"There is no data file at {remote.label}. Check the data's path.")
         if re.search(r"[*?]", remote.path):
-            matches = _data_among(sizes, root, remote.label, remote.list_folder)
-            self._add_matches(matches, root, remote.download_from_store)
+            self._add_glob(sizes, root, remote.label, remote.list_folder, remote.download_from_store)
         else:
             sizes = {path.relative_to(root): size for path, size in sizes.items()}
             self._add_folder(sizes, remote.label.rstrip("/"), lambda path: remote.download_from_store(root / path))
@@ -127,47 +116,40 @@ class _Finder:
         else:
             self.files.train.append(path)
             if self.strict and path.suffix.lower() == ".zip":
-                _refuse_held_out_members(path)
+                folders.check_archive(path)
 
-    def _add_matches(self, matches: list[AnyPath], pattern: PurePath, fetch: Callable[[AnyPath], Path]) -> None:
+    def _add_glob(
+        self, found: Iterable[AnyPath], pattern: PurePath, label: str, list_folder: ListFolder, fetch: Fetch[AnyPath]
+    ) -> None:
         """A glob says what to train on. Its matches are held out only if others among them are named for training."""
-        root = _root_of_glob(pattern)
-        splits = splits_of([match.relative_to(root) for match in matches], self.reading)
+        root = next(parent for parent in pattern.parents if not re.search(r"[*?[]", str(parent)))
+        matches = folders.choose_matches(found, root, list_folder)
+        if not matches:
+            raise UserError(f"No data file matches {label}.")
+        splits = folders.splits_of([match.relative_to(root) for match in matches], self.reading)
         if self.reading == 1 or "train" not in splits:
             splits = ["train"] * len(matches)
         for match, split in zip(matches, splits, strict=True):
             self._add_file(fetch(match), split)
 
-    def _add_folder(self, sizes: Mapping[AnyPath, int], folder: str, fetch: Callable[[AnyPath], Path]) -> None:
-        chosen, left_out = choose_corpus(sizes, folder)
+    def _add_folder(self, sizes: Mapping[AnyPath, int], folder: str, fetch: Fetch[AnyPath]) -> None:
+        chosen, left_out = folders.choose_corpus(sizes, folder)
         if not chosen:
             raise UserError(f"The folder {folder} holds no data files.")
         self.files.left_out += left_out
         # Each subfolder of a saved DatasetDict is a split, whatever its name.
         is_dataset_dict = PurePath("dataset_dict.json") in sizes and len({path.parts[0] for path in chosen}) > 1
-        splits = dict(zip(chosen, splits_of(chosen, self.reading, is_dataset_dict), strict=True))
+        splits = dict(zip(chosen, folders.splits_of(chosen, self.reading, is_dataset_dict), strict=True))
         if self.strict:
             for path in chosen:
                 if splits[path] is None and self.held_out and fetch(path).resolve() in self.held_out:
                     del splits[path]
-            check_layout(splits, folder)
+            folders.check_layout(splits, folder)
             for path in sizes:
                 if path.as_posix() == "README.md":
-                    check_dataset_card(fetch(path), folder)
+                    folders.check_dataset_card(fetch(path), folder)
         for path, split in splits.items():
             self._add_file(fetch(path), split)
-
-
-def _refuse_held_out_members(archive: Path) -> None:
-    """An archive is read as one corpus, so it must not hold several splits."""
-    members = [path for path in map(PurePosixPath, zip_members(archive)) if not is_hidden(*path.parts)]
-    splits = splits_of(members, reading=2)
-    held_out = [str(path) for path, split in zip(members, splits, strict=True) if split in ("validation", "test")]
-    if held_out and len(held_out) < len(members):
-        raise UserError(
-            f"{archive} has held-out data, which would be trained on: {some_of(held_out)}. "
-            "Unpack it, and give data.path the folder."
-        )
 
 
 def _file_sizes(folder: Path) -> dict[Path, int]:
@@ -179,7 +161,7 @@ def _file_sizes(folder: Path) -> dict[Path, int]:
     sizes, our_cache = {}, cache_folder().resolve()
     for parent, subfolders, names in os.walk(folder, followlinks=True, onerror=fail):
         real_parent = Path(parent).resolve()
-        targets = {name: (real_parent / name).resolve() for name in subfolders if not is_hidden(name)}
+        targets = {name: (real_parent / name).resolve() for name in subfolders if not folders.is_hidden(name)}
         skipped = {our_cache, real_parent, *real_parent.parents}  # A link to a parent would repeat the corpus.
         subfolders[:] = [name for name in targets if targets[name] not in skipped]
         for name in names:
@@ -189,28 +171,12 @@ def _file_sizes(folder: Path) -> dict[Path, int]:
     return sizes
 
 
-def _glob(pattern: Path) -> list[Path]:
+def _local_matches(pattern: Path) -> list[Path]:
     matches = [Path(match) for match in glob.glob(str(pattern), recursive=True) if os.path.isfile(match)]
     if not matches and not re.search(r"[*?]", str(pattern)):
         raise UserError(f"There is no file or folder {pattern.absolute()}. Check the data's path.")
     our_cache = cache_folder()
-    matches = [match for match in matches if not match.absolute().is_relative_to(our_cache)]
-    return _data_among(matches, pattern, f"{pattern} (from {Path.cwd()})", lambda folder: set(os.listdir(folder)))
-
-
-def _data_among(matches: Iterable[AnyPath], pattern: PurePath, label: str, list_folder: ListFolder) -> list[AnyPath]:
-    """Those of a glob's matches that are data, in order. `label` names the glob in a message."""
-    root, list_folder = _root_of_glob(pattern), cache(list_folder)
-    visible = [match for match in matches if not is_hidden(match.name)]
-    data = [match for match in visible if not is_metadata_or_output(match, root, list_folder)]
-    if not data:
-        raise UserError(f"No data file matches {label}.")
-    return sorted(data, key=natural_order)
-
-
-def _root_of_glob(pattern: PurePath) -> PurePath:
-    """The deepest folder of a pattern that has no wildcard."""
-    return next(parent for parent in pattern.parents if not re.search(r"[*?[]", str(parent)))
+    return [match for match in matches if not match.absolute().is_relative_to(our_cache)]
 
 
 def _builtin_corpus() -> Path:

@@ -10,7 +10,7 @@ from itertools import chain
 from typing import Any, NoReturn
 
 from ...errors import UserError
-from .source import Progress, Source
+from .source import Source
 
 MAX_SIZE = 1 << 26  # Characters of one record.
 MAX_DEPTH = 100
@@ -25,13 +25,11 @@ _NOT_BLANK = re.compile(f"[^{_BLANK}]")
 NumberedRecords = Iterator[tuple[int, Any]]  # Each record with its line or row, counted from 1.
 
 
-def read_records(
-    source: Source, progress: Progress | None = None, is_message: Callable[[Any], bool] | None = None
-) -> NumberedRecords:
+def read_records(source: Source, is_message: Callable[[Any], bool] | None = None) -> NumberedRecords:
     """The records of a file. A JSON array holds records, but is itself one if `is_message` accepts its first item."""
     if source.is_table:
-        return _table_rows(source, progress)
-    blocks = source.text(progress)
+        return _table_rows(source)
+    blocks = source.text()
     head = ""
     for block in blocks:
         head += block
@@ -71,18 +69,18 @@ def _split_lines(source: Source, blocks: Iterable[str]) -> Iterator[str]:
     for block in chain(blocks, ["\n"]):
         lines = block.split("\n")
         lines[0] = unfinished + lines[0]
-        if len(lines[0]) > MAX_SIZE:
-            _refuse_long_record(source, number)
+        _check_size(len(lines[0]), source, number)
         unfinished = lines.pop()
         number += len(lines)
         yield from lines
 
 
-def _refuse_long_record(source: Source, number: int) -> NoReturn:
-    raise UserError(
-        f"{place(source, number)}: the record is longer than {MAX_SIZE:,} characters. "
-        "Split it, or save it as a text file, which has no limit."
-    )
+def _check_size(size: int, source: Source, number: int) -> None:
+    if size > MAX_SIZE:
+        raise UserError(
+            f"{place(source, number)}: the record is longer than {MAX_SIZE:,} characters. "
+            "Split it, or save it as a text file, which has no limit."
+        )
 
 
 def _json_lines(source: Source, lines: Iterable[str]) -> NumberedRecords:
@@ -106,88 +104,48 @@ def _json_values(source: Source, blocks: Iterator[str], is_message: Callable[[An
     `json.load` would hold the whole file in memory on every rank, and at every start: the first records decide which
     tokens to look for in the cache.
     """
-    cursor, in_array = _JsonCursor(source, blocks), False
-
-    def is_at_a_chat() -> bool:
-        return is_message is not None and cursor.peek(skip=1) == "{" and is_message(cursor.parse(skip=1)[0])
-
-    for character in iter(cursor.peek, ""):
-        if in_array and character in ",]":
-            in_array = character == ","
-            cursor.position += 1
-        elif character == "[" and not in_array and not is_at_a_chat():
-            in_array = True
-            cursor.position += 1
-        else:
-            yield cursor.take_value()
+    text, position, line, in_array = "", 0, 1, False
+    wanted = 0  # A value that is cut off is parsed again only from twice the text, which keeps the work linear.
+    for block in chain(filter(None, blocks), [""]):
+        text, position = text[position:] + block, 0
+        if block and len(text) < wanted:
+            continue
+        try:
+            while match := _NOT_BLANK.search(text, position):
+                line += text.count("\n", position, match.start())
+                position, end = match.span()
+                if in_array and match[0] in ",]":
+                    in_array = match[0] == ","
+                elif match[0] == "[" and not in_array and not (is_message and is_message(_first_object(text, end))):
+                    in_array = True
+                else:
+                    value, end = _JSON.raw_decode(text, position)
+                    _check_depth(value)
+                    _check_size(end - position, source, line)
+                    yield line, value
+                    line += text.count("\n", position, end)
+                position = end
+        except json.JSONDecodeError as error:
+            is_cut_off = error.msg.startswith("Unterminated") or error.pos > len(text) - 16
+            if not (is_cut_off and block):
+                _refuse_json(source, line + text.count("\n", position, error.pos), error)
+        except UserError:
+            raise
+        except (ValueError, RecursionError) as error:
+            _refuse_json(source, line, error)
+        _check_size(len(text) - position, source, line)
+        wanted = min(2 * (len(text) - position), MAX_SIZE)
     if in_array:
-        raise UserError(f"{place(source, cursor.line)}: the JSON array has no end. The file is truncated.")
+        line += text.count("\n", position)
+        raise UserError(f"{place(source, line)}: the JSON array has no end. The file is truncated.")
 
 
-class _JsonCursor:
-    """A position in a stream of JSON text. It holds only the text that the next value needs."""
-
-    def __init__(self, source: Source, blocks: Iterator[str]) -> None:
-        self._source, self._blocks = source, blocks
-        self._text, self.position, self.line = "", 0, 1
-
-    def peek(self, skip: int = 0) -> str:
-        """The next character that is not blank, after the first `skip`. It is empty at the end of the file."""
-        start = self._next_start(skip)
-        if not skip:
-            self._move_to(start)
-        return self._text[start : start + 1]
-
-    def take_value(self) -> tuple[int, Any]:
-        """The value at the cursor, with its first line."""
-        line = self.line
-        value, end = self.parse(skip=0)
-        if end - self.position > MAX_SIZE:
-            _refuse_long_record(self._source, line)
-        self._move_to(end)
-        return line, value
-
-    def parse(self, skip: int) -> tuple[Any, int]:
-        """The next value after the first `skip` characters, and where it ends. The cursor stays."""
-        while True:
-            start = self._next_start(skip)
-            try:
-                value, end = _JSON.raw_decode(self._text, start)
-                _check_depth(value)
-                return value, end
-            except json.JSONDecodeError as error:
-                reached_the_end = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16
-                line = self.line + self._text.count("\n", self.position, error.pos)
-                if not (reached_the_end and self._load_more()):
-                    _refuse_json(self._source, line, error)
-            except (ValueError, RecursionError) as error:
-                _refuse_json(self._source, self.line, error)
-
-    def _next_start(self, skip: int) -> int:
-        while True:
-            match = _NOT_BLANK.search(self._text, self.position + skip)
-            if match:
-                return match.start()
-            if not self._load_more():
-                return len(self._text)
-
-    def _move_to(self, position: int) -> None:
-        self.line += self._text.count("\n", self.position, position)
-        self.position = position
-
-    def _load_more(self) -> bool:
-        """At least double the text after the cursor, which keeps repeated parsing linear. False at the file's end."""
-        rest = self._text[self.position :]
-        if len(rest) > MAX_SIZE:
-            _refuse_long_record(self._source, self.line)
-        parts, added = [rest], 0
-        for block in self._blocks:
-            parts.append(block)
-            added += len(block)
-            if added > len(rest):
-                break
-        self._text, self.position = "".join(parts), 0
-        return added > 0
+def _first_object(text: str, start: int) -> Any:
+    """The first item of an array whose items begin at `start`, if that is an object."""
+    match = _NOT_BLANK.search(text, start)
+    if match and match[0] != "{":
+        return None
+    return _JSON.raw_decode(text, match.start() if match else len(text))[0]
 
 
 def _check_depth(value: Any) -> None:
@@ -287,18 +245,17 @@ def _check_columns(count: int, source: Source) -> None:
         raise UserError(f"{source} has {count:,} columns, and the limit is {MAX_COLUMNS:,}. Keep fewer.")
 
 
-def _table_rows(source: Source, progress: Progress | None) -> NumberedRecords:
+def _table_rows(source: Source) -> NumberedRecords:
     """The rows of a Parquet or an Arrow file."""
     import pyarrow
 
-    number = position = 0
+    number = 0
     try:
         with source.path.open("rb") as stream:
             for batch in _record_batches(stream, source.format):
                 _check_columns(batch.num_columns, source)
-                if progress:
-                    progress(stream.tell() - position)
-                    position = stream.tell()
+                if source.on_read:
+                    source.on_read(stream.tell())
                 for record in _batch_rows(batch):
                     number += 1
                     yield number, record

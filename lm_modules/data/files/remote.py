@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path, PurePath, PurePosixPath
@@ -61,25 +61,20 @@ class RemoteData:
         """The local copy of a file. A token file brings along the index and the metadata that lie beside it."""
         path = PurePosixPath(path)
         stem = _local_name(path.stem)
-        remote_paths = {stem + path.suffix: str(path)}
-        infos = [self._required_info(self._store, str(path))]
+        paths = {stem + path.suffix: str(path)}  # By local name.
+        infos = {stem + path.suffix: self._required_info(self._store, str(path))}
         if path.suffix.lower() in (".bin", ".npy"):
             siblings = {stem + suffix: path.with_suffix(suffix) for suffix in (".idx", ".meta.json")}
-            siblings["meta.pkl"] = path.with_name("meta.pkl")
-            for local_name, sibling in siblings.items():
+            for name, sibling in (siblings | {"meta.pkl": path.with_name("meta.pkl")}).items():
                 info = self._file_info(str(sibling))
                 if info:
-                    remote_paths[local_name] = str(sibling)
-                    infos.append(info)
-        key = digest(self._url, remote_paths, [_version(info) for info in infos])
-        files = zip(remote_paths, infos, strict=True)
-        return self._cached(key, {name: (remote_paths[name], info["size"]) for name, info in files})
+                    paths[name], infos[name] = str(sibling), info
+        key = digest(self._url, paths, [_version(info) for info in infos.values()])
+        return self._cached(key, {name: (paths[name], infos[name]["size"]) for name in paths})
 
     def file_path(self, suffix: str = "") -> str | None:
         """The URL's path with `suffix` added, if the store has a file there."""
-        if self._file_info(self.path + suffix):
-            return self.path + suffix
-        return None
+        return self.path + suffix if self._file_info(self.path + suffix) else None
 
     def file_sizes(self) -> dict[PurePosixPath, int]:
         """The size of each file that matches the URL as a glob, or that lies under it."""
@@ -96,9 +91,9 @@ class RemoteData:
             sizes = self._store.listing(folder, depth)
         return {PurePosixPath(folder, name): size for name, size in sizes.items() if re.match(pattern, name)}
 
-    def list_folder(self, folder: PurePath) -> set[str]:
+    def list_folder(self, folder: PurePath) -> Iterable[str]:
         with self._as_user_errors():
-            return set(self._store.entries(str(folder)))
+            return self._store.entries(str(folder))
 
     def _file_info(self, path: str) -> dict[str, Any] | None:
         with self._as_user_errors():

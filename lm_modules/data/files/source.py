@@ -10,12 +10,15 @@ import re
 import sys
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
-from itertools import chain
+from itertools import accumulate, chain
 from pathlib import Path, PurePath
 from typing import Any
+
+from tqdm import tqdm
 
 from ...errors import UserError
 
@@ -23,8 +26,6 @@ if sys.version_info >= (3, 14):
     from compression import zstd
 else:
     from backports import zstd
-
-Progress = Callable[[int], Any]  # Is told how many more bytes of the file on disk have been read.
 
 # `bpe:N` is trained on a text block by block, so another size would change the vocabulary of stored runs.
 _BLOCK_BYTES = 1 << 20
@@ -39,17 +40,18 @@ _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     ),
 }
 _READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError, zipfile.BadZipFile, RuntimeError)
-_CONTROLS = re.compile("[\x00-\x07\x0e-\x19\x1c-\x1f]")  # Text may hold backspace, white space, Ctrl-Z and escape.
 
 
 @dataclass(frozen=True)
 class Source:
-    """A file, or a member of a zip archive, that has yet to be tokenized. Its last three fields enter cache keys."""
+    """A file, or a member of a zip archive, that has yet to be tokenized."""
 
     path: Path
-    member: str | None
-    format: str  # text, jsonl, csv, tsv, parquet or arrow. `jsonl` stands for any JSON.
-    encoding: str
+    member: str | None = None
+    format: str = "text"  # Or jsonl, csv, tsv, parquet or arrow. `jsonl` stands for any JSON.
+    encoding: str = "utf-8"
+    size: int = field(default=0, compare=False)  # The bytes of the file or the member.
+    on_read: Callable[[int], Any] | None = field(default=None, compare=False)  # Is told how far it has been read.
 
     def __str__(self) -> str:
         return f"{self.path}:{self.member}" if self.member else str(self.path)
@@ -64,13 +66,29 @@ class Source:
         """Whether it is CSV or TSV, in which every value is a string."""
         return self.format in ("csv", "tsv")
 
-    def blocks(self, progress: Progress | None = None) -> Iterator[bytes]:
-        return read_blocks(self.path, self.member, progress=progress)
+    def blocks(self, size: int = _BLOCK_BYTES) -> Iterator[bytes]:
+        """The decompressed content, `size` bytes at a time."""
+        path, bytes_read = self.path, 0
+        try:
+            file = _open_zip(path, path.stat().st_ctime_ns).open(self.member) if self.member else path.open("rb")
+            with file:
+                for block in iter(partial(_decompressed(file).read, size), b""):
+                    bytes_read += len(block)
+                    if self.on_read:
+                        self.on_read(file.tell())
+                    yield block
+        except PermissionError:
+            raise UserError(f"You have no permission to read {path}.") from None
+        except _READ_ERRORS as error:
+            raise UserError(
+                f"{path} is damaged or truncated after byte {bytes_read:,} of its content ({error}). "
+                "Copy or download it again."
+            ) from None
 
-    def text(self, progress: Progress | None = None) -> Iterator[str]:
+    def text(self) -> Iterator[str]:
         """The decoded text in blocks, without a byte-order mark, and with every line end as LF."""
         remedy = "Set data.encoding (cp1252, utf-16le, gbk, ...), or data.tokenizer to byte for any bytes as they are."
-        yield from decode_blocks(self.blocks(progress), self.encoding, str(self), remedy)
+        yield from decode_blocks(self.blocks(), self.encoding, str(self), remedy)
         # An encoding such as cp1252 decodes nearly any bytes, so it garbles a UTF-8 file without an error.
         if is_legacy_encoding(self.encoding) and self._is_utf8_beyond_ascii():
             raise UserError(
@@ -86,34 +104,16 @@ class Source:
         return not all(is_ascii)
 
 
-def read_blocks(
-    path: Path, member: str | None = None, size: int = _BLOCK_BYTES, progress: Progress | None = None
-) -> Iterator[bytes]:
-    """The decompressed content of a file, or of a member of a zip archive, `size` bytes at a time."""
-    bytes_read = 0
-    try:
-        stream: Any
-        if member is None:
-            stream, zip_ratio = path.open("rb"), 1.0
-        else:
-            archive = _open_zip(path, path.stat().st_ctime_ns)
-            info = archive.getinfo(member)
-            stream, zip_ratio = archive.open(info), info.compress_size / max(1, info.file_size)
-        with stream:
-            content, position = _decompressed(stream), 0
-            for block in iter(partial(content.read, size), b""):
-                bytes_read += len(block)
-                if progress:
-                    progress(int((stream.tell() - position) * zip_ratio))
-                    position = stream.tell()
-                yield block
-    except PermissionError:
-        raise UserError(f"You have no permission to read {path}.") from None
-    except _READ_ERRORS as error:
-        raise UserError(
-            f"{path} is damaged or truncated after byte {bytes_read:,} of its content ({error}). "
-            "Copy or download it again."
-        ) from None
+@contextmanager
+def progress_bar(sources: Sequence[Source], title: str) -> Iterator[list[Source]]:
+    """Copies of the sources that move a bar as they are read. It appears only if the work takes a while."""
+    starts = [0, *accumulate(source.size for source in sources)]
+    with tqdm(desc=title, total=starts.pop(), unit="B", unit_scale=True, delay=2, leave=False) as bar:
+
+        def move(start: int, position: int) -> None:
+            bar.update(start + position - bar.n)
+
+        yield [replace(source, on_read=partial(move, start)) for source, start in zip(sources, starts, strict=True)]
 
 
 def _decompressed(stream: Any) -> Any:
@@ -178,8 +178,3 @@ def decode_text(content: bytes, name: str) -> str:
 def is_legacy_encoding(encoding: str) -> bool:
     """Whether this is an encoding such as cp1252 or GBK, and none of Unicode's."""
     return not codecs.lookup(encoding).name.startswith("utf")
-
-
-def looks_binary(text: str) -> bool:
-    """Whether decoded bytes have more control characters than a text would."""
-    return len(_CONTROLS.findall(text)) > 1 + len(text) // 50

@@ -4,18 +4,18 @@ import hashlib
 import mmap
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import accumulate
 from pathlib import Path
-from typing import NoReturn
 
 import numpy as np
 from tqdm import tqdm
 from xxhash import xxh3_128
 
 from ...errors import UserError
-from .cache import CHECKED_BLOCK, CacheEntry, block_checksum, digest, file_version
+from .cache import CHECKED_BLOCK, CacheEntry, block_checksum, checksum_file, digest, file_version
 
 # A large file is checked and fingerprinted by a sample: so many blocks, of so many tokens each.
 _SAMPLE_BLOCKS = 64
@@ -57,7 +57,7 @@ class TokenFile:
     def from_cache(cls, entry: CacheEntry, name: str, dtype: np.dtype) -> "TokenFile":
         """A file of a cache entry, which is checked against its checksums as it is read."""
         path = entry.folder / name
-        checksums = BlockChecksums(entry, name) if entry.checksum_file(name).exists() else None
+        checksums = BlockChecksums(entry, path) if checksum_file(path).exists() else None
         file = cls(path, dtype, path.stat().st_size // dtype.itemsize, checksums=checksums)
         _memory_map(file)  # A mapped file stays readable when the cache is pruned in mid-run.
         return file
@@ -133,9 +133,9 @@ def _memory_map(file: TokenFile) -> np.ndarray:
 class BlockChecksums:
     """Checks each block of a cached file the first time that it is read."""
 
-    def __init__(self, entry: CacheEntry, name: str) -> None:
-        self._entry, self._name = entry, name
-        self._expected = TokenFile.from_cache(entry, entry.checksum_file(name).name, np.dtype("<u8"))
+    def __init__(self, entry: CacheEntry, path: Path) -> None:
+        self._entry, self._name = entry, path.name
+        self._expected = TokenFile.from_cache(entry, checksum_file(path).name, np.dtype("<u8"))
         self._is_verified = bytearray(self._expected.count)
 
     def verify(self, array: np.ndarray, start: int, stop: int) -> None:
@@ -145,20 +145,15 @@ class BlockChecksums:
         block = self._is_verified.find(0, start // items, end)
         while block >= 0:
             if block_checksum(array[block * items : (block + 1) * items].data) != self._expected.array.item(block):
-                self._stop_at_damage(block)
+                with suppress(OSError):
+                    self._entry.invalidate()
+                raise UserError(
+                    f"The cache entry {self._entry.folder} is damaged, in `{self._name}` from byte "
+                    f"{block * CHECKED_BLOCK:,}. Give the same command again: the data is then tokenized anew, and a "
+                    "run goes on from its last checkpoint. If the cache is read-only, set LM_MODULES_CACHE first."
+                )
             self._is_verified[block] = 1
             block = self._is_verified.find(0, block, end)
-
-    def _stop_at_damage(self, block: int) -> NoReturn:
-        remedy = "Give the same command again"
-        try:
-            self._entry.invalidate()
-        except OSError:
-            remedy = "Delete that folder, or set LM_MODULES_CACHE to another, and give the same command again"
-        raise UserError(
-            f"The cache entry {self._entry.folder} is damaged, in `{self._name}` from byte {block * CHECKED_BLOCK:,}. "
-            f"{remedy}: the data is then tokenized anew, and a run goes on from its last checkpoint."
-        )
 
 
 @dataclass(frozen=True)

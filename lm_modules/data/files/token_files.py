@@ -104,11 +104,10 @@ def _tokens_after_header(path: Path, dtype: np.dtype, count: int, offset: int) -
 def _open_binidx(tokens: Path, index: Path) -> TokenFile:
     with index.open("rb") as file:
         header = file.read(_INDEX_HEADER.size)
-    if header.startswith(b"TNTIDX\0\0"):
-        raise UserError(f"{index} has Megatron's older TNTIDX format. Write it again with --dataset-impl mmap.")
     if len(header) < _INDEX_HEADER.size or not header.startswith(_INDEX_MAGIC):
         raise UserError(
-            f"{index} is truncated or not a binidx index: it must start with a header of 34 bytes, MMIDIDX."
+            f"{index} is truncated or not a binidx index: it must start with a header of 34 bytes, MMIDIDX. "
+            "Write Megatron's older TNTIDX format again, with --dataset-impl mmap."
         )
     _, version, code, sequences, documents = _INDEX_HEADER.unpack(header)
     if version != 1:

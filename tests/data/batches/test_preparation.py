@@ -32,14 +32,14 @@ def cache_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def preparations(monkeypatch):
     """The folders that tokens have been written to."""
-    folders, write_blocks = [], preparation.write_blocks
+    folders, tokenize_into = [], preparation.tokenize_into
 
-    def counted(folder, *arguments):
+    def counted(folder, **arguments):
         folders.append(folder)
         time.sleep(0.05)  # Lets rivals reach the lock.
-        return write_blocks(folder, *arguments)
+        return tokenize_into(folder, **arguments)
 
-    monkeypatch.setattr(preparation, "write_blocks", counted)
+    monkeypatch.setattr(preparation, "tokenize_into", counted)
     return folders
 
 

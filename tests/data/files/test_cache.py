@@ -61,14 +61,14 @@ def test_a_damaged_block_of_a_large_entry_stops_the_reader_and_the_next_start_me
         assert bytes(tokens_of(path, tokenizer="byte")) == tokens.read_bytes() == path.read_bytes()
 
 
-def test_a_damaged_entry_that_cannot_be_marked_asks_to_be_deleted(large, monkeypatch):
+def test_a_damaged_entry_that_cannot_be_marked_asks_for_another_cache(large, monkeypatch):
     def read_only(self):
         raise PermissionError
 
     _, data, tokens = large
     monkeypatch.setattr(cache.CacheEntry, "invalidate", read_only)
     flip(tokens, 5)
-    with pytest.raises(UserError, match=f"{tokens.parent} is damaged.*Delete that folder"):
+    with pytest.raises(UserError, match=f"{tokens.parent} is damaged.*read-only, set LM_MODULES_CACHE"):
         list(data.val_dataloader())
 
 

@@ -101,7 +101,7 @@ def test_a_bad_record_is_named_with_its_line(tmp_path, line, message, array):
 
 @pytest.mark.parametrize("opening", ['{"text": "', '[{"text": "'])
 def test_an_endless_record_is_refused_at_the_limit(monkeypatch, tmp_path, opening):
-    def endless(self, progress=None):
+    def endless(self, size=None):
         yield opening.encode()
         for _ in range(10):
             yield b"a" * (records.MAX_SIZE // 4)
@@ -128,8 +128,8 @@ def test_any_records_survive_any_block_size_and_a_cut_is_noticed(monkeypatch, tm
         content = json.dumps(values, indent=rng.choice([None, 1]), ensure_ascii=escape)
     else:
         content = "\n".join(json.dumps(value, ensure_ascii=escape) for value in values)
-    read_blocks, size = source.read_blocks, rng.randrange(1, 50)
-    monkeypatch.setattr(source, "read_blocks", lambda path, member, progress: read_blocks(path, member, size))
+    blocks, size = source.Source.blocks, rng.randrange(1, 50)
+    monkeypatch.setattr(source.Source, "blocks", lambda self: blocks(self, size))
 
     def read(text):
         file = source.Source(write(tmp_path / "a", text), None, "jsonl", "utf-8")

@@ -8,7 +8,9 @@ import pytest
 import zstandard
 
 from lm_modules import TokenData
-from lm_modules.data.files.source import decode_blocks, decode_text
+from lm_modules.data.files import source
+from lm_modules.data.files.formats import recognise
+from lm_modules.data.files.source import decode_blocks, decode_text, progress_bar
 from lm_modules.errors import UserError
 from tests.data.files import scoring, served, text_of, tokens_of, write, write_numpy, zipf_tokens, zipped
 from tests.harness import cli
@@ -91,6 +93,18 @@ def test_joined_compressed_files(tmp_path, suffix):
     assert text_of(write(tmp_path / "a", PACKERS[suffix](b"one ") + PACKERS[suffix](b"two"))) == "one two"
 
 
+def test_the_progress_bar_ends_at_its_total_however_often_a_file_is_read(tmp_path, manual, monkeypatch):
+    bar = source.tqdm(file=io.StringIO())
+    monkeypatch.setattr(source, "tqdm", lambda total, **_: bar.reset(total) or bar)
+    packed = write(tmp_path / "a.gz", gzip.compress(manual.encode()))
+    archive = write(tmp_path / "b.zip", zipped(manual, other=TEXT))
+    found = [each for path in (packed, archive) for each in recognise(path, "auto", None, False)]
+    with progress_bar(found, "Reading") as tracked:
+        for each in tracked:
+            assert list(each.text()) == list(each.text())
+        assert bar.n == bar.total == packed.stat().st_size + len((manual + TEXT).encode())
+
+
 def test_strays_in_a_folder_or_an_archive_are_left_out(tmp_path):
     strays = {
         ".DS_Store": "\0\0\0\1Bud1",
@@ -110,17 +124,26 @@ def test_strays_in_a_folder_or_an_archive_are_left_out(tmp_path):
     assert text_of(write(tmp_path / "books.zip", zipped("no extension", **files))) == "one two ten"
 
 
+def test_eos_separates_text_files_even_if_one_is_given_twice(tmp_path):
+    path = write(tmp_path / "a.txt", "ab")
+    assert tokens_of([path, path], end_token="a") == [0, 1, 0, 0, 1]
+
+
 def test_a_folder_laid_out_by_split(tmp_path):
     for name, text in {"wiki.train.txt": "a" * 50, "wiki.valid.txt": "bbb", "test/0.txt": "cccc"}.items():
         write(tmp_path / name, text)
     data = TokenData(tmp_path, ctx_len=8)
-    assert (data.train_tokens, served(data.val_dataloader()), served(data.test_dataloader())) == (50, [1] * 3, [2] * 4)
+    assert (data.open().train[0].tokens, served(data.val_dataloader()), served(data.test_dataloader())) == (
+        50,
+        [1] * 3,
+        [2] * 4,
+    )
 
 
 def test_validation_files_are_never_trained_on(tmp_path):
     write(tmp_path / "a.txt", "a" * 50)
     held_out = write(tmp_path / "b.txt", "b" * 20)
-    assert TokenData(tmp_path / "*.txt", held_out, ctx_len=8).train_tokens == 50
+    assert TokenData(tmp_path / "*.txt", held_out, ctx_len=8).open().train[0].tokens == 50
     with pytest.raises(UserError, match="data.path and data.val_path are both"):
         TokenData(held_out, held_out, ctx_len=8).open()
 

@@ -59,7 +59,7 @@ def nanogpt_folder(folder, dtype="<u2"):
 @pytest.mark.parametrize("dtype", ["<u2", "u1"])
 def test_a_nanogpt_folder_needs_no_setting(tmp_path, dtype):
     data = TokenData(nanogpt_folder(tmp_path, dtype), ctx_len=1000, tokenizer="char")
-    assert (data.train_tokens, data.vocab_size, data.tokenizer.decode([0, 1])) == (4000, 200, "Āā")
+    assert (data.open().train[0].tokens, data.vocab_size, data.tokenizer.decode([0, 1])) == (4000, 200, "Āā")
     assert next(iter(data.val_dataloader()))[1][0, :999].tolist() == TOKENS[4001:].tolist()
 
 
@@ -120,7 +120,7 @@ def test_a_large_file_is_not_scanned_and_its_ids_are_checked_in_the_batch(tmp_pa
     data = scoring(path, format="uint16", vocab_size=50304)
     with pytest.raises(UserError, match="large.bin, position 50001: the token id 60000"):
         list(zip(range(5), data.val_dataloader(), strict=False))
-    assert TokenData(path, format="uint16", vocab_size=50304).train_tokens == 2 * 10**7 - 10**6
+    assert TokenData(path, format="uint16", vocab_size=50304).open().train[0].tokens == 2 * 10**7 - 10**6
 
 
 def test_the_vocabulary_comes_from_the_tokenizer_the_weights_or_a_scan(tmp_path):

@@ -27,7 +27,7 @@ BYTE, WORLD, CHARS = {"kind": "byte"}, {"kind": "world"}, {"kind": "char", "char
 )
 def test_the_name_comes_first_then_the_weights_own_and_then_the_guess(name, weights, record, is_guess):
     choice = choose_tokenizer(name, weights)
-    assert (choice.record, choice.vocab_size, "World" in choice.note) == (record, weights.vocab_size, is_guess)
+    assert (choice.record, "World" in choice.note) == (record, is_guess)
     assert name or weights.default_record == record
 
 

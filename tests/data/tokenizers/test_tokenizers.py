@@ -8,7 +8,8 @@ import sentencepiece
 import tokenizers
 
 from lm_modules import TokenData
-from lm_modules.data.tokenizers import chunks, from_record, open_tokenizer
+from lm_modules.data.examples import encoder
+from lm_modules.data.tokenizers import from_record, open_tokenizer
 from lm_modules.errors import UserError
 
 from ..files import jsonl, scoring, served, tokens_of, write
@@ -45,11 +46,11 @@ def test_text_survives_a_record_a_pickle_and_a_stream(kind, tokenizer):
 
 
 def test_a_text_split_into_chunks_gives_the_tokens_of_the_whole(tokenizer, manual, monkeypatch):
-    monkeypatch.setattr(chunks, "CHUNK_CHARS", 400)
+    monkeypatch.setattr(encoder, "CHUNK_CHARS", 400)
     rng = random.Random(0)
     odd = [TEXT, " " * 700, "\n" * 9, "=" * 900, "1000" * 200, "今天是美好的一天" * 90]
     text = "".join(manual[i * 1500 : (i + 1) * 1500] + rng.choice(odd) for i in range(24))
-    cut = list(chunks.split_text([text[i : i + 777] for i in range(0, len(text), 777)], tokenizer))
+    cut = list(encoder.split_text([text[i : i + 777] for i in range(0, len(text), 777)], tokenizer))
     assert len(cut) > 40 and "".join(piece[chars:] for piece, chars, _ in cut) == text
     assert [token for piece, _, skip in cut for token in tokenizer.encode(piece)[skip:]] == tokenizer.encode(text)
 
