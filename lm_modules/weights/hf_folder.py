@@ -136,7 +136,7 @@ def _read_shards(folder: Path) -> dict[str, Tensor]:
                 shards = {folder / name for name in json.loads(index.read_bytes())["weight_map"].values()}
             except (ValueError, KeyError, TypeError, AttributeError) as error:
                 raise UserError(f"{index} is damaged. Copy or download it again.") from error
-            tensors = {}
+            tensors: dict[str, Tensor] = {}
             for shard in sorted(shards):
                 tensors |= read_state_dict(shard)
             return tensors
@@ -155,7 +155,7 @@ def with_tokenizer_and_generation(checkpoint: LoadedCheckpoint, folder: Path) ->
         except UserError as error:
             warnings.warn(f"The weights load without their tokenizer. {error}", stacklevel=2)
 
-    generation = {}
+    generation: dict[str, Any] = {}
     for settings in (checkpoint.generation, _read_generation_config(folder / _GENERATION_CONFIG)):
         generation |= {key: value for key, value in settings.items() if value is not None}
     for key in ("transformers_version", "_from_model_config"):

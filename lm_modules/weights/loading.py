@@ -143,7 +143,7 @@ def starting_weights(checkpoint: LoadedCheckpoint) -> LoadedCheckpoint | None:
         paths = [*find_relative(Path(source).name, checkpoint.path)]
     # The run itself may have been renamed to what it started from.
     sources = [path for path in paths if path and not path.is_relative_to(run_dir.absolute())]
-    overrides = {name: checkpoint.saved_settings.get(name) for name in ("lora_rank", "added_tokens")}
+    overrides: dict[str, Any] = {name: checkpoint.saved_settings.get(name) for name in ("lora_rank", "added_tokens")}
     base = BaseModel(str(source), fingerprint, checkpoint.model_class.architecture)
     return find_base_model(sources, base, partial(open_like, like=checkpoint, **overrides))
 
