@@ -1,5 +1,6 @@
 """The callbacks in other people's projects."""
 
+import ast
 import json
 import re
 import shutil
@@ -59,6 +60,17 @@ def test_a_run_resumes_from_the_projects_own_checkpoint(tmp_path):
 
     run(tmp_path / "parts", 1)
     assert run(tmp_path / "parts", 2, ckpt_path=tmp_path / "parts/theirs.ckpt") == run(tmp_path / "whole", 2)
+
+
+def test_the_manuals_own_callback_is_given_each_row(tmp_path, capsys):
+    names = {}
+    exec(example("py"), names)
+    fit(tmp_path, [names["PrintRows"](), FileLog()], max_steps=4)
+    printed = [line.split(" ", 1) for line in capsys.readouterr().out.splitlines()]
+    assert [(int(step), ast.literal_eval(row)) for step, row in printed] == [
+        (row["step"], row) for row in rows(tmp_path)
+    ]
+    assert len(printed) >= 4
 
 
 def test_three_callbacks_write_the_documented_files(tmp_path):
