@@ -117,9 +117,15 @@ class ByteTokenizer(Tokenizer):
 
     name = "bytes"
     vocab_size = 256
-    pieces = [bytes([value]) for value in range(256)]
-    text_sizes = np.ones((2, 256), np.int64)  # Results on enwik8 count each byte as a character.
     context_free = True
+
+    @cached_property
+    def pieces(self) -> list[bytes]:
+        return [bytes([value]) for value in range(256)]
+
+    @cached_property
+    def text_sizes(self) -> np.ndarray:
+        return np.ones((2, 256), np.int64)  # Results on enwik8 count each byte as a character.
 
     def encode(self, text: str) -> list[int]:
         return list(text.encode("utf-8", "surrogateescape"))
@@ -144,7 +150,6 @@ class WorldTokenizer(Tokenizer):
 
     name = "World tokens"
     vocab_size = 65530
-    named_ids = {_WORLD_EOS: 0}
     eos_id = 0
     pad_to = 64
     chat_template = RWKV_CHAT
@@ -152,6 +157,10 @@ class WorldTokenizer(Tokenizer):
     @cached_property
     def pieces(self) -> list[bytes]:
         return _world_pieces()
+
+    @cached_property
+    def named_ids(self) -> dict[str, int]:
+        return {_WORLD_EOS: 0}
 
     def encode(self, text: str) -> list[int]:
         return _world_backend().encode(text)

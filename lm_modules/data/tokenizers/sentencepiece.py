@@ -35,7 +35,6 @@ class SentencePieceTokenizer(Tokenizer):
             self.eos_id = self._backend.eos_id()
         if self._backend.bos_id() >= 0:
             self.bos_id = self._backend.bos_id()
-            self.start_ids = [self.bos_id]
 
     def proto(self) -> Any:
         """The model file, parsed anew."""
@@ -63,6 +62,10 @@ class SentencePieceTokenizer(Tokenizer):
         size = self._backend.vocab_size()
         own = {self._backend.id_to_piece(index): index for index in range(size) if self._is_special(index)}
         return own | {token: size + i for i, token in enumerate(self.chat.get("tokens", ()))}
+
+    @cached_property
+    def start_ids(self) -> list[int]:
+        return [] if self.bos_id is None else [self.bos_id]
 
     def encode(self, text: str) -> list[int]:
         return self._backend.encode(text)

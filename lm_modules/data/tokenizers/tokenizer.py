@@ -31,7 +31,7 @@ class Tokenizer:
     Attributes:
         name: What messages call its tokens, as in "1,000 characters".
         eos_id: The EOS token, which ends a document or an answer.
-        bos_id: The BOS token, whether or not `start_ids` has it.
+        bos_id: The BOS token. Whether the model expects it before a text is told by `start_ids`.
         pad_to: A new model rounds the vocabulary size up to a multiple of this.
         chat: What a run has set on top of the vocabulary: `template`, `tool_template`, `end_token`, `date`, and
             `stops`, the tokens that ended its answers.
@@ -62,14 +62,14 @@ class Tokenizer:
         return {}
 
     @cached_property
-    def start_ids(self) -> list[int]:
-        """What the model expects before a document or a prompt: the BOS token, or nothing."""
-        return []
-
-    @cached_property
     def special_tokens(self) -> list[str]:
         """The names in `named_ids` that decode to no text."""
         return list(self.named_ids)
+
+    @cached_property
+    def start_ids(self) -> list[int]:
+        """What the model expects before a document or a prompt: the BOS token, or nothing."""
+        return []
 
     @cached_property
     def end_ids(self) -> list[int]:
@@ -288,9 +288,7 @@ class ExtendedTokenizer(Tokenizer):
         self.base, self.tokens = base, tokens
         self.vocab_size = base.vocab_size + len(tokens)
         self.name, self.pad_to = base.name, base.pad_to
-        self.named_ids = base.named_ids | {token: base.vocab_size + i for i, token in enumerate(tokens)}
-        self.start_ids, self.bos_id, self.eos_id = base.start_ids, base.bos_id, base.eos_id
-        self._added_pattern = re.compile(f"({any_of(tokens)})")
+        self.bos_id, self.eos_id = base.bos_id, base.eos_id
         self.chat, self.chat_template, self.tool_template = base.chat, base.chat_template, base.tool_template
 
     @cached_property
@@ -298,8 +296,20 @@ class ExtendedTokenizer(Tokenizer):
         return self.base.pieces + [token.encode() for token in self.tokens]
 
     @cached_property
+    def named_ids(self) -> dict[str, int]:
+        return self.base.named_ids | {token: self.base.vocab_size + i for i, token in enumerate(self.tokens)}
+
+    @cached_property
     def special_tokens(self) -> list[str]:
         return self.base.special_tokens
+
+    @cached_property
+    def start_ids(self) -> list[int]:
+        return self.base.start_ids
+
+    @cached_property
+    def _added_pattern(self) -> re.Pattern[str]:
+        return re.compile(f"({any_of(self.tokens)})")
 
     def encode(self, text: str) -> list[int]:
         return self._encode_parts(self._added_pattern.split(text))
