@@ -42,20 +42,8 @@ def check_fine_tuning(weights, text, held_out, folder, overlay, *flags):
     shape = ("--data.ctx_len", 32, "--data.micro_bsz", 4)
     before = metrics("--weights", weights, "--data.path", held_out, *shape)["val/loss"]
     data = ("--data.path", text, "--data.val_path", held_out, *shape)
-    cli(
-        "fit",
-        "--config",
-        "finetune.yaml",
-        *overlay,
-        "--weights",
-        weights,
-        *data,
-        "--run_dir",
-        run,
-        *CPU,
-        *NO_PLOT,
-        *flags,
-    )
+    settings = (*data, "--run_dir", run, *CPU, *NO_PLOT, *flags)
+    cli("fit", "--config", "finetune.yaml", *overlay, "--weights", weights, *settings)
     after = read_rows(run, "val/loss")[-1]["val/loss"]
     assert after < before - 0.05
 
@@ -65,8 +53,9 @@ def check_fine_tuning(weights, text, held_out, folder, overlay, *flags):
     tokens = AutoTokenizer.from_pretrained(out)(sample, return_tensors="pt").input_ids
     assert tokens[0].tolist() == AutoTokenizer.from_pretrained(weights)(sample).input_ids
     assert tokens[0].tolist() == from_record(model.tokenizer_record).encode(sample)
-    tiny.assert_same_logits(AutoModelForCausalLM.from_pretrained(out), model, tokens)
     assert torch.equal(model.network.head.weight, load(weights).network.head.weight) == bool(overlay)
+    # In float32, rounding alone puts transformers' logits for SmolLM2 1e-4 from their own value in float64.
+    tiny.assert_same_logits(AutoModelForCausalLM.from_pretrained(out).double(), model.double(), tokens)
 
 
 @pytest.mark.slow

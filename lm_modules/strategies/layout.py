@@ -28,7 +28,7 @@ Engine = Literal["single", "ddp", "fsdp", "deepspeed"]
 _STRATEGY_NAMES = "auto, ddp, fsdp, tensor_parallel, deepspeed_stage_1, _2 or _3, or one of those three with _offload"
 _PRECISIONS = ("32-true", "bf16-mixed", "16-mixed", "bf16-true", "16-true", "64-true")
 _SHORT_PRECISIONS = {"32": "32-true", "bf16": "bf16-mixed", "16": "16-mixed", "64": "64-true"}
-_MAX_DEVICES = 1024  # On one node. On a CPU, each is a process.
+MAX_DEVICES = 1024  # On one node. On a CPU, each is a process.
 _DEFAULT_CPU_PROCESSES = 2  # Enough to rehearse a cluster job.
 
 
@@ -212,9 +212,9 @@ def _device_count(asked: Any, device_type: str) -> int | None:
         count = len(indices)
     elif re.fullmatch(r"\d{1,9}", str(asked)):
         count = int(asked)
-    if not 1 <= count <= _MAX_DEVICES:
+    if not 1 <= count <= MAX_DEVICES:
         raise UserError(
-            f"trainer.devices must be auto, a count from 1 up to {_MAX_DEVICES:,} or a list of GPUs, not {asked!r}."
+            f"trainer.devices must be auto, a count from 1 up to {MAX_DEVICES:,} or a list of GPUs, not {asked!r}."
         )
     return count
 

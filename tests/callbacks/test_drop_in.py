@@ -67,10 +67,8 @@ def test_the_manuals_own_callback_is_given_each_row(tmp_path, capsys):
     exec(example("py"), names)
     fit(tmp_path, [names["PrintRows"](), FileLog()], max_steps=4)
     printed = [line.split(" ", 1) for line in capsys.readouterr().out.splitlines()]
-    assert [(int(step), ast.literal_eval(row)) for step, row in printed] == [
-        (row["step"], row) for row in rows(tmp_path)
-    ]
-    assert len(printed) >= 4
+    assert [int(step) for step, _ in printed] == [1, 2, 3, 4]
+    assert [ast.literal_eval(row) for _, row in printed] == rows(tmp_path)
 
 
 def test_three_callbacks_write_the_documented_files(tmp_path):
@@ -115,7 +113,8 @@ def run(package, ours, order):
             sys.modules[name.removeprefix("without:")] = None
         else:
             importlib.import_module(name)
-    loaded = [name for name in sys.modules if name.startswith("lm_modules.") and not name.startswith(ours)]
+    allowed = (ours, "lm_modules.version")
+    loaded = [name for name in sys.modules if name.startswith("lm_modules.") and not name.startswith(allowed)]
     loaded += [name for name in ("wandb", "deepspeed") if name in sys.modules]
     sys.modules.update(wandbs)
     boring = importlib.import_module(package + ".demos.boring_classes")

@@ -298,7 +298,7 @@ def test_weights_outrank_a_recipe_but_not_a_flag(corpus, old, tmp_path):
 @pytest.mark.slow
 def test_the_quick_start_learns_prints_no_warning_and_exits_quietly(tmp_path):
     command = [sys.executable, ROOT / "cli.py", "fit", "--config", "rwkv.yaml", "--trainer.max_steps=40"]
-    command += ["--data.val_tokens=2000"]
+    command += ["--data.val_tokens=4000"]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert "Python reference manual" in result.stdout
@@ -311,6 +311,6 @@ def test_the_quick_start_learns_prints_no_warning_and_exits_quietly(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("config", ["llama.yaml", "nanogpt.yaml"])
 def test_the_other_quick_starts_learn(config, tmp_path):
-    flags = ["--trainer.max_steps=60", "--data.val_tokens=2000"]
+    flags = ["--trainer.max_steps=60", "--data.val_tokens=4000"]
     cli("fit", "--config", config, *flags, "--run_dir=run", "--trainer.accelerator=cpu", "--loss_plot=null")
     assert read_rows(tmp_path / "run", "val/loss")[-1]["val/loss"] < 3.0

@@ -133,11 +133,8 @@ def test_a_folder_laid_out_by_split(tmp_path):
     for name, text in {"wiki.train.txt": "a" * 50, "wiki.valid.txt": "bbb", "test/0.txt": "cccc"}.items():
         write(tmp_path / name, text)
     data = TokenData(tmp_path, ctx_len=8)
-    assert (data.open().train[0].tokens, served(data.val_dataloader()), served(data.test_dataloader())) == (
-        50,
-        [1] * 3,
-        [2] * 4,
-    )
+    assert data.open().train[0].tokens == 50
+    assert (served(data.val_dataloader()), served(data.test_dataloader())) == ([1] * 3, [2] * 4)
 
 
 def test_validation_files_are_never_trained_on(tmp_path):
