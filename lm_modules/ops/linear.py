@@ -1,9 +1,11 @@
-"""Matmuls with a weight, through the faster of torch's two CPU libraries.
+"""Matmuls with a weight.
 
-torch sends float32 matmuls to MKL. Where that is slow, these functions call oneDNN, which torch also ships.
-Everywhere else they are `F.linear` and `@`.
+torch sends float32 matmuls on a CPU to MKL. Where that is slow, these functions call our own kernel. Everywhere else
+they are `F.linear` and `@`.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,8 +15,8 @@ from torch.autograd.function import once_differentiable
 
 from . import cpu
 
-# In multiplications. Below these, oneDNN's slower call costs more than it saves. MKL gives a single row one thread.
-_MIN_WORK, _MIN_WORK_FOR_ONE_ROW = 2**23, 2**18
+# In multiplications. Below these, our slower call costs more than it saves. MKL gives a single row only one thread.
+_MIN_WORK, _MIN_WORK_FOR_ONE_ROW = 2**21, 2**15
 
 
 class Linear(nn.Linear):
@@ -26,62 +28,77 @@ class Linear(nn.Linear):
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, for a weight [outputs, inputs]."""
-    if _suits_onednn(x, weight):
-        return _OneDNNLinear.apply(x, weight, bias)
+    if _suits_cpu_kernel(x.numel() // x.shape[-1], x, weight):
+        return _cpu_linear(x.contiguous(), weight, bias, True)
     return F.linear(x, weight, bias)
 
 
 def matmul(x: Tensor, weight: Tensor) -> Tensor:
     """`x @ weight`, for a weight [inputs, outputs]."""
-    if _suits_onednn(x, weight):
-        return _OneDNNLinear.apply(x, weight.T, None)
+    if _suits_cpu_kernel(x.numel() // x.shape[-1], x, weight):
+        return _cpu_linear(x.contiguous(), weight, None, False)
     return x @ weight
 
 
-def matmul_into(out: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    """Write `a @ b` to `out`, without a gradient, and return `out`."""
-    if _suits_onednn(a, b):
-        return out.copy_(_onednn_linear(a, b.T))
-    return torch.mm(a, b, out=out)
+def matmul_into(out: Tensor, a: Tensor, b: Tensor, add: bool = False) -> Tensor:
+    """Write `a @ b` to `out`, without a gradient, or add it to an `out` that may have a more precise dtype."""
+    transpose_a, transpose_b = not a.is_contiguous(), not b.is_contiguous()
+    stored_a = a.T if transpose_a else a
+    stored_b = b.T if transpose_b else b
+    if _suits_cpu_kernel(len(a), stored_a, stored_b) and stored_a.is_contiguous() and out.is_contiguous():
+        return _cpu_matmul()(stored_a, stored_b, transpose_a, transpose_b, out, add)
+    if not add:
+        return torch.mm(a, b, out=out)
+    if out.dtype == a.dtype:
+        return out.addmm_(a, b)
+    return out.add_(a @ b)
 
 
-def add_matmul(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    """Add `a @ b` to `total`, which may have a more precise dtype, without a gradient, and return `total`."""
-    if _suits_onednn(a, b):
-        return total.add_(_onednn_linear(a, b.T))
-    if total.dtype == a.dtype:
-        return total.addmm_(a, b)
-    return total.add_(a @ b)
-
-
-def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
+def _suits_cpu_kernel(rows: int, x: Tensor, weight: Tensor) -> bool:
     if not (cpu.supports(x, weight) and cpu.mkl_is_slow()) or torch.is_autocast_enabled("cpu"):
         return False
-    if x.dtype != torch.float32 or weight.dtype != torch.float32:
+    if x.dtype != torch.float32 or weight.dtype != torch.float32 or not weight.is_contiguous():
         return False
-    rows = x.numel() // x.shape[-1]
     return rows * weight.numel() >= (_MIN_WORK_FOR_ONE_ROW if rows == 1 else _MIN_WORK)
 
 
-def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear` without a gradient. The op is private to torch, whose compiler calls it. It copies a strided `x`."""
-    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+@functools.cache
+def _cpu_matmul() -> Callable[..., Tensor]:
+    """The kernel, imported on first use. An import statement in each call would slow decoding down."""
+    from .cpu.matmul import matmul
+
+    return matmul
 
 
-class _OneDNNLinear(torch.autograd.Function):
+class _CPULinear(torch.autograd.Function):
+    """`outputs_first` says whether the weight is [outputs, inputs], or [inputs, outputs]."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, outputs_first: bool) -> Tensor:
         needs_dweight = ctx.needs_input_grad[1]
         ctx.save_for_backward(x if needs_dweight else None, weight)
-        return _onednn_linear(x, weight, bias)
+        ctx.outputs_first = outputs_first
+        if bias is None:
+            return _cpu_matmul()(x, weight, transpose_b=outputs_first)
+        y = x.new_empty((*x.shape[:-1], len(bias))).copy_(bias)
+        return _cpu_matmul()(x, weight, transpose_b=outputs_first, out=y, add=True)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        needs_dx, needs_dweight, needs_dbias = ctx.needs_input_grad
-        dy_rows = dy.reshape(-1, dy.shape[-1]).contiguous()
-        dx = _onednn_linear(dy, weight.T) if needs_dx else None
-        dweight = _onednn_linear(dy_rows.T, x.reshape(len(dy_rows), -1).contiguous().T) if needs_dweight else None
-        dbias = dy_rows.sum(0) if needs_dbias else None
-        return dx, dweight, dbias
+        needs_dx, needs_dweight, needs_dbias, _ = ctx.needs_input_grad
+        dy = dy.contiguous()
+        dx = dweight = dbias = None
+        if needs_dx:
+            dx = _cpu_matmul()(dy, weight, transpose_b=not ctx.outputs_first)
+        if needs_dweight and ctx.outputs_first:
+            dweight = _cpu_matmul()(dy, x, transpose_a=True)
+        elif needs_dweight:
+            dweight = _cpu_matmul()(x, dy, transpose_a=True)
+        if needs_dbias:
+            dbias = dy.view(-1, dy.shape[-1]).sum(0)
+        return dx, dweight, dbias, None
+
+
+_cpu_linear = cpu.fast_apply(_CPULinear)

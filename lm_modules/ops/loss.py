@@ -17,7 +17,7 @@ from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import checkpoint
 
 from ..batch import IGNORE
-from .linear import add_matmul, linear, matmul_into
+from .linear import linear, matmul_into
 from .numerics import TOLERANCE, Comparison, check_kernel, upcast
 
 # The most logits in a chunk. Each chunk reads the whole head again, and an accelerator needs more work to be busy.
@@ -230,7 +230,7 @@ class _FusedCrossEntropy(torch.autograd.Function):
             if dhidden is not None:
                 matmul_into(dhidden[chunk], dlogits, weight)
             if dweight is not None:
-                add_matmul(dweight, dlogits.T, inputs)
+                matmul_into(dweight, dlogits.T, inputs, add=True)
             if values is not None and dvalues is not None:
                 dvalues += dlogits[:, ids].T @ inputs
                 if dhidden is not None:

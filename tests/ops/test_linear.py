@@ -1,4 +1,4 @@
-"""The matmuls on oneDNN against torch's own in float64, on any processor."""
+"""The CPU's matmul kernel against torch's own in float64, on any processor."""
 
 import pytest
 import torch
@@ -8,10 +8,11 @@ from lm_modules.ops import linear
 
 from .accuracy import assert_kernel_matches
 
+pytestmark = pytest.mark.slow  # Without a cache, the kernel takes some seconds to compile.
+
 
 @pytest.fixture(autouse=True)
-def onednn_at_any_size(slow_mkl, monkeypatch):
-    torch.manual_seed(0)
+def kernel_at_any_size(slow_mkl, four_threads, monkeypatch):
     monkeypatch.setattr(linear, "_MIN_WORK", 1)
     monkeypatch.setattr(linear, "_MIN_WORK_FOR_ONE_ROW", 1)
 
@@ -27,8 +28,9 @@ def test_a_linear_layer(bias, rows, inputs, outputs):
 
 
 @pytest.mark.parametrize("rows", [(1,), (3, 47)])
-def test_a_weight_with_its_inputs_first(rows):
-    assert_kernel_matches(linear.matmul, torch.matmul, [torch.randn(*rows, 300), torch.randn(300, 40)])
+@pytest.mark.parametrize("outputs", [32, 40, 96])
+def test_a_weight_with_its_inputs_first(rows, outputs):
+    assert_kernel_matches(linear.matmul, torch.matmul, [torch.randn(*rows, 300), torch.randn(300, outputs)])
 
 
 def test_autocast_is_left_to_torch():
@@ -47,7 +49,7 @@ def test_a_matmul_touches_nothing_beside_its_tensors(add, transposed):
     (_, a), (_, b) = amid_nans(37, 290, transposed[0]), amid_nans(290, 45, transposed[1])
     whole, out = amid_nans(37, 45)
     wanted = a.double() @ b.double() + (out if add else 0)
-    assert (linear.add_matmul if add else linear.matmul_into)(out, a, b) is out
+    assert linear.matmul_into(out, a, b, add) is out
     assert (out - wanted).norm() < 1e-6 * wanted.norm()
     assert whole[[0, -1]].isnan().all()
 
@@ -55,5 +57,12 @@ def test_a_matmul_touches_nothing_beside_its_tensors(add, transposed):
 def test_shapes_that_do_not_belong_together_are_refused():
     x, weight = torch.randn(9, 32), torch.randn(5, 32)
     for given in (x, weight[:, :31].contiguous()), (x, weight, torch.randn(4)):
-        with pytest.raises(RuntimeError):
+        with pytest.raises(ValueError, match="do not belong"):
             linear.linear(*given)
+
+
+def test_the_number_of_threads_changes_no_bit():
+    x, weight = torch.randn(130, 700), torch.randn(600, 700)
+    on_four = linear.linear(x, weight)
+    torch.set_num_threads(1)
+    assert torch.equal(linear.linear(x, weight), on_four)

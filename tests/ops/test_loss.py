@@ -45,7 +45,8 @@ def test_value_and_gradients(device, penalty, dtype, limit, autocast):
     assert not ours[1][targets == -100].any()
 
 
-def test_on_onednn(slow_mkl, monkeypatch):
+@pytest.mark.slow
+def test_on_the_cpus_matmul_kernel(slow_mkl, monkeypatch):
     monkeypatch.setattr("lm_modules.ops.linear._MIN_WORK", 1)
     test_value_and_gradients("cpu", 0.05, torch.float32, 1e-6, autocast=False)
 

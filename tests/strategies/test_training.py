@@ -75,14 +75,14 @@ def test_offload(stage):
     check("rwkv7", f"deepspeed_stage_{stage}_offload")
 
 
-def train_on_onednn(*arguments):
+def train_on_our_matmul(*arguments):
     with mock.patch.object(cpu, "mkl_is_slow", return_value=True), mock.patch.object(linear, "_MIN_WORK", 1):
         return train(*arguments)
 
 
 @pytest.mark.parametrize("strategy", ["fsdp", "zero3"])
-def test_onednn_multiplies_gathered_weights(strategy):
-    assert_same_run(on_pool(2, train_on_onednn, "rwkv7", strategy, 2, STEPS)[0], one_process("rwkv7"))
+def test_the_cpus_matmul_kernel_multiplies_gathered_weights(strategy):
+    assert_same_run(on_pool(2, train_on_our_matmul, "rwkv7", strategy, 2, STEPS)[0], one_process("rwkv7"))
 
 
 def test_tensor_parallelism():

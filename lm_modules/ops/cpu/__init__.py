@@ -42,6 +42,8 @@ def mkl_is_slow() -> bool:
 class _NoGradContext:
     """Stands in for autograd's `ctx`, and saves nothing."""
 
+    needs_input_grad = (False,) * 4
+
     def save_for_backward(self, *tensors: Tensor | None) -> None:
         pass
 

@@ -97,11 +97,14 @@ def _to_bfloat16(builder: Any, x: Any) -> Any:
     return builder.trunc(builder.lshr(bits, sixteen), _BFLOAT16S)
 
 
-def _load(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-    stored = builder.load(_vector_address(builder, *values), align=2)
+def _to_float32(builder: Any, stored: Any) -> Any:
     if stored.type == _FLOATS:
         return stored
     return builder.bitcast(builder.shl(builder.zext(stored, _INTS), _INTS([16] * LANES)), _FLOATS)
+
+
+def _load(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    return _to_float32(builder, builder.load(_vector_address(builder, *values), align=2))
 
 
 def _store(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -172,6 +175,35 @@ def splat(typing: Any, pointer: Pointer, index: Any) -> Any:
         return _broadcast(builder, builder.load(builder.gep(values[0], [values[1]])))
 
     return vector(float32_pointer, types.int64), emit
+
+
+def _first_lanes(builder: Any, count: Any) -> Any:
+    return builder.icmp_signed("<", _INTS(list(range(LANES))), _broadcast(builder, builder.trunc(count, INT32)))
+
+
+@intrinsic
+def load_first(typing: Any, pointer: Pointer, index: Any, count: Any) -> Any:
+    """`pointer[index]`, of which only `count` lanes are read. The others are 0."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        address, mask = _vector_address(builder, *values[:2]), _first_lanes(builder, values[2])
+        stored = address.type.pointee
+        name = f"llvm.masked.load.v{LANES}{'f32' if stored == _FLOATS else 'i16'}.p0"
+        return _to_float32(builder, _call_llvm(builder, name, stored, address, INT32(2), mask, stored(None)))
+
+    return vector(pointer, types.int64, types.int64), emit
+
+
+@intrinsic
+def store_first(typing: Any, pointer: Pointer, index: Any, count: Any, x: Vector) -> Any:
+    """`pointer[index] = x` in float32, of which only `count` lanes are written."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        address, mask = _vector_address(builder, *values[:2]), _first_lanes(builder, values[2])
+        _call_llvm(builder, f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), values[3], address, INT32(2), mask)
+        return context.get_dummy_value()
+
+    return types.none(float32_pointer, types.int64, types.int64, vector), emit
 
 
 @intrinsic
@@ -314,11 +346,11 @@ def _transpose(typing: Any, square: Pointer) -> Any:
 
 @noinline
 def load_transposed(panel: Pointer, source: Matrix, N: int, rows: int) -> None:
-    """Copy `source` [rows, N] into `panel` [N, LANES], transposed. Lanes from `rows` on are zeros."""
+    """Copy `source` [rows, N] into `panel` [N, LANES], transposed, and pad it with zeros to whole squares."""
     start, stride = source
     for n in range(0, N, LANES):
         for i in range(LANES):
-            panel[(n + i) * LANES] = start[i * stride + n] if i < rows else zero()
+            panel[(n + i) * LANES] = load_first(start, i * stride + n, N - n if i < rows else 0)
         _transpose(panel + n * LANES)
 
 

@@ -11,8 +11,8 @@ from torch.autograd.function import once_differentiable
 
 from . import LANES, fast_apply
 from .launch import Arguments, Kernel, per_thread, shape_error, tokenwise
+from .matmul import tiled_matmul
 from .simd import (
-    Matrix,
     Pointer,
     Vector,
     exp,
@@ -21,9 +21,7 @@ from .simd import (
     lane_numbers,
     load_transposed,
     noinline,
-    prefetch,
     sigmoid,
-    splat,
     sqrt,
     store_transposed,
     sum_lanes,
@@ -138,49 +136,7 @@ def apply_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 # scores are held as [key, query], and a softmax sums across vectors. A panel is a matrix [N, LANES].
 
 KEY_BLOCK = 128  # The keys that are scored at a time.
-TILE_ROWS = 8  # The rows of a matmul's result that stay in registers, each one vector wide. AVX2 has room for only 2.
 MASKED = -1e38
-
-
-@inline
-def _tile(a: Pointer, a_row: int, a_column: int, b: Matrix, depth: int, c: Matrix, rows: int, add: bool) -> None:
-    """`_matmul` for up to TILE_ROWS rows and LANES columns."""
-    last = rows - 1  # A row that is missing reads the last one, and is not stored.
-    i1, i2, i3, i4, i5, i6 = min(1, last), min(2, last), min(3, last), min(4, last), min(5, last), min(6, last)
-    c0 = c1 = c2 = c3 = c4 = c5 = c6 = c7 = zero()
-    for k in range(depth):
-        x, column = b[0][k * b[1]], a + k * a_column
-        c0 += x * splat(column, 0)
-        c1 += x * splat(column, i1 * a_row)
-        c2 += x * splat(column, i2 * a_row)
-        c3 += x * splat(column, i3 * a_row)
-        c4 += x * splat(column, i4 * a_row)
-        c5 += x * splat(column, i5 * a_row)
-        c6 += x * splat(column, i6 * a_row)
-        c7 += x * splat(column, last * a_row)
-    sums = c0, c1, c2, c3, c4, c5, c6, c7
-    target, stride = c
-    for i in range(rows):
-        if add:
-            target[i * stride] += sums[i]
-        else:
-            target[i * stride] = sums[i]
-
-
-@noinline
-def _matmul(
-    a: Pointer, a_row: int, a_column: int, b: Matrix, depth: int, c: Matrix, rows: int, width: int, add: bool
-) -> None:
-    """c [rows, width] = a [rows, depth] @ b [depth, width], or c += that. `a_row` and `a_column` are a's strides."""
-    for i in range(0, rows, TILE_ROWS):
-        for j in range(0, width, LANES):
-            a_tile, b_tile, c_tile = a + i * a_row, (b[0] + j, b[1]), (c[0] + (i * c[1] + j), c[1])
-            for n in range(TILE_ROWS):
-                prefetch((c_tile[0],), n * c[1], LANES)
-            if rows - i >= TILE_ROWS:  # With a constant number of rows, LLVM makes a faster tile.
-                _tile(a_tile, a_row, a_column, b_tile, depth, c_tile, TILE_ROWS, add)
-            else:
-                _tile(a_tile, a_row, a_column, b_tile, depth, c_tile, rows - i, add)
 
 
 @noinline
@@ -193,7 +149,7 @@ def _copy_rows(target: Pointer, target_stride: int, source: Pointer, source_stri
 @inline
 def _masked_scores(scores: Pointer, keys: Pointer, queries: Pointer, first: int, count: int, t: int, N: int) -> None:
     """Fill `scores` [count, LANES] for the keys from position `first` and the queries from position t."""
-    _matmul(keys + first * N, N, 1, (queries, LANES), N, (scores, LANES), count, LANES, False)
+    tiled_matmul(keys + first * N, N, 1, (queries, LANES), N, (scores, LANES), count, LANES, False)
     for key in range(max(first, t), first + count):
         at = (key - first) * LANES
         scores[at] = if_less(lane_numbers(), key - t, MASKED, scores[at])
@@ -235,7 +191,7 @@ def _attention(thread: int, begin: int, end: int, arguments: Arguments) -> None:
                     scores[i] = exp(scores[i] - top)
                     total += scores[i]
                 _scale_panel(outputs, rescale, N)
-                _matmul(values + first * N, 1, N, (scores, LANES), count, (outputs, LANES), N, LANES, first > 0)
+                tiled_matmul(values + first * N, 1, N, (scores, LANES), count, (outputs, LANES), N, LANES, first > 0)
             _scale_panel(outputs, 1.0 / total, N)
             store_transposed((y + at, stride), outputs, N, rows)
             stats = softmax_stats + (task * G * blocks + block) * 2 * LANES
@@ -279,13 +235,13 @@ def _attention_backward(thread: int, begin: int, end: int, arguments: Arguments)
             for first in range(0, t + rows, KEY_BLOCK):
                 count, start = min(KEY_BLOCK, t + rows - first), first * N
                 _masked_scores(scores, keys, queries, first, count, t, N)
-                _matmul(values + start, N, 1, (doutputs, LANES), N, (dscores, LANES), count, LANES, False)
+                tiled_matmul(values + start, N, 1, (doutputs, LANES), N, (dscores, LANES), count, LANES, False)
                 for i in range(0, count * LANES, LANES):
                     p = exp(scores[i] - top) * inverse_total
                     scores[i], dscores[i] = p, p * (dscores[i] - y_dot_dy) * scale
-                _matmul(scores, LANES, 1, (dy_rows, N), rows, (dvalues + start, N), count, N, True)
-                _matmul(dscores, LANES, 1, (q_rows, N), rows, (dkeys + start, N), count, N, True)
-                _matmul(keys + start, 1, N, (dscores, LANES), count, (dqueries, LANES), N, LANES, first > 0)
+                tiled_matmul(scores, LANES, 1, (dy_rows, N), rows, (dvalues + start, N), count, N, True)
+                tiled_matmul(dscores, LANES, 1, (q_rows, N), rows, (dkeys + start, N), count, N, True)
+                tiled_matmul(keys + start, 1, N, (dscores, LANES), count, (dqueries, LANES), N, LANES, first > 0)
             store_transposed((dq + at, stride), dqueries, N, rows)
         _copy_rows(dk + origin, H * N, dkeys, N, T, N)
         _copy_rows(dv + origin, H * N, dvalues, N, T, N)
