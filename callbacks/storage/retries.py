@@ -27,7 +27,7 @@ class _NoAnswer(Exception):
     """A request that was given up."""
 
 
-class Progress(fsspec.Callback):
+class TransferProgress(fsspec.Callback):
     """Notes when a transfer last moved, and passes the bytes so far to `report`."""
 
     def __init__(self) -> None:
@@ -57,7 +57,7 @@ def start_thread(work: Callable[[], T]) -> Future[T]:
 
 def request(
     action: str,
-    attempt: Callable[[Progress], T],
+    attempt: Callable[[TransferProgress], T],
     retries: bool = True,
     size: int = 0,
     probe: Callable[[], object] | None = None,
@@ -74,7 +74,7 @@ def request(
     """
     waits = list(RETRY_WAITS) if retries else []
     while True:
-        progress = Progress()
+        progress = TransferProgress()
         future = start_thread(partial(attempt, progress))
         error = _wait_for(future, progress, size, probe)
         if error is None:
@@ -91,7 +91,7 @@ def http_status(error: BaseException) -> int | None:
 
 
 def _wait_for(
-    future: Future[Any], progress: Progress, size: int, probe: Callable[[], object] | None
+    future: Future[Any], progress: TransferProgress, size: int, probe: Callable[[], object] | None
 ) -> BaseException | None:
     """Wait until a request ends or must be given up, and return its error if it has one."""
     answered_at = time.monotonic()

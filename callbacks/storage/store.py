@@ -21,7 +21,7 @@ from tqdm import tqdm
 
 from ..errors import SettingError, StoreError
 from . import files
-from .retries import Progress, http_status, request
+from .retries import TransferProgress, http_status, request
 from .secrets import has_login, is_url, short_url
 
 Checksum = tuple[str, str]  # One of hashlib's algorithms, and a hex digest.
@@ -98,7 +98,7 @@ class Store:
     def read(self, name: str, start: int | None = None) -> bytes | None:
         """A small file, or the rest of a file from the byte `start`. None if there is none."""
 
-        def cat(fs: Any, _: Progress) -> bytes | None:
+        def cat(fs: Any, _: TransferProgress) -> bytes | None:
             try:
                 return fs.cat_file(self._address(name), start=start)
             except (FileNotFoundError, NotADirectoryError):
@@ -109,7 +109,7 @@ class Store:
     def entries(self, name: str = "") -> dict[str, int | None]:
         """What lies directly in a folder: the size of each file, and None for each folder."""
 
-        def ls(fs: Any, _: Progress) -> list[dict[str, Any]]:
+        def ls(fs: Any, _: TransferProgress) -> list[dict[str, Any]]:
             try:
                 return fs.ls(self._address(name), detail=True)
             except (FileNotFoundError, NotADirectoryError):
@@ -137,7 +137,7 @@ class Store:
     def get(self, name: str, path: Path, size: int = 0, report: Callable[[int], object] | None = None) -> bool:
         """Copy a file of about `size` bytes to `path`, and `report` the bytes so far. False if there is none."""
 
-        def get_file(fs: Any, progress: Progress) -> bool:
+        def get_file(fs: Any, progress: TransferProgress) -> bool:
             progress.report = report
             try:
                 fs.get_file(self._address(name), str(path), callback=progress)
@@ -154,7 +154,7 @@ class Store:
         Without `replace`, a name that is taken is a StoreError, as far as the store can tell that.
         """
 
-        def put_file(fs: Any, progress: Progress) -> None:
+        def put_file(fs: Any, progress: TransferProgress) -> None:
             if not fs.async_impl:
                 self._put_and_rename(fs, path, name, replace, progress)
             elif self._can_create and not replace:
@@ -167,7 +167,7 @@ class Store:
     def try_writing(self, path: Path) -> None:
         """Write a small file and delete it, to learn early whether that works, and whether `put` can spare a file."""
 
-        def refuses_to_overwrite(fs: Any, _: Progress) -> bool:
+        def refuses_to_overwrite(fs: Any, _: TransferProgress) -> bool:
             try:
                 if fs.async_impl:
                     fs.put_file(str(path), self._address(path.name), mode="create")
@@ -183,7 +183,7 @@ class Store:
     def move(self, name: str, new: str, size: int = 0) -> None:
         """Rename a file of about `size` bytes. An object store copies it."""
 
-        def mv(fs: Any, _: Progress) -> None:
+        def mv(fs: Any, _: TransferProgress) -> None:
             if self._info(fs, name) is None:  # An earlier try may have moved it.
                 return
             if not fs.async_impl:
@@ -195,7 +195,7 @@ class Store:
     def remove(self, name: str) -> None:
         """Delete a file or a folder, if it is there."""
 
-        def rm(fs: Any, _: Progress) -> None:
+        def rm(fs: Any, _: TransferProgress) -> None:
             with suppress(FileNotFoundError):
                 fs.rm(self._address(name), recursive=True)
 
@@ -229,7 +229,7 @@ class Store:
                 raise error.__cause__ from None
             return None
 
-    def _put_and_rename(self, fs: Any, path: Path, name: str, replace: bool, progress: Progress) -> None:
+    def _put_and_rename(self, fs: Any, path: Path, name: str, replace: bool, progress: TransferProgress) -> None:
         """Upload to a file system, which unlike an object store would show a file while it grows."""
         target = PurePosixPath(name)
         partial = self._address(str(target.with_name(f".{target.name}.{os.urandom(4).hex()}.partial")))
@@ -253,11 +253,11 @@ class Store:
                 self._clients[kind].read_timeout = 600
         return self._clients[kind]
 
-    def _request(self, verb: str, name: str, work: Callable[[Any, Progress], T], size: int = 0) -> T:
+    def _request(self, verb: str, name: str, work: Callable[[Any, TransferProgress], T], size: int = 0) -> T:
         """The result of `work(client, progress)`, which moves about `size` bytes."""
         kind = "long" if size > _SHORT else "short"
 
-        def attempt(progress: Progress) -> T:
+        def attempt(progress: TransferProgress) -> T:
             fs = self._client(kind)
             if not fs.async_impl:  # Such a client has one connection. It serves again only if this request ends well.
                 del self._clients[kind]

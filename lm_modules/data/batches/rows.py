@@ -63,7 +63,7 @@ class Windows:
 
     def whole(self) -> "Windows":
         """The same tokens with one document in a row, however long."""
-        return Documents(self.stream, self.name, self.ctx_len, packed=True)
+        return WholeDocuments(self.stream, self.name, self.ctx_len, packed=True)
 
     # Splitting.
 
@@ -136,7 +136,7 @@ class Windows:
         return total * (self.input_tokens / max(1, seen))
 
 
-class Documents(Windows):
+class WholeDocuments(Windows):
     """One whole document in a row. The longest come first, so that the rows of a batch have similar lengths."""
 
     @cached_property

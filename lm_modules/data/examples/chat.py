@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 from ...errors import UserError
 from ..tokenizers.builtin import PLAIN_CHAT, RWKV_CHAT
 from ..tokenizers.tokenizer import ESCAPE, Tokenizer, any_of, as_list
-from .messages import STANDARD_KEYS, Conversation, Message, MessageParser, parse_tools
+from .messages import STANDARD_KEYS, ChatExample, Message, MessageParser, parse_tools
 from .names import ALIASES
 from .template import PROBE_WITH_CALL, ChatTemplate, TemplateRefusal, marker
 from .values import has_content, is_missing, listed
@@ -125,7 +125,7 @@ class Chat:
             return [ending.stop]
         return ["\n\n"] if self.tokenizer.eos_id is None else []
 
-    def turns(self, conversation: Conversation, scored_ending: ScoredEnding = "stop") -> Iterator[Turn]:
+    def turns(self, conversation: ChatExample, scored_ending: ScoredEnding = "stop") -> Iterator[Turn]:
         """Each answer with the prompt that it would have in generation, which need not extend the one before."""
         messages, variables = self._escaped(conversation.messages, conversation.options)
         template, answers = self._template_for(variables), conversation.answers

@@ -11,7 +11,7 @@ from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from ...errors import UserError
-from .messages import Conversation, Message, MessageParser, is_message, parse_flag, parse_tools, refuse_media_and_masks
+from .messages import ChatExample, Message, MessageParser, is_message, parse_flag, parse_tools, refuse_media_and_masks
 from .names import ALIASES, AliasedDict, Aliases, folded
 from .values import field_names, first_item, is_missing, shown, unstringified
 
@@ -31,7 +31,7 @@ class Completion(NamedTuple):
     answer: str
 
 
-Example = Conversation | Completion
+Example = ChatExample | Completion
 
 
 class ParseOptions(NamedTuple):
@@ -159,7 +159,7 @@ def _parse_pair(record: DataRecord, options: ParseOptions) -> list[Example]:
     return [_answered(record, prompt, answer) for answer in answers]
 
 
-def prompt_of(record: DataRecord, as_chat: bool = False) -> str | Conversation:
+def prompt_of(record: DataRecord, as_chat: bool = False) -> str | ChatExample:
     """What precedes the record's last answer in training, for generation. The answer itself may be missing."""
     refuse_media_and_masks(record)
     _refuse_conflicting_spellings(record)
@@ -174,7 +174,7 @@ def prompt_of(record: DataRecord, as_chat: bool = False) -> str | Conversation:
         return record.text("prompt")
     else:
         prompt = _prompt_messages(record)
-        examples = [_with_context(record, Conversation(prompt, []))] if prompt else []
+        examples = [_with_context(record, ChatExample(prompt, []))] if prompt else []
     if not examples:
         return _empty_prompt(record)
     example = examples[0]
@@ -184,7 +184,7 @@ def prompt_of(record: DataRecord, as_chat: bool = False) -> str | Conversation:
     is_answered = form in (CHAT, PAIR) or bool(example.answers)
     if is_answered and messages and messages[-1]["role"] == "assistant":
         messages = messages[:-1]
-    return Conversation(messages, [], example.options)
+    return ChatExample(messages, [], example.options)
 
 
 def _empty_prompt(record: DataRecord) -> str:
@@ -198,7 +198,7 @@ def _empty_prompt(record: DataRecord) -> str:
     raise UserError(f"there is no `prompt`, `messages`, `instruction`, `question` or `text` among its fields, {names}.")
 
 
-def single_turn(record: DataRecord, prompt: str, answer: str) -> Conversation:
+def single_turn(record: DataRecord, prompt: str, answer: str) -> ChatExample:
     """A chat of one question and one answer, with any system prompt and tools that the record has."""
     return _answered(record, [_message("user", prompt)], answer)
 
@@ -212,11 +212,11 @@ def _needs_chat(record: DataRecord) -> bool:
     return bool(record.find("system", "tools", "history")) or isinstance(record.peek("prompt"), list | dict)
 
 
-def _own_messages(record: DataRecord) -> Conversation:
+def _own_messages(record: DataRecord) -> ChatExample:
     """The record's list of messages, without a last one that only holds the candidates of a pair."""
     key = record.messages_key()
     if key is None:
-        return Conversation([], [])
+        return ChatExample([], [])
     record.used.add(key)
     messages = record.data[key]
     if record.form is PAIR and _candidates_in_last_message(record):
@@ -255,7 +255,7 @@ def _take_answer(record: DataRecord, *meanings: str) -> Any:
     return record.text(*meanings)
 
 
-def _answered(record: DataRecord, prompt: list[Message], answer: Any) -> Conversation:
+def _answered(record: DataRecord, prompt: list[Message], answer: Any) -> ChatExample:
     """The prompt followed by the answer. The loss counts no assistant's message within the prompt."""
     if isinstance(answer, str):
         answer = _message("assistant", answer)
@@ -263,10 +263,10 @@ def _answered(record: DataRecord, prompt: list[Message], answer: Any) -> Convers
         answer = [answer]
     key = record.find("chosen" if record.form is PAIR else "completion")
     reply = record.parser.parse(answer, key or "answer")
-    return _with_context(record, Conversation(prompt + reply.messages, [len(prompt) + i for i in reply.answers]))
+    return _with_context(record, ChatExample(prompt + reply.messages, [len(prompt) + i for i in reply.answers]))
 
 
-def _with_context(record: DataRecord, chat: Conversation) -> Conversation:
+def _with_context(record: DataRecord, chat: ChatExample) -> ChatExample:
     """The chat with what the record has in other fields: a system prompt, earlier turns and template variables."""
     before = []
     if record.find("system") and isinstance(record.peek("system"), list | dict):
@@ -283,7 +283,7 @@ def _with_context(record: DataRecord, chat: Conversation) -> Conversation:
     for question, answer in history:
         before += [_message("user", question), _message("assistant", answer)]
     answers = [len(before) + i for i in chat.answers]
-    return Conversation(before + chat.messages, answers, _template_variables(record))
+    return ChatExample(before + chat.messages, answers, _template_variables(record))
 
 
 def _is_question_and_answer(turn: Any) -> bool:
@@ -359,7 +359,7 @@ def _includes_prompt(record: DataRecord, answer: Any) -> bool:
     return any(message["role"] not in ("assistant", "tool") for message in first)
 
 
-def _pair_of_chats(record: DataRecord, chats: list[Conversation]) -> list[Example]:
+def _pair_of_chats(record: DataRecord, chats: list[ChatExample]) -> list[Example]:
     """Each side is a whole conversation. The messages that they share are the prompt, which the loss leaves out."""
     both = zip(chats[0].messages[:-1], chats[-1].messages[:-1], strict=False)
     shared = len(list(takewhile(lambda pair: pair[0] == pair[1], both)))

@@ -18,7 +18,7 @@ _NEEDS_TEXT = "each message needs text under `role` and under `content`."
 
 
 @dataclass
-class Conversation:
+class ChatExample:
     messages: list[Message]
     answers: list[int]  # The indices of the messages that the loss counts.
     options: dict[str, Any] = field(default_factory=dict)  # The chat template's other variables, such as `tools`.
@@ -49,7 +49,7 @@ class MessageParser:
         self.aliases = aliases
         self.lost_keys: set[str] = set()
 
-    def parse(self, raw: Any, name: str = "messages") -> Conversation:
+    def parse(self, raw: Any, name: str = "messages") -> ChatExample:
         """Each assistant's message is an answer, unless a flag such as `weight: 0` masks it. `name` is for errors."""
         raw = unstringified(raw)
         if not isinstance(raw, list):
@@ -73,7 +73,7 @@ class MessageParser:
                 # A `weight` of 1 is only the default, and some files give it to every message.
                 if is_scored and role != "assistant" and key not in message.keys_for("weight"):
                     raise UserError(f"`{key}` asks to score a {role} message. Only the assistant's are scored.")
-        return Conversation(messages, answers)
+        return ChatExample(messages, answers)
 
     def system_text(self, content: Any) -> str:
         """The text of a system prompt that is given as a list of parts, or as a message."""

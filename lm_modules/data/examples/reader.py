@@ -16,7 +16,7 @@ from ..tokenizers.builtin import PLAIN_CHAT, RWKV_CHAT
 from ..tokenizers.tokenizer import ESCAPE, Tokenizer, verbatim
 from .chat import Chat, ScoredEnding, Turn, escape_pattern, escaped
 from .forms import PAIR, Completion, DataRecord, Example, Form, ParseOptions, single_turn
-from .messages import STANDARD_KEYS, Conversation, refuse_media_and_masks
+from .messages import STANDARD_KEYS, ChatExample, refuse_media_and_masks
 from .names import ALIASES, folded
 from .settings import DECIDING_RECORDS, RecordSettings, label_key
 from .values import (
@@ -310,7 +310,7 @@ class ExampleReader:
 
 def holdout_key(content: str | Example) -> int:
     """A hash of a document or an example, which decides its split. It depends on no file format or tokenizer."""
-    if isinstance(content, Conversation):
+    if isinstance(content, ChatExample):
         messages = [{key: message[key] for key in STANDARD_KEYS & message.keys()} for message in content.messages]
         content = json.dumps([messages, content.answers, content.options], sort_keys=True, default=str)
     elif isinstance(content, Completion):
@@ -322,7 +322,7 @@ def _says_something(message: dict[str, Any]) -> bool:
     return any(message.get(key) for key in ("content", "reasoning_content", "tool_calls"))
 
 
-def _refuse_long_chat(chat: Conversation) -> None:
+def _refuse_long_chat(chat: ChatExample) -> None:
     if len(chat.messages) > MAX_MESSAGES:
         raise UserError(f"the chat has {len(chat.messages):,} messages, and the limit is {MAX_MESSAGES:,}. Split it.")
     if len(chat.answers) * MAX_CHARACTERS > MAX_CHARACTERS_TIMES_ANSWERS:  # With fewer answers it cannot be too long.

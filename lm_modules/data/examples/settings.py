@@ -22,7 +22,7 @@ from ..tokenizers.tokenizer import Tokenizer, named_template
 from . import reading_1
 from .chat import Chat
 from .forms import DataRecord, ParseOptions
-from .messages import Conversation, is_message
+from .messages import ChatExample, is_message
 from .names import ALIASES, Aliases
 from .values import first_item, has_content, refuse_long, unstringified, without_nulls
 
@@ -118,7 +118,7 @@ class RecordSettings:
         with suppress(UserError, RecursionError):  # Tokenizing reports a bad record, with its line.
             if self.reading > 1:
                 refuse_long(record.known_values())
-            return any(isinstance(example, Conversation) for example in record.examples(ParseOptions(as_chat=False)))
+            return any(isinstance(example, ChatExample) for example in record.examples(ParseOptions(as_chat=False)))
         return False
 
     def configure_tokenizer(
