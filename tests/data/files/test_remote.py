@@ -9,9 +9,9 @@ import pytest
 
 from lm_modules import TokenData
 from lm_modules.errors import UserError
+from tests.callbacks.storage.servers import S3, SECRET, serving, use_s3_at
 from tests.data.files import jsonl, scoring, text_of, tokens_of, write, write_binidx
 from tests.harness import cli
-from tests.storage.servers import S3, SECRET, serving, use_s3_at
 
 
 @pytest.fixture
