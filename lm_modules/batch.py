@@ -47,9 +47,10 @@ class BatchContext:
     Attributes:
         positions: The position ids, [batch, time], or None if each row is one document.
         cu_seqlens: On the CPU: the offset of each document in the flattened batch, and the end of the last.
+        max_seqlen: The length of the longest of those documents.
         scored: The indices of the targets that are not masked, in the flattened batch.
 
-    The last two are None if the batch was put together on an accelerator.
+    The last three are unknown if the batch was put together on an accelerator.
     """
 
     def __init__(
@@ -60,6 +61,7 @@ class BatchContext:
         self.host_positions: Tensor | None = None
         self.scored: Tensor | None = None
         self.cu_seqlens: Tensor | None = None
+        self.max_seqlen = 0
         if targets is not None and targets.is_cpu:
             self.host_targets = targets
             self.scored = (targets.flatten() != IGNORE).nonzero()[:, 0]
@@ -68,6 +70,7 @@ class BatchContext:
             starts = positions == 0
             starts[:, 0] = True
             self.cu_seqlens = F.pad(starts.flatten().nonzero()[:, 0], (0, 1), value=positions.numel())
+            self.max_seqlen = int(self.cu_seqlens.diff().max())
 
     def _refer_to(self, inputs: Tensor | None, targets: Tensor | None, positions: Tensor | None) -> None:
         self.inputs, self.targets, self.positions = inputs, targets, positions
@@ -138,6 +141,10 @@ def _version(tensor: Tensor | None) -> int | None:
 def _backward_pass_id() -> int:
     """The number of the backward pass that this thread works on, or -1."""
     return torch._C._current_graph_task_id()
+
+
+def in_backward_pass() -> bool:
+    return _backward_pass_id() != -1
 
 
 _EMPTY = BatchContext()

@@ -10,6 +10,7 @@ from ..errors import UserError
 from ..inference.text import Conversation
 from .generate import collect_stop_options, exit_quietly_on_broken_pipe
 from .loading import Dtype, load_onto_device, open_model
+from .memory import inference_memory_errors
 from .parsing import run_function
 
 
@@ -27,7 +28,7 @@ def chat(
     state: str | None = None,
     tokenizer: str | None = None,
     device: str | None = None,
-    dtype: Dtype = "float32",
+    dtype: Dtype | None = None,
     model: dict[str, Any] | None = None,
 ) -> None:
     """Talk to a model, through the chat template that it was trained with. From a pipe, each line is a turn.
@@ -47,7 +48,7 @@ def chat(
         state: An RWKV state file to start from.
         tokenizer: For weights that carry none: byte, world, a path or a hub name.
         device: One of torch's devices. By default, cuda where there is one, else cpu.
-        dtype: The weights' precision while generating.
+        dtype: The weights' precision. By default float32, and on a GPU the card's fast one.
         model: Settings that the weights do not record, as in --model.n_head 8.
     """
     _, module = open_model(weights, tokenizer, model, needs_tokenizer=True)
@@ -56,7 +57,7 @@ def chat(
         module, system or None, max_tokens, seed=seed, stop=stop, chat_template_kwargs=chat_template_kwargs, **sampling
     )
     load_onto_device(module, device, dtype, state)
-    with exit_quietly_on_broken_pipe():
+    with exit_quietly_on_broken_pipe(), inference_memory_errors(module):
         if sys.stdin.isatty():
             _chat_at_terminal(conversation)
         else:

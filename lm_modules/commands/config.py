@@ -60,7 +60,7 @@ class Defaults:
 
 
 # DPO takes a far lower learning rate than a fine-tune, and adapters a higher one than the weights themselves.
-DEFAULTS = Defaults(2, combinations={frozenset({"lora.yaml", "dpo.yaml"}): {"lr": {"init": 1e-5, "final": 1e-6}}})
+DEFAULTS = Defaults(3, combinations={frozenset({"lora.yaml", "dpo.yaml"}): {"lr": {"init": 1e-5, "final": 1e-6}}})
 
 
 @dataclass(frozen=True, kw_only=True)

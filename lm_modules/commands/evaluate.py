@@ -5,6 +5,7 @@ from typing import Any
 
 from ..inference.tasks import Tasks
 from .loading import Dtype, load_onto_device, open_model
+from .memory import inference_memory_errors
 from .parsing import run_function
 
 
@@ -22,7 +23,7 @@ def evaluate(
     state: str | None = None,
     tokenizer: str | None = None,
     device: str | None = None,
-    dtype: Dtype = "float32",
+    dtype: Dtype | None = None,
     model: dict[str, Any] | None = None,
 ) -> None:
     """Score weights on lm-eval's tasks. Print a table, and then the results as one line of JSON.
@@ -41,7 +42,7 @@ def evaluate(
         state: An RWKV state file to start from.
         tokenizer: For weights that carry none: byte, world, a path or a hub name.
         device: One of torch's devices. By default, cuda where there is one, else cpu.
-        dtype: The weights' precision.
+        dtype: The weights' precision. By default float32, and on a GPU the card's fast one.
         model: Settings that the weights do not record, as in --model.n_head 8.
     """
     _, module = open_model(weights, tokenizer, model, needs_tokenizer=True)
@@ -55,7 +56,8 @@ def evaluate(
 
     loaded.dry_run(module, max_length, batch_size, limit=2)  # The last task should not fail after hours of the others.
     load_onto_device(module, device, dtype, state)
-    report = loaded.run(LMEvalAdapter(module, max_length, batch_size))
+    with inference_memory_errors(module, batch_size):
+        report = loaded.run(LMEvalAdapter(module, max_length, batch_size))
     print(make_table(report))
     as_json = json.dumps(report["results"], default=handle_non_serializable)
     print(json.dumps(json.loads(as_json, parse_constant=lambda name: None)))  # NaN and infinity become null.

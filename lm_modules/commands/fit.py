@@ -14,7 +14,7 @@ from .command_line import read_command_line
 from .config import exit_with_help, parse_config
 from .earlier_runs import find_earlier_run
 from .fit_callbacks import FinalValidation, StepProgressBar, ValidationHistory
-from .memory import check_memory, memory_errors
+from .memory import MicroBatches, check_memory, training_memory_errors
 from .resolve import Run, resolve_run
 from .resume import Branch, Complete, Resume, ResumePlan, RunInfo
 from .run_folder import MetadataWriter, claim_folder, preview_plan, write_initial_weights
@@ -99,9 +99,13 @@ def _build_trainer(run: Run) -> Trainer:
     if trial_steps or config.trainer["overfit_batches"]:
         trainer.limit_train_batches = (trial_steps or length.epoch_steps) * trainer.accumulate_grad_batches
 
-    row_tokens = min(run.tokens_per_sample, run.model.network.chunk_len or run.tokens_per_sample)
-    check_memory(run.model, run.layout, row_tokens * run.data.micro_bsz)
+    check_memory(run.model, run.layout, _micro_batches(run, run.tokens_per_sample // run.data.rows_per_sample))
     return trainer
+
+
+def _micro_batches(run: Run, row_tokens: int) -> MicroBatches:
+    accumulation = run.config.trainer["accumulate_grad_batches"]
+    return MicroBatches(run.data.micro_bsz, run.data.rows_per_sample, max(row_tokens, 1), accumulation)
 
 
 def _train(run: Run, trainer: Trainer, plan: ResumePlan, info: RunInfo) -> None:
@@ -123,7 +127,8 @@ def _train(run: Run, trainer: Trainer, plan: ResumePlan, info: RunInfo) -> None:
         start_at(trainer, run.length.first_step, run.config.epoch_begin)
     if isinstance(plan, Branch):
         run.data.branch()
-    with lightning_errors(), memory_errors(run.model, run.data):
+    memory_errors = training_memory_errors(run.model, run.layout, _micro_batches(run, run.data.ctx_len))
+    with lightning_errors(), memory_errors:
         trainer.fit(run.model, datamodule=run.data, ckpt_path=checkpoint, weights_only=True)
 
 

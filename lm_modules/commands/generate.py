@@ -21,6 +21,7 @@ from ..data.files.source import Source
 from ..errors import UserError
 from ..inference.text import TextGenerator, TextRequest
 from .loading import Dtype, load_onto_device, open_model
+from .memory import inference_memory_errors
 from .parsing import run_function
 
 # Limits for a file of prompts. It is held in memory, so that every prompt is checked before the first is answered.
@@ -46,7 +47,7 @@ def generate(
     seed: int | None = None,
     tokenizer: str | None = None,
     device: str | None = None,
-    dtype: Dtype = "float32",
+    dtype: Dtype | None = None,
     model: dict[str, Any] | None = None,
     stop: list[str] | None = None,
     repetition_penalty: float | None = None,
@@ -69,7 +70,7 @@ def generate(
         seed: Fixes the samples. By default, each run differs.
         tokenizer: For weights that carry none: byte, world, a path or a hub name.
         device: One of torch's devices. By default, cuda where there is one, else cpu.
-        dtype: The weights' precision while generating.
+        dtype: The weights' precision. By default float32, and on a GPU the card's fast one.
         model: Settings that the weights do not record, as in --model.n_head 8.
         stop: End before this text. Repeat the option for several.
         repetition_penalty: Above 1, it makes each token of the prompt and of the text so far less likely.
@@ -93,7 +94,7 @@ def generate(
     generator.refuse_unused_template_kwargs(requests)
 
     load_onto_device(module, device, dtype, state)
-    with exit_quietly_on_broken_pipe():
+    with exit_quietly_on_broken_pipe(), inference_memory_errors(module, min(batch_size, len(requests))):
         if prompts is None:
             _print_stream(generator, prompt, requests[0])
         else:

@@ -10,17 +10,21 @@ from typing import Any, Literal
 import torch
 
 from ..callbacks.core.console import say
+from ..callbacks.errors import RunError
 from ..callbacks.storage.checkpoints import WEIGHTS, peek
 from ..callbacks.storage.secrets import without_secrets
 from ..data.tokenizers.choice import choose_tokenizer
 from ..errors import UserError
 from ..models.filling import empty
+from ..models.frozen import CastWeights
 from ..models.module import LanguageModel
 from ..models.rwkv.state import load_state
+from ..ops import cuda
 from ..weights.checkpoint import LoadedCheckpoint
 from ..weights.loading import open_weights
 from ..weights.resolve import is_local
 from ..weights.tensor_files import read_state_dict
+from .memory import format_bytes
 from .model_settings import find_class
 
 Dtype = Literal["float32", "bfloat16", "float16"]
@@ -57,24 +61,44 @@ def open_model(
     return weights, model
 
 
-def load_onto_device(model: LanguageModel, device: str | None, dtype: Dtype, state_file: str | None) -> None:
-    """Read an empty model's weights, and any tuned RWKV state, and move it to the device in eval mode."""
-    default_device = "cuda" if torch.cuda.is_available() else "cpu"
+def load_onto_device(model: LanguageModel, device: str | None, dtype: Dtype | None, state_file: str | None) -> None:
+    """Read an empty model's weights, and any tuned RWKV state, and move it to the device in eval mode.
+
+    Without a `dtype`, it computes in float32 on a CPU, and on a GPU in the card's fast precision.
+    """
     try:
-        target = torch.zeros(1, device=device or default_device).device
+        target = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        if target.type == "cuda":
+            cuda.check_supported(target)
+        target = torch.zeros(1, device=target).device
     except (RuntimeError, AssertionError, ImportError) as error:
         raise UserError(f"This machine's torch has no device {device!r}. Try cpu.") from error
     if state_file is not None and not Path(state_file).expanduser().is_file():
         raise UserError(f"There is no state file {state_file}.")
 
+    fast = cuda.fast_dtype(target) if dtype is None and target.type == "cuda" else None
+    # Our networks run as they train, in mixed precision. transformers' models are made to be cast as a whole.
+    is_mixed = fast is not None and model.network.transformers_config is None
+    stored = torch.float32 if is_mixed else fast or getattr(torch, dtype or "float32")
     for parameter in model.parameters():  # Not the buffers: RoPE's frequencies need float32.
-        parameter.data = parameter.data.to(getattr(torch, dtype))
+        parameter.data = parameter.data.to(stored)
     model.materialize()
     model.source = None  # Frees the files' tensors.
     if state_file is not None:
         path = Path(state_file).expanduser()
         load_state(model, read_state_dict(path), path)
-    model.to(target).eval()
+    if fast is not None:
+        say(f"Computing in {str(fast).removeprefix('torch.')} on {target}. --dtype float32 is exact, and slower.")
+        if is_mixed:
+            CastWeights([model.network.requires_grad_(False)], fast, keep_exact=False)
+    try:
+        model.to(target).eval()
+    except torch.OutOfMemoryError:
+        size = format_bytes(sum(weight.nbytes for weight in model.parameters()))
+        smaller = "--dtype bfloat16 or " if dtype == "float32" else ""
+        raise RunError(
+            f"The memory ran out: {target} has no room for {size} of weights. Try {smaller}--device cpu."
+        ) from None
 
 
 def _describe_checkpoint(weights: LoadedCheckpoint) -> str:

@@ -1,19 +1,19 @@
 """What a run needs of a device's memory, and what to say when that is not there."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import AbstractContextManager, contextmanager
+from typing import NamedTuple
 
-import psutil
 import torch
 
 from ..callbacks.errors import RunError
-from ..data.datamodule import TokenData
 from ..errors import UserError
 from ..models import lora
 from ..models.module import LanguageModel
 from ..models.network import Head, whole_shape
+from ..ops.loss import ACCELERATOR_CHUNK
 from ..strategies.layout import Layout
+from ..strategies.memory import device_memory
 from ..strategies.select import bytes_per_device
 
 _VECTORS_PER_BLOCK = 8  # No block keeps fewer vectors of the model's width for each token's backward pass.
@@ -22,13 +22,20 @@ _OUT_OF_MEMORY = (
     "not enough memory",
     "out of memory",
     "bad_alloc",
+    "ALLOC_FAILED",  # cuBLAS's and cuDNN's.
     "size calculation overflow",
 )
 _USABLE = 0.85  # Of a device's memory. The rest is for the system, workspaces and the allocator's gaps.
-_SMALLER_TRAINING_BATCH = (
-    "Lower data.micro_bsz and raise trainer.accumulate_grad_batches, lower data.ctx_len, "
-    "or set model.grad_cp true. RWKV also has model.chunk_len."
-)
+_CONTEXT_MULTIPLE = 64
+
+
+class MicroBatches(NamedTuple):
+    """How one device's share of an update is divided."""
+
+    samples: int  # In each.
+    rows_per_sample: int
+    row_tokens: int
+    accumulation: int
 
 
 def count_parameters(model: LanguageModel) -> int:
@@ -42,29 +49,30 @@ def format_bytes(count: float) -> str:
     return f"{count / 1e3:.1f} kB"
 
 
-def check_memory(model: LanguageModel, layout: Layout, tokens: int | None = None) -> None:
+def check_memory(model: LanguageModel, layout: Layout, batches: MicroBatches | None = None) -> None:
     """Refuse what cannot fit by the lowest estimate, since a system that is out of memory may hang or kill in silence.
 
     Args:
         model: The model, which may be on the meta device.
         layout: The devices.
-        tokens: The tokens of one forward pass in training. None if only the weights are held.
+        batches: Those of training. None if only the weights are held.
     """
-    capacity, owner = _device_memory(layout)
+    capacity = device_memory(layout.device_type, layout.devices)
+    owner = "each GPU" if layout.device_type == "cuda" and torch.cuda.is_available() else "this machine"
+    if owner == "this machine" and layout.devices > 1:
+        owner = f"each of this machine's {layout.devices} processes"
     available = f"{owner} has {format_bytes(capacity)}"
-    if tokens:
-        held = sum(bytes_per_device(model, layout).values())
-        advice = "Lower model.n_embd or model.n_layer, add --config lora.yaml, or shard it with --config fsdp.yaml."
-    else:
-        held = bytes_per_device(model, layout)["weights"]
-        advice = "Use --trainer.precision bf16-true."
+    sizes = bytes_per_device(model, layout)
+    held = sum(sizes.values()) if batches else sizes["weights"]
     if held > capacity:
         raise UserError(
             f"A model of {count_parameters(model):,} parameters needs {format_bytes(held)} before any activations, "
-            f"and {available}. {advice}"
+            f"and {available}. {_smaller_model(model, layout) if batches else 'Use --trainer.precision bf16-true.'}"
         )
-    if not tokens:
+    if not batches:
         return
+    row = min(batches.row_tokens, model.network.chunk_len or batches.row_tokens)
+    tokens = batches.samples * batches.rows_per_sample * row
     blocks = len(model.network.blocks)
     vectors = blocks + _VECTORS_PER_BLOCK if model.config.grad_cp else blocks * _VECTORS_PER_BLOCK
     bytes_per_vector = model.network.head.weight.shape[1] * (2 if "16" in layout.precision else 4)
@@ -72,59 +80,101 @@ def check_memory(model: LanguageModel, layout: Layout, tokens: int | None = None
     if held + activations > capacity:
         raise UserError(
             f"A forward pass over {tokens:,} tokens needs over {format_bytes(activations)} beside the model's "
-            f"{format_bytes(held)}, and {available}. {_SMALLER_TRAINING_BATCH}"
+            f"{format_bytes(held)}, and {available}. {settings_that_fit(model, layout, batches)}"
         )
 
 
-def most_tokens(model: LanguageModel, layout: Layout) -> int | None:
-    """The most tokens in a micro-batch that training has memory for, by a realistic estimate.
+def most_tokens(model: LanguageModel, layout: Layout, grad_cp: bool | None = None) -> int | None:
+    """The most tokens in a forward pass that training has memory for, by a realistic estimate.
 
     The backward pass keeps about the input and the output of each matrix in a block. The result is None if not even
-    the weights fit, which `check_memory` reports, or if the model reads a row in chunks.
+    the weights fit, which `check_memory` reports. `grad_cp` is the model's own, unless it is given.
     """
-    room = _USABLE * _device_memory(layout)[0] - sum(bytes_per_device(model, layout).values())
-    if room <= 0 or model.network.chunk_len:
-        return None
     network = model.network
+    capacity = device_memory(layout.device_type, layout.devices)
+    room = _USABLE * capacity - sum(bytes_per_device(model, layout, accumulates=True).values())
+    bytes_per_number = 3.0 if "16" in layout.precision else 4.0  # Mixed precision keeps some in float32.
+    if layout.device_type == "cuda":
+        room -= 2 * ACCELERATOR_CHUNK  # The logits.
+        if layout.precision.endswith("mixed") and layout.engine in ("single", "ddp"):
+            room -= 2 * sum(weight.numel() for weight in model.parameters() if weight.requires_grad)  # Autocast's copy.
+        if network.is_recurrent:  # Its element-wise work is not fused, and its kernel keeps states.
+            bytes_per_number *= 2
+    if room <= 0:
+        return None
     shapes = [whole_shape(weight) for name, weight in network.blocks.named_parameters() if not lora.is_adapter(name)]
     numbers = sum(sum(shape) for shape in shapes if len(shape) == 2) / layout.tensor_parallel_size
     vocab_size, width = whole_shape(network.head.weight)
-    if model.config.grad_cp:
+    if model.config.grad_cp if grad_cp is None else grad_cp:
         numbers = numbers / len(network.blocks) + len(network.blocks) * width
     if not isinstance(network.head, Head):  # It holds all the logits, their softmax and their gradient.
         numbers += 3 * vocab_size
-    bytes_per_number = 3 if "16" in layout.precision else 4  # Mixed precision keeps some in float32.
     return int(room / (numbers * bytes_per_number))
 
 
-def _device_memory(layout: Layout) -> tuple[float, str]:
-    """The bytes that one process has, and words for what has them."""
-    if layout.device_type == "cuda" and torch.cuda.is_available():
-        return torch.cuda.get_device_properties(0).total_memory, "each GPU"
-    where = "this machine" if layout.devices == 1 else f"each of this machine's {layout.devices} processes"
-    return host_memory() / layout.devices, where
+def settings_that_fit(model: LanguageModel, layout: Layout, batches: MicroBatches) -> str:
+    """Advice for micro-batches that do not fit: the flags that cost least, and change no update if that can be."""
+    network = model.network
+    row = min(batches.row_tokens, network.chunk_len or batches.row_tokens)
+    tokens = batches.samples * batches.rows_per_sample * row
+
+    def room(grad_cp: bool) -> int:
+        """The tokens of one row's share. The estimate may be too high, since the present settings have failed."""
+        limit = tokens // 2 if grad_cp == model.config.grad_cp else tokens
+        return min(most_tokens(model, layout, grad_cp) or 0, limit) // batches.rows_per_sample
+
+    def flags_for(samples: int, grad_cp: bool) -> list[str]:
+        flags = ["--model.grad_cp true"] if grad_cp != model.config.grad_cp else []
+        if samples == batches.samples:
+            return flags
+        count = batches.accumulation * batches.samples // samples
+        return [f"--data.micro_bsz {samples}", f"--trainer.accumulate_grad_batches {count}", *flags]
+
+    same = "These should fit, and make the same updates:"
+    for grad_cp in model.config.grad_cp, True:
+        sizes = range(min(batches.samples, room(grad_cp) // row), 0, -1)
+        samples = next((size for size in sizes if batches.samples % size == 0), None)
+        if samples:
+            return f"{same} {' '.join(flags_for(samples, grad_cp))}"
+    length = room(True) // _CONTEXT_MULTIPLE * _CONTEXT_MULTIPLE
+    if not length:
+        return _smaller_model(model, layout)
+    if network.is_recurrent:
+        return " ".join([same, *flags_for(1, True), f"--model.chunk_len {length}"])
+    return " ".join(["These should fit, as a new run:", *flags_for(1, True), f"--data.ctx_len {length}"])
 
 
-def host_memory() -> float:
-    """The bytes of main memory and swap, within any limit of the container."""
-    total = psutil.virtual_memory().total + psutil.swap_memory().total
-    with suppress(OSError, ValueError):
-        return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()) + psutil.swap_memory().total)
-    return total
+def _smaller_model(model: LanguageModel, layout: Layout) -> str:
+    ways = ["lower model.n_embd or model.n_layer"]
+    if not model.config.lora_rank:
+        ways.append("add --config lora.yaml")
+    ways.append("add devices" if layout.shards_weights else "shard it with --config fsdp.yaml")
+    return f"{', '.join(ways[:-1])}, or {ways[-1]}.".capitalize()
+
+
+def training_memory_errors(model: LanguageModel, layout: Layout, batches: MicroBatches) -> AbstractContextManager[None]:
+    """Turn an allocator's failure into a message with the sizes, and the settings that would fit."""
+    sizes = f"micro-batches of {batches.samples:,} × {batches.row_tokens:,} tokens"
+    return _memory_errors(model, sizes, settings_that_fit(model, layout, batches))
+
+
+def inference_memory_errors(
+    model: LanguageModel, batch_size: int = 1, flag: str = "--batch_size"
+) -> AbstractContextManager[None]:
+    """The same for a command that only reads. `flag` sets its batch."""
+    advice = f"Try {flag} {batch_size // 2}." if batch_size > 1 else "Try shorter texts, or a device with more memory."
+    return _memory_errors(model, f"batches of up to {batch_size:,}", advice)
 
 
 @contextmanager
-def memory_errors(model: LanguageModel, data: TokenData, training: bool = True) -> Iterator[None]:
-    """Turn an allocator's failure into a message with the sizes, and what to lower."""
+def _memory_errors(model: LanguageModel, sizes: str, advice: str) -> Iterator[None]:
+    parameters = count_parameters(model)  # A strategy may have emptied them by the time of the error.
     try:
         yield
     except RunError:
         raise
     except (MemoryError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and not any(words in str(error) for words in _OUT_OF_MEMORY):
+        is_known = isinstance(error, MemoryError | torch.OutOfMemoryError)
+        if not is_known and not any(words in str(error) for words in _OUT_OF_MEMORY):
             raise
-        advice = _SMALLER_TRAINING_BATCH if training else "Lower data.micro_bsz or data.ctx_len."
-        raise RunError(
-            f"The memory ran out, with {count_parameters(model):,} parameters and micro-batches of "
-            f"{data.micro_bsz:,} × {data.ctx_len:,} tokens. {advice}"
-        ) from None
+        raise RunError(f"The memory ran out, with {parameters:,} parameters and {sizes}. {advice}") from None

@@ -16,6 +16,7 @@ from ..data.datamodule import TokenData
 from ..data.tokenizers import identity_of
 from ..errors import UserError
 from ..models.module import LanguageModel
+from ..strategies.fsdp import FSDP
 from ..strategies.layout import Layout, read_layout
 from ..strategies.select import checked_layout
 from ..weights.hub import with_revision
@@ -23,6 +24,7 @@ from ..weights.tokens import untrained_tokens
 from . import stored_runs
 from .build import PATH_SETTINGS, ModelChoice, choose_model, make_data, make_model
 from .config import Config, refuse_hidden
+from .gpu_defaults import fast_precision, leaves_precision_open, repays_compiling
 from .memory import count_parameters, most_tokens
 from .model_settings import class_path
 from .resume import Command, Length, Progress, RunInfo, digest, progress_at, starting_checkpoint
@@ -30,6 +32,8 @@ from .rwkv_lm import steps_in_epoch
 from .settings import CALLBACKS
 from .stored_runs import model_identity
 from .trainer import check_for_training
+
+_FIRST_GPU_DEFAULTS = 3  # The number of the first defaults that compile, and that spend FSDP's spare memory.
 
 
 @dataclass(frozen=True)
@@ -40,13 +44,14 @@ class Run:
     choice: ModelChoice
     data: TokenData  # It is open, unless this is a dry run without data.
     model: LanguageModel  # On the meta device.
-    trainer_arguments: Mapping[str, Any]  # As the user gave them.
+    trainer_arguments: Mapping[str, Any]  # As the user gave them, and with a precision.
     callbacks: Mapping[str, Any]  # Those of ours that are on, by their sections.
     layout: Layout
     command: Command  # The run in the terms of `plan_resume`: its identity, hyperparameters and length.
     folder: Path
     save_dir: Path  # The folder that gets `checkpoints/`. It is `folder`, unless `checkpoint.dirpath` is given.
     progress: Progress  # What lies behind this command's first update, by a quick look at the folder.
+    precision_source: str | None  # What chose the precision, if no setting did: the `device`, or the stored `run`.
 
     @property
     def length(self) -> Length:
@@ -79,6 +84,8 @@ class Run:
         settings = self.config.as_dict()
         settings["run_dir"] = str(self.folder.absolute())
         settings["weights"] = info.pin.get("weights") or _absolute(settings["weights"])
+        if self.precision_source and (self.layout.precision != "32-true" or self.layout.device_type == "cuda"):
+            settings["trainer"]["precision"] = self.layout.precision
         settings["state"] = _absolute(settings["state"])
         # Until its first save, a branch is nothing without the checkpoint that it starts from.
         settings["ckpt_path"] = info.origin["path"] if info.origin.get("foreign") else None
@@ -96,7 +103,36 @@ class Run:
 
 
 def resolve_run(config: Config) -> Run:
-    """The run that a config asks for, under the defaults with which the config was parsed."""
+    """The run that a config asks for, under the defaults with which the config was parsed.
+
+    Its device gives it a precision, and may have it compiled. A run that exists keeps what it began with.
+    """
+    run = _resolve(config, None)
+    stored = stored_runs.continued_run(config, run.command, run.folder, run.save_dir) if config.data["path"] else None
+    if stored and run.precision_source:
+        precision = stored.precision or stored.hyperparameters.get("trainer.precision") or "32-true"
+        if read_layout({"precision": precision}).precision != run.layout.precision:
+            run = _resolve(config, precision)  # The batch that fits in the memory depends on it.
+    defaults = min(config.defaults.number, stored.defaults) if stored else config.defaults.number
+    if defaults < _FIRST_GPU_DEFAULTS:
+        return _with_earlier_speed(run, defaults)
+    steps = None if run.last_step is None else run.last_step - run.length.first_step
+    is_open = "compile" not in run.choice.settings
+    if is_open and repays_compiling(run.config, run.model, run.layout, steps, run.tokens_per_step):
+        run.model.config = replace(run.model.config, compile=True)  # A new model would draw another seed.
+    return run
+
+
+def _with_earlier_speed(run: Run, defaults: int) -> Run:
+    """A run from before the defaults for GPUs stays eager, and gives FSDP no more memory than it had."""
+    arguments = dict(run.trainer_arguments)
+    if run.layout.engine == "fsdp" and isinstance(arguments["strategy"], str):
+        arguments["strategy"] = FSDP(run.layout.tensor_parallel_size, hybrid=False, reduce_once=False)
+    command = replace(run.command, info=replace(run.command.info, defaults=defaults))
+    return replace(run, trainer_arguments=arguments, layout=read_layout(arguments), command=command)
+
+
+def _resolve(config: Config, stored_precision: str | None) -> Run:
     if not config.data["path"] and (not config.dry_run or config.max_passes is not None):
         raise _no_data(config)  # Before the weights are opened, which may start a long download.
     if "://" in (config.ckpt_path or ""):
@@ -107,6 +143,10 @@ def resolve_run(config: Config) -> Run:
     seed_everything(config.seed_everything, workers=True, verbose=False)  # Whatever has drawn numbers since parsing.
     trainer_arguments, callbacks = config.instantiate(list(CALLBACKS))
     check_for_training(trainer_arguments, callbacks)
+    precision_source = None
+    if leaves_precision_open(config, trainer_arguments):
+        trainer_arguments["precision"] = stored_precision or fast_precision(trainer_arguments)
+        precision_source = "run" if stored_precision else "device"
     layout = read_layout(trainer_arguments)
     samples_per_step = config.data["micro_bsz"] * config.trainer["accumulate_grad_batches"] * layout.data_parallel_size
     if config.rwkv_lm.epoch_in_samples:
@@ -131,7 +171,8 @@ def resolve_run(config: Config) -> Run:
         if key in callbacks and config.data["path"]:
             callbacks[key].check(model)
 
-    command, folder = _describe_command(config, choice, data, model, _length(config, data, samples_per_step), auto)
+    length = _length(config, data, samples_per_step)
+    command, folder = _describe_command(config, choice, data, model, length, auto, layout.precision)
     save_dir = getattr(callbacks.get("checkpoint"), "dirpath", None) or folder
     if config.mirror and save_dir.resolve() != folder.resolve():
         raise UserError("checkpoint.mirror copies the run's folder, so leave checkpoint.dirpath out.")
@@ -139,7 +180,8 @@ def resolve_run(config: Config) -> Run:
     if config.data["path"] and not config.trainer["fast_dev_run"]:
         state = stored_runs.read_state(folder, save_dir, command, verify=False)
         progress = progress_at(starting_checkpoint(state, command), command)
-    return Run(config, choice, data, model, trainer_arguments, callbacks, layout, command, folder, save_dir, progress)
+    parts = config, choice, data, model, trainer_arguments, callbacks, layout
+    return Run(*parts, command, folder, save_dir, progress, precision_source)
 
 
 def _with_starting_weights(config: Config) -> Config:
@@ -212,7 +254,8 @@ def _choose_auto_values(
 ) -> tuple[Config, dict[str, Any]]:
     """Choose the `auto` values that are not stored. Returns the config with all of them, and the values by name."""
     accumulation = config.trainer["accumulate_grad_batches"]
-    tokens, limit = most_tokens(model, layout), None
+    tokens = None if model.network.chunk_len else most_tokens(model, layout)  # Chunks make any length fit.
+    limit = None
     if config.data["ctx_len"] == "auto" and tokens is not None:
         # Accumulating smaller micro-batches changes no update. Only if that is not enough is the context limited.
         may_split = config.may_split_batch and config.trainer["limit_train_batches"] is None
@@ -271,7 +314,13 @@ def _epoch_steps(config: Config) -> int:
 
 
 def _describe_command(
-    config: Config, choice: ModelChoice, data: TokenData, model: LanguageModel, length: Length, auto: dict[str, Any]
+    config: Config,
+    choice: ModelChoice,
+    data: TokenData,
+    model: LanguageModel,
+    length: Length,
+    auto: dict[str, Any],
+    precision: str,
 ) -> tuple[Command, Path]:
     """The run as `run.json` records it, and its folder. Stored runs are found by these keys and hashes."""
     has_data, weights = bool(config.data["path"]), choice.weights
@@ -298,7 +347,7 @@ def _describe_command(
     limits = {name: config.trainer[name] for name in ("max_steps", "max_epochs", "max_time")}
     limits["callbacks"] = digest({"": config.trainer["callbacks"]})  # A hash, since their settings may hold keys.
     limits |= {"max_tokens": config.max_tokens, "max_passes": config.max_passes}
-    info = RunInfo(identity, hyperparameters, limits, defaults=config.defaults.number, auto=auto)
+    info = RunInfo(identity, hyperparameters, limits, defaults=config.defaults.number, auto=auto, precision=precision)
     pinned = with_revision(config.weights) if config.weights else None
     if pinned:
         info = replace(info, pin={"weights": pinned, "command": stored_runs.command_digest(config)})

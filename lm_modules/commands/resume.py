@@ -29,6 +29,8 @@ class RunInfo:
     defaults: int = 1  # The number of the defaults that the run began with.
     # What the run chose for each setting that was `auto`, and a digest of the `inputs` that it chose for.
     auto: dict[str, Any] = field(default_factory=dict)
+    # The precision that it trains in, which `hyperparameters` has only if it was given. Defaults 1 and 2 have None.
+    precision: str | None = None
 
 
 class Progress(NamedTuple):
@@ -92,7 +94,10 @@ class Command:
 
     def changes(self, info: RunInfo) -> dict[str, str]:
         """How a stored run's hyperparameters differ from this command's."""
-        return differences(info.hyperparameters, self.info.hyperparameters)
+        found = differences(info.hyperparameters, self.info.hyperparameters)
+        if info.precision and info.precision == self.info.precision:  # One of the two may have left it to the device.
+            found.pop("trainer.precision", None)
+        return found
 
     def has_ended(self, info: RunInfo) -> bool:
         """Whether a stored run came to its end under this command's limits."""
@@ -232,16 +237,19 @@ def progress_at(checkpoint: Checkpoint | None, command: Command) -> Progress:
 
 def next_run_info(state: FolderState, command: Command) -> RunInfo:
     """The `run.json` that the command writes when it trains in this folder."""
-    origin, auto = {}, command.info.auto
+    origin, auto, hyperparameters = {}, command.info.auto, command.info.hyperparameters
     if state.info and command.is_run(state.info):
         auto = auto | state.info.auto  # The run's config.yaml has no `auto`, and must not erase these.
+        was_open = state.info.hyperparameters.get("trainer.precision") is None
+        if was_open and state.info.precision == command.info.precision:  # That file names the precision, too.
+            hyperparameters = hyperparameters | {"trainer.precision": None}
         if state.info.origin.get("foreign") or command.ckpt_path:
             origin = state.info.origin
     requested = checkpoint_requested(state, command)
     # Going back within a branch does not make it forget which run it came from.
     if requested and command.ckpt_path != "last" and (requested.is_foreign or not origin.get("foreign")):
         origin = {"path": state.requested_as, "step": requested.step, "foreign": requested.is_foreign}
-    return replace(command.info, origin=origin, auto=auto)
+    return replace(command.info, origin=origin, auto=auto, hyperparameters=hyperparameters)
 
 
 def _is_branch(checkpoint: Checkpoint, command: Command) -> bool:

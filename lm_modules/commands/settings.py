@@ -172,7 +172,7 @@ Optimisation:
   --trainer.accumulate_grad_batches N  Micro-batches in an update
 
 Devices:
-  --trainer.precision KIND             32-true, bf16-mixed or 16-mixed
+  --trainer.precision KIND             32-true, bf16-mixed or 16-mixed. By default, the fastest on a GPU
   --trainer.devices N                  GPUs on each node, or CPU processes
   --trainer.strategy NAME              ddp, fsdp, tensor_parallel, or deepspeed_stage_1, _2 or _3
 
@@ -194,7 +194,7 @@ What to score:
   --data.path PATH          Score all of this corpus. By default, the split that the weights' run held out
   --data.ctx_len N          Tokens in a window. By default, the model's
   --data.micro_bsz N        Windows in one forward pass
-  --trainer.precision KIND  32-true, bf16-mixed, 16-mixed or bf16-true
+  --trainer.precision KIND  32-true, bf16-mixed, 16-mixed or bf16-true. By default, the fastest on a GPU
 
 Long contexts:
   --whole_documents         RWKV: score each document whole, carrying the state, and not in windows

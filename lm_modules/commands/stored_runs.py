@@ -49,6 +49,7 @@ def parse_run_info(text: bytes, folder: str) -> RunInfo:
             hyperparameters=dict(content.get("course", {})),
             run_dir=content.get("run_dir"),
             defaults=int(content.get("defaults", 1)),
+            precision=content.get("precision"),
             **{name: dict(content.get(name, {})) for name in ("limits", "origin", "pin", "ended", "auto")},
         )
     except (ValueError, KeyError, TypeError):
@@ -149,6 +150,19 @@ def candidate_runs(config: Config) -> Iterator[tuple[Path | None, RunInfo]]:
     trunk = RunDir.of(Path(config.ckpt_path).expanduser()) if config.ckpt_path else None
     if trunk:
         yield from _runs_in([trunk.path])
+
+
+def continued_run(config: Config, command: Command, folder: Path, save_dir: Path) -> RunInfo | None:
+    """The stored run that a command with this folder goes on from, or branches off. None if it starts afresh."""
+    info = read_run_info(folder)
+    if info and command.is_run(info) and (info.ended or info.origin or _step_checkpoints(save_dir)):
+        return info
+    trunk = RunDir.of(Path(config.ckpt_path).expanduser()) if config.ckpt_path else None
+    for place, other in candidate_runs(config):
+        is_mirror = place is None and command.is_run(other)
+        if is_mirror or (trunk and place == trunk.path):
+            return other
+    return None
 
 
 def recipe_name(config: Config) -> str | None:

@@ -10,8 +10,9 @@ from ..callbacks.storage.secrets import without_secrets
 from ..data.batches.auto import MOST_TEXT_TOKENS, PASSES
 from ..models.config import Affects
 from ..ops import cpu
-from ..strategies.select import bytes_per_device
+from ..strategies.select import bytes_per_device, sharding_of
 from ..version import __version__
+from .gpu_defaults import fast_precision
 from .memory import format_bytes
 from .resolve import Run
 from .resume import Branch, Complete, Refuse, Resume, ResumePlan
@@ -19,13 +20,12 @@ from .settings import MODEL_PARTS
 
 _WIDE = 512  # On a CPU, a narrower model gains little from bfloat16.
 _TOKENS_SHOWN = 6
-_LONG_RUN = 1000  # Steps. A shorter run may not win back the time that compiling takes.
 
 
 def summary(run: Run, plan: ResumePlan) -> str:
     """One labelled line or paragraph for each thing that the user should know of the run."""
     config, layout = run.config, run.layout
-    sizes = bytes_per_device(run.model, layout)
+    sizes = bytes_per_device(run.model, layout, accumulates=config.trainer["accumulate_grad_batches"] > 1)
     checkpoint = plan.checkpoint if isinstance(plan, Resume | Branch | Complete) else None
     memory = ", ".join(f"{kind} {format_bytes(count)}" for kind, count in sizes.items())
     lines = {
@@ -40,8 +40,9 @@ def summary(run: Run, plan: ResumePlan) -> str:
         "Length": _length(run),
         "Schedule": _schedule(run),
         "Benchmarks": run.callbacks["benchmarks"].describe() if "benchmarks" in run.callbacks else "",
-        "Precision": f"{layout.precision}, matmul_precision {config.matmul_precision}",
-        "Devices": layout.description,
+        "Precision": _precision(run),
+        "Compile": "the blocks, through torch.compile, so the first steps are slow" if run.model.config.compile else "",
+        "Devices": _devices(run),
         "Per device": f"{memory}, before activations",
         "Faster": _faster_settings(run),
         "Not used": _unused_flags(run),
@@ -149,20 +150,35 @@ def _schedule(run: Run) -> str:
     return run.callbacks["lr"].describe(run.schedule_steps)
 
 
+def _precision(run: Run) -> str:
+    words = f"{run.layout.precision}, matmul_precision {run.config.matmul_precision}"
+    if run.precision_source == "run":
+        return f"{words}: the run keeps its own"
+    if run.precision_source and run.layout.device_type == "cuda":
+        return f"{words}: the fastest on this GPU. --precision fp32 is exact"
+    return words
+
+
+def _devices(run: Run) -> str:
+    words = run.layout.description
+    if run.layout.engine == "fsdp":
+        sharding = sharding_of(run.model, run.layout)
+        if sharding.shards < run.layout.data_parallel_size:
+            words += ", sharded within each node"
+        if run.config.trainer["accumulate_grad_batches"] > 1:
+            words += f", reducing gradients {'once an update' if sharding.reduces_once else 'in each micro-batch'}"
+    return words
+
+
 def _faster_settings(run: Run) -> str:
     """Settings that are clearly faster for this model on this hardware."""
-    device = run.layout.device_type
-    if device == "cuda":
-        has_bf16 = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        is_wide = run.model.network.head.weight.shape[1] >= _WIDE
-        has_bf16 = device == "cpu" and is_wide and cpu.has_feature("avx512_bf16")
-    flags = []
-    if has_bf16 and run.layout.precision == "32-true":
-        flags.append("--precision bf16")
-    if device == "cuda" and not run.model.config.compile and (run.last_step or _LONG_RUN) >= _LONG_RUN:
-        flags.append("--model.compile true")
-    return f"try {' '.join(flags)}" if flags else ""
+    if run.layout.precision != "32-true":
+        return ""
+    if run.layout.device_type == "cuda":
+        return f"try --trainer.precision {fast_precision(run.trainer_arguments)}"
+    is_wide = run.model.network.head.weight.shape[1] >= _WIDE
+    has_bf16 = run.layout.device_type == "cpu" and cpu.has_feature("avx512_bf16")
+    return "try --precision bf16" if is_wide and has_bf16 else ""
 
 
 def _unused_flags(run: Run) -> str:

@@ -19,7 +19,8 @@ from .build import ModelChoice, choose_model, config_as_yaml, make_data, make_mo
 from .command_line import CommandLine, read_command_line, read_config
 from .config import Config, exit_with_help, parse_config, refuse_hidden
 from .fit_callbacks import StepProgressBar
-from .memory import check_memory, memory_errors
+from .gpu_defaults import fast_precision, leaves_precision_open
+from .memory import check_memory, inference_memory_errors
 from .stored_runs import follow_moved_run
 from .trainer import lightning_errors, make_trainer
 
@@ -49,14 +50,19 @@ def score(command: str, argv: list[str]) -> None:
         read_any_length(model, data.ctx_len)
     by_position = LossByPosition() if config.by_position or config.position_plot else None
     arguments, _ = config.instantiate([])
+    if leaves_precision_open(config, arguments):
+        arguments["precision"] = fast_precision(arguments)
     trainer = make_trainer(arguments, model, [by_position] if by_position else [], StepProgressBar(), training=False)
-    check_memory(model, checked_layout(arguments, model, training=False))
+    layout = checked_layout(arguments, model, training=False)
+    check_memory(model, layout)
     if not data.val_dataloader() and not (command == "test" and data.test_dataloader()):
         raise UserError("This run holds out no data. Give --data.path.")
 
     if trainer.is_global_zero:
         print(f"Scoring {without_secrets(source)} on {data.describe()}", flush=True)
-    with lightning_errors(), memory_errors(model, data, training=False):
+        if layout.device_type != "cpu":
+            print(f"Precision {layout.precision}, on {layout.description}", flush=True)
+    with lightning_errors(), inference_memory_errors(model, data.micro_bsz, "--data.micro_bsz"):
         results = getattr(trainer, command)(model, datamodule=data, verbose=False)
     if not results:
         raise UserError("Nothing was scored, since the Trainer's limit on the batches is 0.")

@@ -225,7 +225,8 @@ class TokenData(SafeLoading, LightningDataModule):
         if not self.open()[split]:
             return []  # No loaders, so Lightning skips the loop.
         rank, ranks = data_parallel_rank(self.trainer)
-        return EvaluationLoader(self.open(), split, self.micro_bsz, rank, ranks)
+        network = getattr(self.trainer and self.trainer.lightning_module, "network", None)
+        return EvaluationLoader(self.open(), split, self.micro_bsz, rank, ranks, getattr(network, "is_compiled", False))
 
     # Checkpoints.
 

@@ -1,9 +1,11 @@
 """Generate token ids for a batch of requests: prefill the prompts, then decode one token at a time.
 
-A `State` holds what the network has seen: a transformer's KV cache, or an RWKV's recurrent state. Only `prefill`,
-`decode` and `select_rows` touch it. Nothing here needs a tokenizer.
+A `State` holds what the network has seen: a transformer's KV cache, or an RWKV's recurrent state. Sampling stays on the
+model's device, for which the host waits once a step, to read the whole batch's tokens. Nothing here needs a tokenizer.
 """
 
+import random
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
@@ -15,7 +17,8 @@ from ..batch import BatchContext
 from ..errors import UserError
 from ..models.module import LanguageModel
 from ..models.network import State
-from .sampling import SamplingParams, apply_repetition_penalty, sample
+from .decoding import Decoder
+from .sampling import NOT_FINITE, SamplingParams, apply_repetition_penalty, sample, to_device
 
 PREFILL_CHUNK = 1024  # Tokens of a prompt in one forward pass. It bounds the activations' memory.
 
@@ -50,11 +53,7 @@ class Request:
         self.context_start = max(0, len(prompt) - self._window) if self._window else 0
 
         # Each request has its own generator, so that its tokens do not depend on the batch that it is in.
-        self._generator = torch.Generator()
-        if params.seed is None:
-            self._generator.seed()
-        else:
-            self._generator.manual_seed(params.seed % 2**64)
+        self._generator = random.Random(None if params.seed is None else params.seed % 2**64)
 
     @property
     def context(self) -> list[int]:
@@ -66,14 +65,15 @@ class Request:
 
     @property
     def finished(self) -> bool:
-        return self.stopped or len(self.tokens) - self.prompt_length >= self.params.max_tokens
+        return self.stopped or self.tokens_left <= 0
 
-    def sample_next(self, logits: Tensor) -> int:
-        """Sample a token from the logits [vocab] that follow `tokens`."""
-        for processor in self.logits_processors:
-            logits = processor(torch.tensor([self.tokens], device=logits.device), logits[None])[0]
-        logits = apply_repetition_penalty(logits, self.tokens, self.params.repetition_penalty)
-        return sample(logits, self.params, self._generator)
+    @property
+    def tokens_left(self) -> int:
+        return self.params.max_tokens - (len(self.tokens) - self.prompt_length)
+
+    def next_seed(self) -> int:
+        """The seed with which to sample the next token."""
+        return self._generator.getrandbits(63)
 
     def append(self, token: int) -> None:
         """Add a sampled token to the completion, or stop if it is EOS."""
@@ -120,11 +120,16 @@ def run_requests(
 def _run_batch(model: LanguageModel, batch: list[Request], state: State) -> Iterator[Request]:
     """Prefill, then decode. A request leaves the batch when it finishes, or when the start of its context moves."""
     logits = prefill(model, [request.context[state.position :] for request in batch], state)
+    decoder = Decoder(model.network, state, len(batch), max(request.tokens_left for request in batch) - 1)
     while True:
+        tokens = _sample_next(batch, logits)
+        token_ids = tokens.tolist()
+        if NOT_FINITE in token_ids:
+            raise UserError("The model's logits are not finite: its weights have diverged, or overflow in this dtype.")
         continuing_rows = []
-        for row, request in enumerate(batch):
+        for row, (request, token) in enumerate(zip(batch, token_ids, strict=True)):
             context_start = request.context_start
-            request.append(request.sample_next(logits[row]))
+            request.append(token)
             if not request.finished and request.context_start == context_start:
                 continuing_rows.append(row)
             yield request
@@ -132,8 +137,34 @@ def _run_batch(model: LanguageModel, batch: list[Request], state: State) -> Iter
             return
         if len(continuing_rows) < len(batch):
             batch = [batch[row] for row in continuing_rows]
-            state = select_rows(model, state, continuing_rows)
-        logits = decode(model, [request.tokens[-1] for request in batch], state)
+            rows = to_device(continuing_rows, tokens.device)
+            tokens = tokens[rows]
+            decoder.keep(rows)
+        with eval_mode(model):
+            logits = decoder(tokens)
+
+
+def _sample_next(batch: list[Request], logits: Tensor) -> Tensor:
+    """Each request's next token, from its row of logits. Those with the same settings are sampled together."""
+    groups = defaultdict(list)
+    for row, request in enumerate(batch):
+        for processor in request.logits_processors:
+            logits[row] = processor(to_device([request.tokens], logits.device), logits[row, None])[0]
+        params = request.params
+        groups[params.temperature, params.top_k, params.top_p, params.repetition_penalty, params.vocab_size].append(row)
+
+    def sample_group(requests: list[Request], logits: Tensor) -> Tensor:
+        params = requests[0].params
+        logits = apply_repetition_penalty(logits, [each.tokens for each in requests], params.repetition_penalty)
+        return sample(logits, params, [each.next_seed() for each in requests])
+
+    if len(groups) == 1:
+        return sample_group(batch, logits)
+    tokens = logits.new_empty(len(batch), dtype=torch.int64)
+    for rows in groups.values():
+        index = to_device(rows, logits.device)
+        tokens[index] = sample_group([batch[row] for row in rows], logits[index])
+    return tokens
 
 
 def batches_by_length(
@@ -158,29 +189,23 @@ def prefill(model: LanguageModel, prompts: Sequence[Sequence[int]], state: State
     """
     device = device_of(model)
     width = max(map(len, prompts))
-    tokens = torch.tensor([[0] * (width - len(prompt)) + list(prompt) for prompt in prompts], device=device)
-    position_ids = None
+    tokens = to_device([[0] * (width - len(prompt)) + list(prompt) for prompt in prompts], device)
+    context = BatchContext()
     if min(map(len, prompts)) < width:
         rows = [list(range(width - len(prompt))) + list(range(len(prompt))) for prompt in prompts]
-        position_ids = torch.tensor(rows, device=device)
+        on_host = BatchContext(positions=torch.tensor(rows, device="cpu"))
+        context = on_host.moved(tokens, None, to_device(rows, device), lambda x: x)
     with eval_mode(model):
         for start in range(0, width, PREFILL_CHUNK):
-            chunk = slice(start, start + PREFILL_CHUNK)
-            positions = None if position_ids is None else position_ids[:, chunk]
-            logits = model.network(tokens[:, chunk], state=state, last_only=True, positions=positions)
+            chunk = context.of_chunk(tokens, None, context.positions, slice(start, start + PREFILL_CHUNK))
+            with chunk:
+                logits = model.network(chunk.inputs, state=state, last_only=True, positions=chunk.positions)
     return logits[:, -1]
-
-
-def decode(model: LanguageModel, tokens: Sequence[int], state: State) -> Tensor:
-    """Run one more token of each row into `state`, and return the logits [rows, vocab] of the next."""
-    inputs = torch.tensor(tokens, device=device_of(model))[:, None]
-    with eval_mode(model):
-        return model.network(inputs, state=state, last_only=True)[:, -1]
 
 
 def select_rows(model: LanguageModel, state: State, rows: Sequence[int]) -> State:
     """A copy of these rows of a state. A row may repeat."""
-    return state.select(torch.tensor(rows, device=device_of(model)))
+    return state.select(to_device(rows, device_of(model)))
 
 
 def device_of(model: LanguageModel) -> torch.device:

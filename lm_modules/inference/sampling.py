@@ -1,4 +1,4 @@
-"""Sampling parameters, their defaults from a model's generation_config.json, and sampling one token from logits."""
+"""Sampling parameters, their defaults from a model's generation_config.json, and sampling a batch on its device."""
 
 import math
 import warnings
@@ -10,6 +10,12 @@ import torch
 from torch import Tensor
 
 from ..errors import UserError
+
+NOT_FINITE = -1  # In place of a token, for a row of logits that gives no distribution.
+
+# SplitMix64's constants, as signed numbers.
+_GOLDEN, _MIX_1, _MIX_2 = (n - 2**64 for n in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
+_TEMPERATURES = 1e-30, 1e30  # Beyond these, float32 would make it 0 or infinite.
 
 # Keys of generation_config.json that `generate` and `chat` do not apply, each with the value at which it has no effect.
 _NOT_APPLIED = {
@@ -81,34 +87,53 @@ def with_model_defaults(generation_config: Mapping[str, Any], **given: Any) -> d
     return defaults | given
 
 
-def apply_repetition_penalty(logits: Tensor, tokens: Sequence[int], penalty: float) -> Tensor:
-    """Lower the logits [vocab] of `tokens` by transformers' rule: divide positive ones, and multiply the others."""
+def to_device(ids: Sequence[Any], device: torch.device) -> Tensor:
+    """A tensor of these integers, whose copy to a GPU is not waited for."""
+    return torch.tensor(ids, dtype=torch.int64, device="cpu").to(device, non_blocking=device.type == "cuda")
+
+
+def apply_repetition_penalty(logits: Tensor, tokens: Sequence[Sequence[int]], penalty: float) -> Tensor:
+    """Lower the logits [rows, vocab] of each row's `tokens` as transformers does: divide or multiply, by their sign."""
     if penalty == 1:
         return logits
+    distinct = [list(set(row)) for row in tokens]
+    most = max(map(len, distinct))
+    ids = to_device([row + row[:1] * (most - len(row)) for row in distinct], logits.device)
     logits = logits.float()
-    ids = torch.tensor(list(set(tokens)), device=logits.device)
-    seen = logits[ids]
-    return logits.index_put((ids,), torch.where(seen > 0, seen / penalty, seen * penalty))
+    seen = logits.gather(1, ids)
+    return logits.scatter(1, ids, torch.where(seen > 0, seen / penalty, seen * penalty))
 
 
-def sample(logits: Tensor, params: SamplingParams, generator: torch.Generator) -> int:
-    """Sample one token from logits [vocab], with temperature, top-k and top-p. `generator` is on the CPU."""
-    logits = logits[: params.vocab_size]
-    largest, likeliest = logits.max(0)
-    if not largest.isfinite():
-        raise UserError("The model's logits are not finite: its weights have diverged, or overflow in this dtype.")
+def sample(logits: Tensor, params: SamplingParams, seeds: Sequence[int]) -> Tensor:
+    """A token for each row of logits [rows, vocab], with temperature, top-k and top-p. It never waits for the device.
+
+    A row's token depends only on its logits and its seed, which has 63 bits and serves this one token. It is the one
+    whose score is highest after Gumbel noise is added, which a rounding of the logits rarely changes.
+    """
+    logits = logits[:, : params.vocab_size].float()
+    largest = logits.amax(1, keepdim=True)
     if params.temperature == 0:
-        return int(likeliest)
+        return logits.argmax(1).where(largest[:, 0].isfinite(), NOT_FINITE)
 
-    # In float64, since a tiny temperature would round to 0 in float32.
-    logits = ((logits - largest).cpu().double() / params.temperature).float()
-    if not params.top_k and params.top_p == 1:
-        return int(torch.multinomial(logits.softmax(0), 1, generator=generator))
-
-    top_k = min(params.top_k or len(logits), len(logits))
-    logits, ids = logits.topk(top_k)  # Sorted, the likeliest first.
-    probabilities = logits.softmax(0)
+    scores = (logits - largest) / min(max(params.temperature, _TEMPERATURES[0]), _TEMPERATURES[1])
+    ids = torch.arange(scores.shape[1], device=scores.device).expand(scores.shape)
+    if params.top_k or params.top_p < 1:
+        scores, ids = scores.topk(min(params.top_k or scores.shape[1], scores.shape[1]))  # The likeliest first.
     if params.top_p < 1:
-        nucleus_size = int((probabilities.cumsum(0) < params.top_p).sum()) + 1
-        probabilities = probabilities[:nucleus_size]
-    return int(ids[torch.multinomial(probabilities, 1, generator=generator)])
+        is_enough = scores.softmax(1).cumsum(1) >= params.top_p
+        scores[:, 1:].masked_fill_(is_enough[:, :-1], -torch.inf)
+    winners = (scores + _gumbel_noise(to_device(seeds, scores.device), ids)).argmax(1, keepdim=True)
+    return ids.gather(1, winners).where(largest.isfinite(), NOT_FINITE)[:, 0]
+
+
+def _gumbel_noise(seeds: Tensor, ids: Tensor) -> Tensor:
+    """Noise for ids [rows, count], as a hash of each with its row's seed.
+
+    One of torch's generators would serve only one row in a call, and give other numbers on another device.
+    """
+    bits = torch.add(seeds[:, None], ids, alpha=_GOLDEN)
+    bits.bitwise_xor_(bits >> 30).mul_(_MIX_1)
+    bits.bitwise_xor_(bits >> 27).mul_(_MIX_2)
+    # Floats are finest near 0, so those values give the largest noise, by which an unlikely token wins.
+    uniform = bits.float().abs_().mul_(2.0**-63).clamp_(2.0**-63, 1 - 2.0**-24)
+    return uniform.neg_().log1p_().neg_().log_().neg_()

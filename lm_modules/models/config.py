@@ -84,7 +84,9 @@ class ModelConfig:
         TRAINING,
     )
     grad_cp: bool = setting(False, "Activation checkpointing: recompute each block in the backward pass.", SPEED)
-    compile: bool = run_setting(False, "Run the blocks through `torch.compile`.", SPEED)
+    compile: bool = run_setting(
+        False, "Run the blocks through `torch.compile`. `fit` does for a long run on a GPU.", SPEED
+    )
     lora_rank: CountOrOff = run_setting(0, "Freeze the weights and train LoRA adapters of this rank. 0 is off.")
     lora_alpha: Positive = run_setting(16.0, "The adapters' output is scaled by `lora_alpha / lora_rank`.")
     lora_targets: list[str] | None = run_setting(
@@ -92,7 +94,7 @@ class ModelConfig:
     )
     lora_dropout: Share = run_setting(0.0, "The share of an adapter's input that training drops.")
     frozen_dtype: Literal["bfloat16"] = run_setting(
-        None, "`bfloat16` halves the memory of the blocks' frozen matrices. It needs `bf16-mixed` precision."
+        None, "`bfloat16` also stores the blocks' frozen matrices rounded: on the host, in FSDP's shards and in files."
     )
     added_tokens: list[str] | None = run_setting(
         None, "Strings to add to the tokenizer of the weights, each as one token with an embedding of its own."

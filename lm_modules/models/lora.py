@@ -1,4 +1,4 @@
-"""LoRA through peft, for any network: adapters on the blocks' projections, and trained rows for chosen tokens."""
+"""LoRA for any network: adapters on the blocks' projections, and trained rows for chosen tokens."""
 
 import math
 import re
@@ -13,10 +13,11 @@ from ..errors import UserError
 from ..ops.loss import add_to_logits
 from .config import ModelConfig
 from .conversion import LazyTensors
+from .layers.adapter import LoRALinear, is_transposed
 from .layers.heads import TokenRows, embed_changes
 from .network import Network
 
-# The ends of the tensors' names: peft's, under the projection that it wraps, and ours, under an embedding or a head.
+# The ends of the tensors' names: peft's, under the projection, and ours, under an embedding or a head.
 DOWN, UP = ".lora_A.default.weight", ".lora_B.default.weight"
 ROWS, ROW_SCALE = ".token_rows.weight", ".token_rows.scale"
 
@@ -48,7 +49,7 @@ def apply_lora(network: Network, config: ModelConfig) -> None:
         for weight in vocabulary_matrices(network).values():
             weight.requires_grad_(True)
     if config.frozen_dtype:
-        for layer in filter(_is_projection, network.blocks.modules()):
+        for layer in filter(is_projection, network.blocks.modules()):
             if not layer.weight.requires_grad:
                 layer.to(torch.bfloat16)
 
@@ -57,19 +58,14 @@ def add_adapters(
     network: Network, rank: int, alpha: float, targets: Sequence[str] | None = None, dropout: float = 0.0
 ) -> None:
     """Wrap the blocks' projections, or those whose names end in one of `targets`, and freeze all but the adapters."""
-    from peft import LoraConfig, inject_adapter_in_model
-
-    chosen = _projections(network, targets)
-    transposed = any(map(is_transposed, chosen.values()))
-    config = LoraConfig(
-        r=rank, lora_alpha=alpha, lora_dropout=dropout, target_modules=list(chosen), fan_in_fan_out=transposed
-    )
-    inject_adapter_in_model(config, network)
+    network.requires_grad_(False)
+    for name, projection in _projections(network, targets).items():
+        network.set_submodule(name, LoRALinear(projection, rank, alpha / rank, dropout))
 
 
 def _projections(network: Network, targets: Sequence[str] | None) -> dict[str, nn.Module]:
     """The projections that `targets` name, in a network that has no adapters yet."""
-    in_blocks = set(filter(_is_projection, network.blocks.modules()))
+    in_blocks = set(filter(is_projection, network.blocks.modules()))
     found = {name: module for name, module in network.named_modules() if module in in_blocks}
     if targets is None or "all-linear" in targets:  # peft's word for all of them.
         return found
@@ -88,13 +84,8 @@ def _matches(name: str, target: str) -> bool:
     return any(f".{form}".endswith(f".{target}") for form in forms)
 
 
-def _is_projection(module: nn.Module) -> bool:
+def is_projection(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear) or is_transposed(module)
-
-
-def is_transposed(module: nn.Module) -> bool:
-    """Whether this is the projection of transformers' GPT-2, which holds its matrix as [in, out]."""
-    return type(module).__name__ == "Conv1D"
 
 
 def vocabulary_matrices(network: Network) -> dict[str, nn.Parameter]:
@@ -149,23 +140,16 @@ def initial_value(name: str, shape: torch.Size, generator: torch.Generator) -> T
 def without_adapters(network: Network) -> Iterator[None]:
     """Make the network compute what its frozen weights alone would.
 
-    The adapters still run, scaled by zero. peft's own switch freezes them, which sharding engines do not expect,
-    and skips their calls, whose order ZeRO-3 has recorded to fetch weights ahead.
+    The adapters still run, scaled by zero, since ZeRO-3 has recorded the order of the calls to fetch weights ahead.
     """
-    from peft.tuners.lora import LoraLayer
-
-    def scale_by(strength: float) -> None:
-        for module in network.modules():
-            if isinstance(module, LoraLayer):
-                module.set_scale("default", strength)
-            elif isinstance(module, TokenRows):
-                module.strength = strength
-
-    scale_by(0.0)
+    modules = [module for module in network.modules() if isinstance(module, LoRALinear | TokenRows)]
+    for module in modules:
+        module.set_strength(0.0)
     try:
         yield
     finally:
-        scale_by(1.0)
+        for module in modules:
+            module.set_strength(1.0)
 
 
 def is_adapter(name: str) -> bool:

@@ -15,8 +15,10 @@ from ..batch import Batch
 from ..errors import UserError
 from ..safe_loading import SafeLoading
 from . import lora
+from .compiling import compile_blocks
 from .config import Affects, ModelConfig, takes_settings
 from .filling import Values, materialize, seeded_value, stays_empty
+from .frozen import COMPUTE_TYPES, CastWeights
 from .network import Network, Scores, State, whole_shape
 from .objective import json_values, objective_of
 from .optimizer import base_lr, build_optimizer, check_trained_dtype
@@ -79,7 +81,7 @@ class LanguageModel(SafeLoading, Steps):
         self.earlier_stages: dict[str, Any] | None = None  # Under LoRA: the base model, and adapters merged into it.
         self.seed = int(torch.randint(2**62, (), device="cpu"))
         self._build_settings: dict[str, Any] = {}
-        self._compiled = False
+        self._cast_weights: CastWeights | None = None  # While a Trainer runs in mixed precision.
         self._own_weights_loaded = False
         if self.spec.network is not None:
             config: Any = self.config
@@ -271,6 +273,7 @@ class LanguageModel(SafeLoading, Steps):
 
     def _setup(self, stage: str) -> None:
         trainer = self.trainer
+        self._teardown()  # An exception may have kept the last Trainer from it.
         if not self.tokenizer_record:
             self._take_tokenizer()
         if self.config.frozen_dtype and not str(trainer.precision).startswith("bf16"):
@@ -288,7 +291,7 @@ class LanguageModel(SafeLoading, Steps):
         self.tokenizer_record = getattr(datamodule, "tokenizer_record", None) or self.tokenizer_record
 
     def configure_model(self) -> None:
-        """Materialise, shard and compile the networks."""
+        """Materialise, shard, cast and compile the networks."""
         try:
             strategy = self.trainer.strategy
         except RuntimeError:  # `load_from_checkpoint` configures a model that has no Trainer.
@@ -303,19 +306,31 @@ class LanguageModel(SafeLoading, Steps):
                 f"Pass the Trainer an instance of lm_modules.strategies.{ours}."
             )
         self.materialize()
-        if self.config.compile and not self._compiled:
-            # Block by block: the compiler's work is shared between blocks, and sharding hooks stay outside it.
-            for block in self.network.blocks:
-                # In torch 2.11 that pass returns gradients of the wrong shape on a GPU.
-                block.compile(options={"triton.mix_order_reduction": False})
-            self._compiled = True
+        # FSDP and DeepSpeed cast the weights themselves.
+        if strategy is not None and not hasattr(strategy, "place_model") and self._cast_weights is None:
+            dtype = COMPUTE_TYPES.get(strategy.precision_plugin.precision)
+            if dtype is not None:
+                self._cast_weights = CastWeights([network for network, _ in self.networks()], dtype)
+        if self.config.compile:
+            compile_blocks(self.network, self.ctx_len)
+
+    def _teardown(self) -> None:
+        if self._cast_weights is not None:
+            self._cast_weights.restore()
+            self._cast_weights = None
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         if not isinstance(self.trainer.strategy, OwnsGradients):  # DeepSpeed's optimiser keeps a float32 copy.
             for dtype in {weight.dtype for weight in self.parameters() if weight.requires_grad}:
                 check_trained_dtype(dtype, self.config)
-        # A fused optimiser unscales fp16 gradients in its own step, which is too late for clipping.
-        fused = getattr(self.trainer.precision_plugin, "scaler", None) is None
+        # In fp16, a fused AdamW skips an update that has overflowed without a wait. `StepHooks` unscales for it.
+        trainer = self.trainer
+        fused = getattr(trainer.precision_plugin, "scaler", None) is None
+        if self.device.type == "cuda" and self.config.optimizer == "adamw" and not fused:
+            is_our_step = type(self).training_step is Steps.training_step  # Another may skip an update.
+            is_sharded = hasattr(trainer.strategy, "place_model")
+            fused = is_our_step and not is_sharded and trainer.gradient_clip_algorithm != "value"
+            self._unscales_gradients = fused
         others = [(name, weight) for name, weight in self.named_parameters() if not name.startswith("network.")]
         return build_optimizer(self.network, self.config, fused, self.learning_rate, others)
 
@@ -333,7 +348,7 @@ class LanguageModel(SafeLoading, Steps):
         own = {OWN + name: state_dict[name] for name in self._own_tensors() if name in state_dict}
         tensors = {name.removeprefix("network."): x for name, x in state_dict.items() if name.startswith("network.")}
         tensors = tensors or dict(state_dict)  # They may have the network's names already.
-        if self.config.frozen_dtype:  # The matrices without an adapter get the type of those with one.
+        if {torch.float32} < {x.dtype for x in tensors.values() if x.is_floating_point()}:  # Frozen ones may be cast.
             tensors |= {name: tensor.float() for name, tensor in tensors.items() if tensor.is_floating_point()}
         if self.config.lora_rank:
             tensors = dict(lora.merged(self.network, tensors, self.config.lora_alpha / self.config.lora_rank))

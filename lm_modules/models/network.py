@@ -23,10 +23,13 @@ class Network(nn.Module):
     blocks: nn.ModuleList  # The unit of sharding, compilation and activation checkpointing.
     head: Head
     grad_cp = False  # Whether `run_block` uses activation checkpointing.
+    is_compiled = False  # Whether its blocks run through `torch.compile`.
     max_positions: int | None = None  # The longest sequence that it can read, if there is a limit.
     separates_documents = False  # Whether `features` takes `positions`, and lets no document see the one before.
     is_recurrent = False  # Whether its state has a fixed size, and it honours `chunk_len`.
+    is_capturable = False  # Whether a decoding step, with `State.slot`, can be replayed as a CUDA graph.
     chunk_len = 0  # If not 0, a longer sequence is read in chunks of this many tokens.
+    compute_type: torch.dtype | None = None  # Set while matrices are cast to it. Every pass is then under autocast.
     transformers_config: Any = None  # The config object of the transformers model that it wraps, if it wraps one.
 
     def forward(
@@ -51,14 +54,20 @@ class Network(nn.Module):
         """
         if positions is None:
             positions = implied_positions(tokens)
-        if positions is None and state is not None and state.positions is not None:
+        if positions is None and state is not None and state.positions is not None and not self.is_recurrent:
             positions = state.positions[:, None] + torch.arange(tokens.shape[1], device=tokens.device)
         if positions is not None and not self.separates_documents:
             raise UserError(f"{type(self).__name__} cannot keep the documents of a row apart. Turn data.pack off.")
-        result = self.outputs(tokens, targets, state, last_only, positions, per_token)
+        arguments, device_type = (tokens, targets, state, last_only, positions, per_token), tokens.device.type
+        if self.compute_type is None or torch.is_autocast_enabled(device_type):
+            result = self.outputs(*arguments)
+        else:
+            with torch.autocast(device_type, self.compute_type):
+                result = self.outputs(*arguments)
         if state is not None:
             state.position += tokens.shape[1]
             state.positions = None if positions is None else positions[:, -1] + 1
+            state.slot = None if state.slot is None else state.slot + 1
         return result
 
     def outputs(

@@ -13,6 +13,7 @@ from torch.optim import AdamW, Optimizer
 from ..errors import UserError
 from .config import ModelConfig
 from .lora import plain_name
+from .muon import Muon
 from .network import Network, whole_shape
 
 DEFAULT_LR = 6e-4  # Without a schedule. `LRSchedule` keeps only the ratios between groups.
@@ -36,8 +37,8 @@ def check_trained_dtype(dtype: torch.dtype, config: ModelConfig) -> None:
     if dtype == torch.bfloat16 and not config.allow_bf16_true:
         raise UserError(
             "In pure bfloat16 (bf16-true), an update below 0.2% of a weight is lost to rounding, so many weights "
-            "never move. Use --trainer.precision bf16-mixed with float32 weights; under LoRA, --model.frozen_dtype "
-            "bfloat16 saves the memory. For an optimiser that makes up for rounding, add --model.allow_bf16_true true."
+            "never move. Use --trainer.precision bf16-mixed, which keeps only the weights that train in float32. "
+            "For an optimiser that makes up for rounding, add --model.allow_bf16_true true."
         )
 
 
@@ -55,11 +56,18 @@ def build_optimizer(
         return _named_optimizer(config.optimizer["class_path"], groups, _init_args(config), adam)
     parts: list[Optimizer] = []
     if muon_groups:
-        # Scaled so that AdamW's learning rate and decay suit Muon too.
-        parts.append(GatheringMuon(muon_groups, adjust_lr_fn="match_rms_adamw"))
+        parts.append(Muon(muon_groups))
     if groups:
         parts.append(AdamW(groups, **adam, fused=fused or None))
-    return parts[0] if len(parts) == 1 else JointOptimizer(parts)
+    optimizer = parts[0] if len(parts) == 1 else JointOptimizer(parts)
+    if fused and not muon_groups:
+        optimizer.register_load_state_dict_pre_hook(_stay_fused)
+    return optimizer
+
+
+def _stay_fused(optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
+    """A checkpoint's groups may say otherwise. fp16's loss scaler would still count on the fused step."""
+    return state_dict | {"param_groups": [group | {"fused": True} for group in state_dict["param_groups"]]}
 
 
 def _parameter_groups(
@@ -102,33 +110,6 @@ def _named_optimizer(path: str, groups: list[Group], arguments: dict[str, Any], 
     if "weight_decay" not in optimizer.defaults and any(group["weight_decay"] for group in groups):
         raise UserError(f"The optimizer {path} has no weight decay. Set model.weight_decay to 0.")
     return optimizer
-
-
-class GatheringMuon(torch.optim.Muon):
-    """torch's Muon, also for DTensors. It needs whole matrices, so each is gathered in turn for its update."""
-
-    @torch.no_grad()
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        from torch.distributed.tensor import DTensor, distribute_tensor
-
-        if not isinstance(self.param_groups[0]["params"][0], DTensor):
-            return super().step(closure)
-        with torch.enable_grad():
-            loss = closure() if closure else None
-        for group in self.param_groups:
-            options = {key: value for key, value in group.items() if key not in ("params", "param_names")}
-            for weight in group["params"]:
-                if weight.grad is None:
-                    continue
-                momentum = self.state[weight].setdefault("momentum_buffer", torch.zeros_like(weight))
-                whole, whole_momentum = weight.full_tensor().detach(), momentum.full_tensor()
-                whole.grad = weight.grad.full_tensor()
-                muon = torch.optim.Muon([{"params": [whole], **options}])
-                muon.state[whole]["momentum_buffer"] = whole_momentum
-                muon.step()
-                for shard, value in ((weight, whole), (momentum, whole_momentum)):
-                    shard.copy_(distribute_tensor(value, shard.device_mesh, shard.placements, src_data_rank=None))
-        return loss
 
 
 class JointOptimizer(Optimizer):

@@ -18,6 +18,8 @@ class ParallelPlan:
         rowwise: The projections that are split by their inputs. An all-reduce follows each.
         head_norms: Norms over [batch, time, heads, head size], of which each rank sees its own heads. A block may
             lack them.
+        shared_inputs: Modules whose first argument goes only to `colwise` projections. Its gradient then takes one
+            all-reduce, and not one for each projection.
         divisible: The settings that the number of ranks must divide.
     """
 
@@ -25,6 +27,7 @@ class ParallelPlan:
     rowwise: tuple[str, ...]
     head_norms: tuple[str, ...] = ()
     divisible: tuple[str, ...] = ()
+    shared_inputs: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

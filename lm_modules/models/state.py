@@ -22,13 +22,18 @@ class State:
     Attributes:
         position: The number of tokens read so far.
         memory: A dict for each part of the network, by block number or by name: its KV cache or recurrent state.
-            Its tensors have the batch first, and are replaced, never changed in place.
+            Its tensors have the batch first, and without a `capacity` are replaced, never changed in place.
         positions: Where rows differ, the position id of each row's next token, [batch].
+        capacity: If not 0, tokens come one at a time, and each KV cache is a buffer for so many that is written in
+            place. Generation sets this and `slot`, once it has read the prompts.
+        slot: `position` as a tensor [1]. With it, no shape and no Python number in a pass depends on the position.
     """
 
     position: int = 0
     memory: defaultdict[int | str, dict[str, Any]] = field(default_factory=lambda: defaultdict(Memory))
     positions: Tensor | None = None
+    capacity: int = 0
+    slot: Tensor | None = None
 
     def select(self, rows: Tensor) -> "State":
         """A new state of these rows, which may repeat. This one stays as it is."""
@@ -42,6 +47,16 @@ class State:
             return value
 
         return _copy_containers(self, pick)
+
+    def fork(self) -> "State":
+        """A state with the same tensors, which a call can advance without replacing any in this one."""
+        return _copy_containers(self)
+
+    def tensors(self) -> list[Tensor]:
+        """Every tensor that it holds, in a fixed order."""
+        leaves: list[Any] = [self.slot]
+        _copy_containers(self, leaves.append)
+        return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
 
 
 def checkpointed(function: Callable[..., Any], *inputs: Any) -> Any:

@@ -65,6 +65,7 @@ class Steps(LightningModule):
             super().__init__()
         self._accumulation: Accumulation | None = None  # None outside a Trainer's automatic optimisation.
         self._update_metrics: dict[str, Tensor] = {}
+        self._unscales_gradients = False  # Lightning leaves that to a fused optimiser, which is too late for clipping.
         self._evaluation: defaultdict[str, Sums] = defaultdict(Sums)  # By the pattern of their metrics' names.
 
     @LightningModule.trainer.setter  # type: ignore[attr-defined]
@@ -84,6 +85,9 @@ class Steps(LightningModule):
 
     def _setup(self, stage: str) -> None:
         """The module's part of Lightning's `setup`."""
+
+    def _teardown(self) -> None:
+        """The module's part of Lightning's `teardown`."""
 
     def _take_tokenizer(self) -> None:
         """Note the DataModule's tokenizer as the model's."""
@@ -193,6 +197,10 @@ class StepHooks(Callback):
         if self._module:
             self._module._setup(stage)
 
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if self._module:
+            self._module._teardown()
+
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         module = self._module
         if not module:
@@ -217,6 +225,9 @@ class StepHooks(Callback):
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         if self._module:
+            scaler = getattr(trainer.precision_plugin, "scaler", None)
+            if scaler and self._module._unscales_gradients:
+                scaler.unscale_(optimizer)
             self._module._finish_accumulation(optimizer)
             self._stepped = True
 

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import cpu
+from . import cpu, cuda
 
 # With shorter rows or shorter documents on average, one call for each document is slower than a mask.
 _MIN_SEQ_LEN, _MIN_MEAN_DOCUMENT = 128, 16
@@ -21,7 +21,7 @@ def attention(
 ) -> Tensor:
     """Attend from q [B, T, H, N] to k and v [B, S, key heads, N], and return [B, T, H, N].
 
-    Without a mask, attention is causal if S is T. Otherwise there must be one query, which sees the whole KV cache.
+    Without a mask, S must be T and attention is causal, or else there is one query, which sees the whole KV cache.
 
     Args:
         mask: True where a query sees a key, [B or 1, 1, T, S].
@@ -35,29 +35,37 @@ def attention(
         outputs = [attention(q_d, k_d, v_d, dropout=dropout) for q_d, k_d, v_d in zip(*by_document, strict=True)]
         return torch.cat(outputs, dim=1).view(q.shape)
 
-    is_causal = mask is None and k.shape[1] == q.shape[1]
+    is_causal = False
+    if mask is None and k.shape[1] == q.shape[1]:  # The comparison itself may be symbolic, under `torch.compile`.
+        is_causal = True
     if is_causal and not dropout and _suits_cpu_kernel(q, k, v):
         from .cpu.transformer import causal_attention
 
         return causal_attention(q, k, v)
 
-    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-    group = q.shape[1] // k.shape[1]
-    if group > 1 and q.is_cuda and (mask is not None or q.dtype == torch.float32):
-        # Flash attention takes neither, and with grouped heads torch's fallback would hold every score in memory.
+    B, T, H, N = q.shape
+    group = H // k.shape[2]
+    k, v = k.transpose(1, 2), v.transpose(1, 2)
+    if T == 1:  # The heads of a group serve as so many queries, and read the KV cache once.
+        return F.scaled_dot_product_attention(q.reshape(B, -1, group, N), k, v, mask, dropout).reshape(q.shape)
+    if group > 1 and q.is_cuda and (mask is not None or v.dtype.itemsize > 2 or not cuda.is_ampere_or_later(q.device)):
+        # Only FlashAttention takes grouped heads. Where it cannot run, torch would hold every score in memory.
         k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
         group = 1
+    q = q.transpose(1, 2)
     y = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=is_causal, enable_gqa=group > 1)
     return y.transpose(1, 2)
 
 
-def naive_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """Causal `attention` from its formula, with all the scores in memory."""
+def naive_attention(q: Tensor, k: Tensor, v: Tensor, window: int | None = None) -> Tensor:
+    """Causal `attention` from its formula, with all the scores in memory. A token sees at most `window` tokens."""
     group = q.shape[2] // k.shape[2]
     k, v = k.repeat_interleave(group, 2), v.repeat_interleave(group, 2)
     scores = torch.einsum("bthn,bshn->bhts", q, k) / q.shape[-1] ** 0.5
-    future = torch.ones_like(scores, dtype=torch.bool).triu(1)
-    return torch.einsum("bhts,bshn->bthn", scores.masked_fill(future, -torch.inf).softmax(-1), v)
+    seen = torch.ones_like(scores, dtype=torch.bool).tril()
+    if window is not None:
+        seen = seen.triu(1 - window)
+    return torch.einsum("bhts,bshn->bthn", scores.masked_fill(~seen, -torch.inf).softmax(-1), v)
 
 
 def prefers_cu_seqlens(cu_seqlens: Tensor, seq_len: int, device: torch.device) -> bool:

@@ -12,6 +12,7 @@ from typing import Any, TypeVar, cast
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from . import cpu
 from .numerics import HEAD_NORM_EPS, KEY_NORM_EPS, MIN_LOG_DECAY, upcast
@@ -128,6 +129,10 @@ def _is_training(x: Tensor) -> bool:
     return torch.is_grad_enabled()
 
 
+def _trains_eagerly_on_cuda(x: Tensor) -> bool:
+    return x.is_cuda and torch.is_grad_enabled() and not torch.compiler.is_compiling()
+
+
 def _suits_rope_kernel(x: Tensor) -> bool:
     """A SIMD vector must hold a whole head, or lie within one half of it."""
     head_size = x.shape[-1]
@@ -141,7 +146,22 @@ def rms_norm(x: Tensor, weight: Tensor, *, eps: float) -> Tensor:
 
 @_with_cpu_kernel("transformer", when=_is_training)
 def swiglu(x: Tensor, gate: Tensor) -> Tensor:
-    return x * F.silu(gate)
+    return _SwiGLU.apply(x, gate) if _trains_eagerly_on_cuda(x) else x * F.silu(gate)
+
+
+class _SwiGLU(torch.autograd.Function):
+    """Computes the SiLU again in the backward pass. Kept, it would be a fifth of a block's activations."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, gate: Tensor) -> Tensor:
+        ctx.save_for_backward(x, gate)
+        return x * F.silu(gate)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor]:
+        x, gate = ctx.saved_tensors
+        return F.silu(gate).mul_(dy), torch.ops.aten.silu_backward(dy * x, gate)
 
 
 @_with_cpu_kernel("transformer", when=_suits_rope_kernel)
@@ -153,4 +173,22 @@ def apply_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """
     shape = (-1, x.shape[1], 1, x.shape[3])
     cos, sin = cos.to(x.dtype).view(shape), sin.to(x.dtype).view(shape)
-    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin)
+    return _Rotation.apply(x, cos, sin) if _trains_eagerly_on_cuda(x) else _rotate(x, cos, sin)
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor, direction: int = 1) -> Tensor:
+    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin, value=direction)
+
+
+class _Rotation(torch.autograd.Function):
+    """The gradient of a rotation is the rotation back: three kernels, where autograd takes five."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        return _rotate(x, cos, sin)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        cos, sin = ctx.saved_tensors
+        return _rotate(dy, cos, sin, -1), None, None

@@ -9,10 +9,14 @@ import sys
 import warnings
 from functools import cache
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
 
 from .custom_op import Recurrence
 
-_MODULES = ("fla.ops.rwkv6.chunk", "fla.ops.gla.chunk", "fla.ops.common.chunk_h", "fla.ops.generalized_delta_rule.dplr")
+_MODULES = ("fla.ops.rwkv6", "fla.ops.gla.chunk", "fla.ops.common.chunk_h", "fla.ops.generalized_delta_rule.dplr")
 
 # (Tile width, warps), the fastest on an H200 for 12 heads of 64. For the other kernels the default is within a few
 # percent of the best.
@@ -30,11 +34,24 @@ class FlaKernels(NamedTuple):
     rwkv4: Recurrence
     rwkv6: Recurrence
     rwkv7: Recurrence
+    recurrent_rwkv6: Recurrence  # These two take one token after another, which is faster for decoding.
+    recurrent_rwkv7: Recurrence
+
+
+# For each result of `cu_seqlens_on`, by its memory, the same on the host.
+_host_cu_seqlens: WeakKeyDictionary[torch.UntypedStorage, Tensor] = WeakKeyDictionary()
+
+
+def cu_seqlens_on(device: torch.device, on_host: Tensor) -> Tensor:
+    """A copy of `cu_seqlens` for the kernels, with which they never wait for the device."""
+    on_device = on_host.to(device, non_blocking=True, copy=True)
+    _host_cu_seqlens[on_device.untyped_storage()] = on_host
+    return on_device
 
 
 @cache
 def fla_kernels() -> FlaKernels:
-    """fla-core's three recurrences. The first call imports and patches them."""
+    """fla-core's recurrences. The first call imports and patches them."""
     # On import fla recommends newer versions of Python and Triton. The check on first use tells whether these will do.
     logger = logging.getLogger("fla")
     level = logger.level
@@ -43,15 +60,35 @@ def fla_kernels() -> FlaKernels:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             from fla.ops.rwkv4 import fused_recurrent_rwkv4
-            from fla.ops.rwkv6 import chunk_rwkv6
-            from fla.ops.rwkv7 import chunk_rwkv7
+            from fla.ops.rwkv6 import chunk_rwkv6, fused_recurrent_rwkv6
+            from fla.ops.rwkv7 import chunk_rwkv7, fused_recurrent_rwkv7
     finally:
         logger.setLevel(level)
     for name, autotuner in _autotuners().items():
         tile, warps = LAUNCH.get(name, DEFAULT_LAUNCH)
         autotuner.configs = [_nearest_config(autotuner.configs, tile, warps)]
     _invert_by_substitution()
-    return FlaKernels(fused_recurrent_rwkv4, chunk_rwkv6, chunk_rwkv7)
+    _index_chunks_on_host()
+    return FlaKernels(fused_recurrent_rwkv4, chunk_rwkv6, chunk_rwkv7, fused_recurrent_rwkv6, fused_recurrent_rwkv7)
+
+
+def _modules() -> list[Any]:
+    return [module for name, module in sys.modules.items() if name.startswith(_MODULES)]
+
+
+def _index_chunks_on_host() -> None:
+    """fla lists the chunks of packed documents with a blocking copy, and in RWKV-6's backward pass on the device."""
+    from fla.ops.utils import prepare_chunk_indices
+
+    def chunk_indices(cu_seqlens: Tensor, chunk_size: int, cu_seqlens_cpu: Tensor | None = None) -> Tensor:
+        on_host = _host_cu_seqlens.get(cu_seqlens.untyped_storage())
+        if on_host is None:  # Another user of these kernels.
+            return prepare_chunk_indices(cu_seqlens, chunk_size, cu_seqlens_cpu)
+        return prepare_chunk_indices(on_host, chunk_size).to(cu_seqlens.device, non_blocking=True)
+
+    for module in _modules():
+        if hasattr(module, "prepare_chunk_indices"):
+            module.prepare_chunk_indices = chunk_indices
 
 
 def _invert_by_substitution() -> None:
@@ -74,9 +111,8 @@ def _autotuners() -> dict[str, Any]:
     """The Triton autotuner of each kernel that the recurrences use, by the kernel's name."""
     from triton.runtime import Autotuner, Heuristics
 
-    modules = [module for name, module in sys.modules.items() if name.startswith(_MODULES)]
     found = {}
-    for module in modules:
+    for module in _modules():
         for name, kernel in vars(module).items():
             while isinstance(kernel, Heuristics):
                 kernel = kernel.fn

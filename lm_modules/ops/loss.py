@@ -5,7 +5,7 @@ head's input and weight instead, and hold only one chunk of logits at a time. A 
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from importlib.util import find_spec
 from typing import Any, NamedTuple
@@ -14,17 +14,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
-from torch.utils.checkpoint import checkpoint
 
 from ..batch import IGNORE
 from .linear import linear, matmul_into
-from .numerics import TOLERANCE, Comparison, check_kernel, upcast
+from .numerics import TOLERANCE, Comparison, check_kernel, is_fake, upcast
 
 # The most logits in a chunk. Each chunk reads the whole head again, and an accelerator needs more work to be busy.
 CPU_CHUNK, ACCELERATOR_CHUNK = 2**24, 2**28
 _VOCAB_MULTIPLE = 64  # Tensor cores are much slower on a vocabulary that is no multiple of this, such as GPT-2's.
 
-LossAndGradient = Callable[[Tensor, Tensor, float], Tensor]
+LossAndGradient = Callable[[Tensor, Tensor, float, Tensor | None], Tensor]
 
 
 class RowChanges(NamedTuple):
@@ -65,23 +64,14 @@ def linear_cross_entropy(
 ) -> Tensor:
     """`cross_entropy` of the logits `hidden @ weight.T`."""
     hidden, targets = hidden.flatten(0, -2), targets.flatten()
-    rows = _chunk_rows(hidden, weight)
-
-    def naive(hidden: Tensor, targets: Tensor) -> Tensor:
+    if _is_small(hidden, weight):
         return cross_entropy(add_to_logits(linear(hidden, weight), hidden, changes), targets, penalty)
-
-    if rows >= len(hidden):
-        return naive(hidden, targets)
-    device_type, dtype = hidden.device.type, weight.dtype
-    if torch.is_autocast_enabled(device_type):
-        dtype = torch.get_autocast_dtype(device_type)
+    ids, values = changes or (None, None)
+    dtype = _matmul_dtype(weight)
     if dtype == torch.float16:
         # Its gradients are in range only once the loss scale is in them, so they must wait for the backward pass.
-        chunks = zip(hidden.split(rows), targets.split(rows), strict=True)
-        return torch.stack([checkpoint(naive, *chunk, use_reentrant=False) for chunk in chunks]).sum()
-    with torch.autocast(device_type, enabled=False):
-        ids, values = changes or (None, None)
-        return _FusedCrossEntropy.apply(hidden, weight, values, ids, targets, penalty, rows, dtype)
+        return _FusedTokenLosses.apply(hidden, weight, values, ids, targets, penalty, dtype).sum()
+    return _FusedCrossEntropy.apply(hidden, weight, values, ids, targets, penalty, dtype)
 
 
 def linear_token_losses(
@@ -92,28 +82,24 @@ def linear_token_losses(
     Only scored positions get logits, and the backward pass computes them again. `scored` is as in `scored_rows`.
     """
     hidden, scored_targets, scored = scored_rows(hidden, targets, scored)
-    rows = _chunk_rows(hidden, weight)
-    chunks = zip(hidden.split(rows), scored_targets.split(rows), strict=True)
+    ids, values = changes or (None, None)
+    arguments = hidden, weight, values, ids, scored_targets, 0.0, _matmul_dtype(weight)
 
-    def naive(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
-        return token_losses(add_to_logits(linear(hidden, weight), hidden, changes), targets)
-
-    def shaped_like_targets(parts: list[Tensor], where_masked: int) -> Tensor:
-        values = torch.cat(parts)
+    def shaped_like_targets(rows: Tensor, where_masked: int) -> Tensor:
         if scored is not None:
-            values = values.new_full((targets.numel(),), where_masked).index_copy(0, scored, values)
-        return values.view(targets.shape)
+            rows = rows.new_full((targets.numel(),), where_masked).index_copy(0, scored, rows)
+        return rows.view(targets.shape)
 
-    losses, predictions = [], []
-    if torch.is_grad_enabled():
-        for inputs, wanted in chunks:
-            losses.append(checkpoint(naive, inputs, weight, wanted, use_reentrant=False, determinism_check="none"))
-        return shaped_like_targets(losses, 0), None
-    for inputs, wanted in chunks:
-        logits = add_to_logits(linear(inputs, weight), inputs, changes)
-        losses.append(token_losses(logits, wanted))
-        predictions.append(logits.argmax(-1))
-    return shaped_like_targets(losses, 0), shaped_like_targets(predictions, IGNORE)
+    if _is_small(hidden, weight):
+        logits = add_to_logits(linear(hidden, weight), hidden, changes)
+        losses = token_losses(logits, scored_targets)
+        predictions = None if torch.is_grad_enabled() else logits.argmax(-1)
+    elif torch.is_grad_enabled():
+        losses, predictions = _FusedTokenLosses.apply(*arguments), None
+    else:
+        predictions = torch.empty_like(scored_targets)
+        losses = _ChunkedHead(*arguments).losses(predictions)
+    return shaped_like_targets(losses, 0), None if predictions is None else shaped_like_targets(predictions, IGNORE)
 
 
 def scored_rows(hidden: Tensor, targets: Tensor, scored: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -122,60 +108,81 @@ def scored_rows(hidden: Tensor, targets: Tensor, scored: Tensor | None = None) -
     Args:
         hidden: [..., C].
         targets: [...].
-        scored: The flat indices of the targets that are not masked. Finding them here waits for an accelerator.
+        scored: The flat indices of the targets that are not masked. Finding them here would wait for an
+            accelerator, so without them nothing is dropped there.
 
     Returns:
         The remaining features [rows, C] and targets [rows], and their flat indices, or None if none was dropped.
     """
     hidden, targets = hidden.flatten(0, -2), targets.flatten()
-    if scored is None:
+    if scored is None and targets.is_cpu:
         scored = (targets != IGNORE).nonzero()[:, 0]
-    if len(scored) == len(targets):
+    if scored is None or len(scored) == len(targets):
         return hidden, targets, None
     if not len(scored):  # One masked row still gives every weight its gradient, for which the other ranks wait.
         scored = scored.new_zeros(1)
     return hidden.index_select(0, scored), targets[scored], scored
 
 
-def _chunk_rows(hidden: Tensor, weight: Tensor) -> int:
+def _is_small(hidden: Tensor, weight: Tensor) -> bool:
+    """On a CPU, logits that fit in one chunk take the naive version, which needs fewer calls."""
+    return hidden.is_cpu and len(hidden) * len(weight) <= CPU_CHUNK
+
+
+def _matmul_dtype(weight: Tensor) -> torch.dtype:
+    device_type = weight.device.type
+    return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else weight.dtype
+
+
+def _chunk_rows(hidden: Tensor, vocab_size: int, adds_dweight: bool) -> int:
     """The number of tokens in a chunk, such that all chunks are about equal."""
     max_logits = CPU_CHUNK if hidden.is_cpu else ACCELERATOR_CHUNK
-    max_rows = max(1, max_logits // len(weight))
+    if not (hidden.is_cpu or adds_dweight):  # Adding to the head's gradient is most of what a further chunk costs.
+        max_logits //= 2
+    max_rows = max(1, max_logits // vocab_size)
     chunks = math.ceil(len(hidden) / max_rows)
     return math.ceil(len(hidden) / chunks)
 
 
-def naive_loss_and_gradient(logits: Tensor, targets: Tensor, penalty: float) -> Tensor:
-    """Return each row's loss, [rows, 1], for its target in [rows, 1], and overwrite `logits` with its gradient."""
+def naive_loss_and_gradient(logits: Tensor, targets: Tensor, penalty: float, scales: Tensor | None = None) -> Tensor:
+    """Return each row's loss, [rows, 1], for its target in [rows, 1], and overwrite `logits` with its gradient.
+
+    That is multiplied by the row's entry of `scales` [rows, 1], before it is rounded to the type of the logits.
+    """
     if penalty:
         top, argmax = logits.max(1, keepdim=True)
     log_p = upcast(logits)
     torch.log_softmax(log_p, 1, out=log_p)
     losses = -log_p.gather(1, targets)
+    gradient = logits if scales is None else log_p
     # The gradient is p, less 1 at the target. Subtracting after rounding p would lose that of a confident answer.
-    torch.exp(log_p, out=logits).scatter_(1, targets, torch.expm1(-losses).to(logits.dtype))
+    torch.exp(log_p, out=gradient).scatter_(1, targets, torch.expm1(-losses).to(gradient.dtype))
     if penalty:
-        logits.scatter_add_(1, argmax, 2 * penalty * top)
+        gradient.scatter_add_(1, argmax, 2 * penalty * top.to(gradient.dtype))
+    if scales is not None:
+        torch.mul(gradient, scales, out=logits)
     return losses
+
+
+def _triton_kernel(logits: Tensor, targets: Tensor, penalty: float, scales: Tensor | None) -> Tensor:
+    from . import loss_triton
+
+    return loss_triton.loss_and_gradient(logits, targets, float(penalty), scales)
 
 
 @cache
 def checked_kernel(device: torch.device, dtype: torch.dtype, vocab_size: int) -> LossAndGradient:
     """The Triton kernel if it agrees with `naive_loss_and_gradient` on this device, and otherwise that function."""
 
-    def triton_kernel(logits: Tensor, targets: Tensor, penalty: float) -> Tensor:
-        from . import loss_triton
-
-        return loss_triton.loss_and_gradient(logits, targets, float(penalty))
-
     def compare() -> Comparison:
         logits = (3 * torch.randn(3, vocab_size, generator=torch.Generator().manual_seed(0))).to(device, dtype)
         exact = logits.double()
         targets = torch.tensor([[0], [vocab_size // 2], [vocab_size - 1]], device=device)
-        return [triton_kernel(logits, targets, 0.1), logits], [naive_loss_and_gradient(exact, targets, 0.1), exact]
+        rest = targets, 0.1, torch.tensor([[1.0], [-0.5], [3.0]], dtype=torch.float32, device=device)
+        return [_triton_kernel(logits, *rest), logits], [naive_loss_and_gradient(exact, *rest), exact]
 
     if dtype in TOLERANCE and check_kernel("The loss's kernel", "triton", dtype, compare):
-        return triton_kernel
+        return _triton_kernel
     return naive_loss_and_gradient
 
 
@@ -183,68 +190,114 @@ def _can_use_triton(x: Tensor) -> bool:
     return x.is_cuda and not torch.compiler.is_compiling() and find_spec("triton") is not None
 
 
+class _ChunkedHead:
+    """Computes the logits of one chunk of tokens after another in one buffer, and from them losses and gradients."""
+
+    def __init__(
+        self,
+        hidden: Tensor,  # [tokens, C]
+        weight: Tensor,  # [vocabulary, C]
+        values: Tensor | None,  # These two are the `RowChanges`.
+        ids: Any,
+        targets: Tensor,  # [tokens]
+        penalty: float,
+        dtype: torch.dtype,  # Of the matmuls.
+    ) -> None:
+        self.is_scored = (targets != IGNORE)[:, None]
+        self.targets = targets[:, None].where(self.is_scored, 0)
+        self.hidden = hidden.to(dtype).where(self.is_scored, 0)  # So masked rows add nothing to `dweight`.
+        self.values = None if values is None else values.to(dtype)
+        self.ids, self.penalty, self.vocab_size = ids, penalty, len(weight)
+        self.weight = weight.to(dtype)
+        if dtype.itemsize == 2 and self.vocab_size % _VOCAB_MULTIPLE:
+            self.weight = F.pad(self.weight, (0, 0, 0, -self.vocab_size % _VOCAB_MULTIPLE))
+        self.kernel: LossAndGradient = naive_loss_and_gradient
+        if _can_use_triton(hidden):
+            self.kernel = _triton_kernel if is_fake(hidden) else checked_kernel(hidden.device, dtype, len(self.weight))
+
+    def losses(self, predictions: Tensor | None = None) -> Tensor:
+        """Each token's loss, [tokens]. `predictions` is filled with the likeliest ids."""
+        losses = upcast(self.hidden.new_empty(len(self.hidden), 1))
+        with torch.autocast(self.hidden.device.type, enabled=False):
+            for chunk, logits in self._logits():
+                if predictions is not None:
+                    predictions[chunk] = logits.argmax(-1).where(self.is_scored[chunk, 0], IGNORE)
+                if self.kernel is naive_loss_and_gradient:  # There, the gradient would cost further passes.
+                    losses[chunk] = token_losses(logits, self.targets[chunk])
+                else:
+                    losses[chunk] = self.kernel(logits, self.targets[chunk], 0.0, None)
+        return losses.where(self.is_scored, 0)[:, 0]
+
+    def loss_and_gradients(self, needs: Sequence[bool], scales: Tensor | None = None) -> tuple[Tensor, list[Any]]:
+        """The summed loss, and the gradients of `hidden`, `weight` and `values`, of which `needs` may spare two.
+
+        `scales` [tokens, 1] weights each token's share of the gradients.
+        """
+        hidden, weight, values, ids = self.hidden, self.weight, self.values, self.ids
+        losses = upcast(hidden.new_empty(len(hidden), 1))
+        dhidden = torch.empty_like(hidden) if needs[0] else None
+        dweight = losses.new_zeros(weight.shape) if needs[1] else None
+        dvalues = None if values is None else losses.new_zeros(values.shape)
+        with torch.autocast(hidden.device.type, enabled=False):
+            for chunk, logits in self._logits(adds_dweight=needs[1]):
+                own_scales = None if scales is None else scales[chunk]
+                losses[chunk] = self.kernel(logits, self.targets[chunk], self.penalty, own_scales)
+                dlogits = logits
+                if dhidden is not None:
+                    matmul_into(dhidden[chunk], dlogits, weight)
+                if dweight is not None:
+                    matmul_into(dweight, dlogits.T, hidden[chunk], add=True)
+                if values is not None and dvalues is not None:
+                    dvalues += dlogits[:, ids].T @ hidden[chunk]
+                    if dhidden is not None:
+                        dhidden[chunk].addmm_(dlogits[:, ids], values)
+        if dhidden is not None:
+            dhidden = upcast(dhidden) * self.is_scored
+        if dweight is not None:
+            dweight = dweight[: self.vocab_size]
+        return losses.where(self.is_scored, 0).sum(), [dhidden, dweight, dvalues]
+
+    def _logits(self, adds_dweight: bool = False) -> Iterator[tuple[slice, Tensor]]:
+        rows = _chunk_rows(self.hidden, self.vocab_size, adds_dweight)
+        buffer = self.hidden.new_empty(rows, len(self.weight))
+        for start in range(0, len(self.hidden), rows):
+            chunk = slice(start, start + rows)
+            inputs = self.hidden[chunk]
+            logits = matmul_into(buffer[: len(inputs)], inputs, self.weight.T)
+            logits[:, self.vocab_size :] = -torch.inf
+            if self.values is not None:
+                logits.index_add_(1, self.ids, inputs @ self.values.T)
+            yield chunk, logits
+
+
 class _FusedCrossEntropy(torch.autograd.Function):
     """Takes each chunk's gradients in the forward pass, while its logits are at hand, so nothing is computed twice."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        hidden: Tensor,  # [tokens, C]
-        weight: Tensor,  # [vocabulary, C]
-        values: Tensor | None,  # These two are the `RowChanges`.
-        ids: Tensor,
-        targets: Tensor,  # [tokens]
-        penalty: float,
-        rows: int,  # Of a chunk.
-        dtype: torch.dtype,  # Of the matmuls.
-    ) -> Tensor:
-        is_scored = (targets != IGNORE)[:, None]
-        targets = targets[:, None].where(is_scored, 0)
-        hidden = hidden.to(dtype).where(is_scored, 0)  # So masked rows add nothing to `dweight`.
-        weight = weight.to(dtype)
-        vocab_size = len(weight)
-        if dtype == torch.bfloat16 and vocab_size % _VOCAB_MULTIPLE:
-            weight = F.pad(weight, (0, 0, 0, -vocab_size % _VOCAB_MULTIPLE))
-        loss_and_gradient: LossAndGradient = naive_loss_and_gradient
-        if _can_use_triton(hidden):
-            loss_and_gradient = checked_kernel(hidden.device, dtype, len(weight))
-
-        losses = upcast(hidden.new_empty(len(hidden), 1))
-        dhidden = torch.empty_like(hidden) if ctx.needs_input_grad[0] else None
-        dweight = losses.new_zeros(weight.shape) if ctx.needs_input_grad[1] else None
-        dvalues = None
-        if values is not None:
-            values = values.to(dtype)
-            dvalues = losses.new_zeros(values.shape)
-        buffer = hidden.new_empty(rows, len(weight))
-
-        for start in range(0, len(hidden), rows):
-            chunk = slice(start, start + rows)
-            inputs = hidden[chunk]
-            logits = matmul_into(buffer[: len(inputs)], inputs, weight.T)
-            logits[:, vocab_size:] = -torch.inf
-            if values is not None:
-                logits.index_add_(1, ids, inputs @ values.T)
-            losses[chunk] = loss_and_gradient(logits, targets[chunk], penalty)
-            dlogits = logits
-            if dhidden is not None:
-                matmul_into(dhidden[chunk], dlogits, weight)
-            if dweight is not None:
-                matmul_into(dweight, dlogits.T, inputs, add=True)
-            if values is not None and dvalues is not None:
-                dvalues += dlogits[:, ids].T @ inputs
-                if dhidden is not None:
-                    dhidden[chunk].addmm_(dlogits[:, ids], values)
-
-        if dhidden is not None:
-            dhidden = upcast(dhidden) * is_scored
-        if dweight is not None:
-            dweight = dweight[:vocab_size]
-        ctx.save_for_backward(dhidden, dweight, dvalues)
-        return losses.where(is_scored, 0).sum()
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        loss, gradients = _ChunkedHead(*arguments).loss_and_gradients(ctx.needs_input_grad)
+        ctx.save_for_backward(*gradients)
+        return loss
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dloss: Tensor) -> tuple[Tensor | None, ...]:
-        dhidden, dweight, dvalues = (None if grad is None else grad * dloss for grad in ctx.saved_tensors)
-        return dhidden, dweight, dvalues, None, None, None, None, None
+        gradients = [None if gradient is None else gradient * dloss for gradient in ctx.saved_tensors]
+        return *gradients, None, None, None, None
+
+
+class _FusedTokenLosses(torch.autograd.Function):
+    """Each token's weight in the gradient is known only in the backward pass, which computes the logits again."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        *tensors, ctx.penalty, ctx.dtype = arguments
+        ctx.save_for_backward(*tensors)
+        return _ChunkedHead(*arguments).losses()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dlosses: Tensor) -> tuple[Tensor | None, ...]:
+        head = _ChunkedHead(*ctx.saved_tensors, ctx.penalty, ctx.dtype)  # type: ignore[call-arg]
+        _, gradients = head.loss_and_gradients(ctx.needs_input_grad, dlosses[:, None])
+        return *gradients, None, None, None, None

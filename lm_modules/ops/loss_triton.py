@@ -10,9 +10,15 @@ BLOCK, WARPS = 4096, 8
 
 @triton.jit
 def kernel(
-    logits: tl.tensor, targets: tl.tensor, losses: tl.tensor, size: tl.tensor, penalty: tl.tensor, BLOCK: tl.constexpr
+    logits: tl.tensor,
+    targets: tl.tensor,
+    scales: tl.tensor,
+    losses: tl.tensor,
+    size: tl.tensor,
+    penalty: tl.tensor,
+    BLOCK: tl.constexpr,
 ) -> None:
-    """One program takes one row of logits [rows, size], BLOCK ids at a time. targets and losses are [rows, 1]."""
+    """One program takes one row of logits [rows, size], BLOCK ids at a time. The other tensors are [rows, 1]."""
     row = tl.program_id(0).to(tl.int64)
     row_logits = logits + row * size
     target = tl.load(targets + row)
@@ -35,16 +41,25 @@ def kernel(
     in_range = (target >= 0) & (target < size)
     tl.store(losses + row, tl.where(in_range, tl.log(total) + (top - target_logit), float("nan")))
 
+    scale = tl.load(scales + row)
     for start in range(0, size, BLOCK):
         ids = start + tl.arange(0, BLOCK)
         p = tl.exp(tl.load(row_logits + ids, ids < size, float("-inf")).to(tl.float32) - top) / total
         gradient = tl.where(ids == target, p - 1, p) + tl.where(ids == argmax, 2 * penalty * top, 0.0)
-        tl.store(row_logits + ids, gradient.to(logits.dtype.element_ty), ids < size)
+        tl.store(row_logits + ids, (gradient * scale).to(logits.dtype.element_ty), ids < size)
 
 
-def loss_and_gradient(logits: Tensor, targets: Tensor, penalty: float) -> Tensor:
-    """Return each row's loss, [rows, 1], and overwrite `logits` with its gradient."""
-    losses = logits.new_empty(targets.shape, dtype=torch.float32)
+@torch.library.custom_op("lm_modules::loss_and_gradient", mutates_args=["logits"])
+def loss_and_gradient(logits: Tensor, targets: Tensor, penalty: float, scales: Tensor | None) -> Tensor:
+    """Return each row's loss, [rows, 1], and overwrite `logits` with its gradient times the row's scale."""
+    losses = _empty_losses(logits)
+    scales = torch.ones_like(losses) if scales is None else scales.float().contiguous()
+    arguments = logits, targets.contiguous(), scales, losses, logits.shape[1], penalty, BLOCK
     with torch.cuda.device_of(logits):
-        kernel[(len(logits),)](logits, targets.contiguous(), losses, logits.shape[1], penalty, BLOCK, num_warps=WARPS)
+        kernel[(len(logits),)](*arguments, num_warps=WARPS)
     return losses
+
+
+@loss_and_gradient.register_fake
+def _empty_losses(logits: Tensor, *_: object) -> Tensor:
+    return logits.new_empty((len(logits), 1), dtype=torch.float32)

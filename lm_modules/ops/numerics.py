@@ -7,13 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor
+from torch._subclasses import FakeTensor
 
 HEAD_NORM_EPS = 64e-5  # The epsilon of the norm over each head in RWKV-5, 6 and 7.
 KEY_NORM_EPS = 1e-12  # RWKV-7 divides a key by its length, or by this if the length is smaller.
 MIN_LOG_DECAY = -math.exp(-0.5)  # RWKV-7's bound on the logarithm of its decay.
 
 # The limit on |kernel - naive| / |naive| for each output and gradient, by the kernel's dtype.
-TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 2e-2}
+TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 2e-2, torch.float16: 4e-3}
 
 Comparison = tuple[Sequence[Tensor], Sequence[Tensor]]  # A kernel's results, and those of its naive version.
 
@@ -21,6 +22,11 @@ Comparison = tuple[Sequence[Tensor], Sequence[Tensor]]  # A kernel's results, an
 def upcast(x: Tensor) -> Tensor:
     """`x` in float32, or in float64 if that is its dtype."""
     return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def is_fake(x: Tensor) -> bool:
+    """Whether this has only a shape, as when a step's memory is counted. A kernel then needs no check."""
+    return isinstance(x, FakeTensor)
 
 
 def check_kernel(name: str, packages: str, dtype: torch.dtype, compare: Callable[[], Comparison]) -> bool:
@@ -42,8 +48,13 @@ def check_kernel(name: str, packages: str, dtype: torch.dtype, compare: Callable
     # A new thread is free of the caller's autocast, inference mode, checkpointing hooks and default device.
     with ThreadPoolExecutor(1) as pool:
         error = pool.submit(check).exception()
-    if error is None:
-        return True
+    if error is not None:
+        warn_of_fallback(name, packages, error)
+    return error is None
+
+
+def warn_of_fallback(name: str, packages: str, error: BaseException) -> None:
+    """Say that a fast path has failed, and why, in one line."""
     last_line = str(error).strip().rpartition("\n")[2]
     warnings.warn(
         f"{name} is not usable ({type(error).__name__}: {last_line}). "
@@ -51,4 +62,3 @@ def check_kernel(name: str, packages: str, dtype: torch.dtype, compare: Callable
         f"Installing or upgrading {packages} may help.",
         stacklevel=1,
     )
-    return False

@@ -17,12 +17,13 @@ from typing import Any, Literal
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from . import wkv_chunked, wkv_fla
 from .cpu import wkv as wkv_cpu
-from .numerics import Comparison, check_kernel, upcast
+from .numerics import Comparison, check_kernel, is_fake, upcast
 
-Backend = Literal["naive", "cpu", "fla", "chunked"]
+Backend = Literal["naive", "cpu", "fla", "recurrent", "chunked"]
 
 _EMPTY_EXPONENT = -1e38  # The largest exponent of an empty sum. It is finite, so that the difference of two is too.
 
@@ -143,7 +144,13 @@ def _run_naive(op: str, inputs: list[Tensor], state: Tensor, cu_seqlens: Tensor 
 # Backends. Each has one function, `run(op, inputs, state, cu_seqlens)`, with the arguments of `run_on`. The state is
 # always given, and packed documents lie in one row. An input of more than two dimensions has a value for each token.
 
-_BACKENDS = {"naive": _run_naive, "cpu": wkv_cpu.run, "fla": wkv_fla.run, "chunked": wkv_chunked.run}
+_BACKENDS: dict[Backend, Callable[..., tuple[Tensor, Tensor]]] = {
+    "naive": _run_naive,
+    "cpu": wkv_cpu.run,
+    "fla": wkv_fla.run,
+    "recurrent": wkv_fla.run_recurrent,
+    "chunked": wkv_chunked.run,
+}
 
 
 def run_on(
@@ -167,9 +174,13 @@ def choose_backend(op: str, v: Tensor, cu_seqlens: Tensor | None = None) -> Back
         return "naive"
     if v.is_cpu:
         return "cpu"
-    if v.is_cuda and fla_is_usable(op, v, packed=cu_seqlens is not None):
+    is_decoding = v.shape[1] == 1 and cu_seqlens is None and not (torch.is_grad_enabled() or is_compiling())
+    if is_decoding and op != "wkv4":  # RWKV-4 has only a recurrent kernel.
+        has_kernel = v.is_cuda and not is_fake(v) and _check_recurrent(op, v.device, v.dtype, tuple(v.shape[2:]))
+        return "recurrent" if has_kernel else "naive"
+    if v.is_cuda and (is_fake(v) or fla_is_usable(op, v, packed=cu_seqlens is not None)):
         return "fla"
-    return "chunked"
+    return "naive" if is_decoding else "chunked"
 
 
 def kernel_name(op: str, device: torch.device) -> str:
@@ -191,7 +202,7 @@ def fla_is_usable(op: str, v: Tensor, packed: bool = False) -> bool:
     if op == "wkv4":  # One float32 kernel serves every width.
         return _check_fla_untraced(op, v.device, torch.float32, (64,), packed)
     heads = operator.index(v.shape[2]), operator.index(v.shape[3])  # For `torch.compile`, this makes them constants.
-    return _check_fla_untraced(op, v.device, wkv_fla.kernel_dtype(v.dtype), heads, packed)
+    return _check_fla_untraced(op, v.device, wkv_fla.kernel_dtype(v), heads, packed)
 
 
 @torch.compiler.assume_constant_result
@@ -205,24 +216,38 @@ def _check_fla(op: str, device: torch.device, dtype: torch.dtype, heads: tuple[i
     return check_kernel(f"fla-core's {op} kernel", "fla-core and triton", dtype, compare)
 
 
-def _compare_fla_with_naive(
-    op: str, device: torch.device, dtype: torch.dtype, heads: tuple[int, ...], packed: bool
-) -> Comparison:
-    """The outputs and gradients of both on 80 random tokens: more than one of fla's chunks, and a part of another."""
+@cache
+def _check_recurrent(op: str, device: torch.device, dtype: torch.dtype, heads: tuple[int, ...]) -> bool:
+    def compare() -> Comparison:
+        *inputs, state = (x.to(device) for x in _random_arguments(op, dtype, (2, 1, *heads), None)[:-2])
+        exact = [x.double() for x in inputs]
+        return run_on("recurrent", op, inputs, state, None), run_on("naive", op, exact, state.double(), None)
+
+    return check_kernel(f"fla-core's recurrent {op} kernel", "fla-core and triton", dtype, compare)
+
+
+def _random_arguments(op: str, dtype: torch.dtype, shape: tuple[int, ...], cu_seqlens: Tensor | None) -> list[Tensor]:
+    """For values of this shape: the op's inputs, a state, and gradients for y and the next state."""
     generator = torch.Generator().manual_seed(0)
 
     def random(*size: int) -> Tensor:
         return torch.randn(size, generator=generator, dtype=torch.float32)
 
-    r, w, k, v, a = random(5, 1, 80, *heads).to(dtype)
+    r, w, k, v, a = random(5, *shape).to(dtype)
     w = -w.float().sigmoid()
-    a = F.normalize(a, dim=-1)
-    u = random(*heads)
+    a = F.normalize(a.float(), dim=-1).to(dtype)
+    u = random(*shape[2:])
     inputs = {"wkv4": [-w[0, 0], u, k, v], "wkv6": [r, k, w, u, v], "wkv7": [r, w, k, -a, a / 2, v]}[op]
-    cu_seqlens = torch.tensor([0, 3, 80], device="cpu") if packed else None
     state = random(*empty_state(v, cu_seqlens).shape).abs()
-    y_grad = random(*v.shape).to(dtype)
-    state_grad = random(*state.shape)
+    return [*inputs, state, random(*shape).to(dtype), random(*state.shape)]
+
+
+def _compare_fla_with_naive(
+    op: str, device: torch.device, dtype: torch.dtype, heads: tuple[int, ...], packed: bool
+) -> Comparison:
+    """The outputs and gradients of both on 80 random tokens: more than one of fla's chunks, and a part of another."""
+    cu_seqlens = torch.tensor([0, 3, 80], device="cpu") if packed else None
+    *tensors, y_grad, state_grad = _random_arguments(op, dtype, (1, 80, *heads), cu_seqlens)
 
     def outputs_and_gradients(backend: Backend, tensors: list[Tensor]) -> list[Tensor]:
         leaves = [x.to(device, copy=True).requires_grad_() for x in tensors]
@@ -230,5 +255,4 @@ def _compare_fla_with_naive(
         grads = torch.autograd.grad((y, next_state), leaves, (y_grad.to(y), state_grad.to(next_state)))
         return [y, next_state, *grads]
 
-    tensors = [*inputs, state]
     return outputs_and_gradients("fla", tensors), outputs_and_gradients("naive", [x.double() for x in tensors])

@@ -13,8 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 
+from . import cuda
 from .custom_op import CustomOp, Outputs, Pullback, Recurrence, register_recurrence
-from .fla_internals import fla_kernels
+from .fla_internals import cu_seqlens_on, fla_kernels
 from .wkv_chunked import run_packed
 
 # RWKV-6's kernels subtract running sums of log decays. A decay below this is zero in float32, and would swamp the sums.
@@ -32,7 +33,7 @@ def run(op: str, inputs: list[Tensor], state: Tensor, cu_seqlens: Tensor | None)
             return _run_wkv4_packed(w, u, k, v, state, cu_seqlens=cu_seqlens)
         return _run_wkv4(w, u, k, v, state)
 
-    dtype = kernel_dtype(inputs[-1].dtype)
+    dtype = kernel_dtype(inputs[-1])
     if op == "wkv6":
         r, k, w, u, v = inputs
         inputs = [r.to(dtype), k.to(dtype), w.float().clamp(min=WKV6_MIN_LOG_DECAY), u.float(), v.to(dtype)]
@@ -46,9 +47,23 @@ def run(op: str, inputs: list[Tensor], state: Tensor, cu_seqlens: Tensor | None)
     return y, state.mT
 
 
-def kernel_dtype(dtype: torch.dtype) -> torch.dtype:
-    """The dtype in which the kernels of RWKV-5, 6 and 7 take values of this dtype."""
-    return dtype if dtype == torch.bfloat16 else torch.float32
+def run_recurrent(op: str, inputs: list[Tensor], state: Tensor, cu_seqlens: None) -> Outputs:
+    """Run `wkv6` or `wkv7` on one kernel that takes token after token, in float32. It gives no gradient."""
+    options = {"scale": 1.0, "output_final_state": True}
+    with torch.autocast(state.device.type, enabled=False):
+        if op == "wkv6":
+            r, k, w, u, v = inputs
+            return fla_kernels().recurrent_rwkv6(r, k, v, w, u, initial_state=state, **options)
+        r, w, k, a, b, v = inputs
+        y, state = fla_kernels().recurrent_rwkv7(r, w, k, v, a, b, initial_state=state.mT, **options)
+    return y, state.mT
+
+
+def kernel_dtype(v: Tensor) -> torch.dtype:
+    """The dtype in which the chunked kernels of RWKV-5, 6 and 7 take values like these."""
+    # A T4 has too little shared memory for the bfloat16 kernels' chunks, and no tensor cores for them.
+    card_has_bfloat16 = not v.is_cuda or cuda.is_ampere_or_later(v.device)
+    return torch.bfloat16 if v.dtype == torch.bfloat16 and card_has_bfloat16 else torch.float32
 
 
 def _run_wkv4(w: Tensor, u: Tensor, k: Tensor, v: Tensor, state: Tensor) -> Outputs:
@@ -102,7 +117,7 @@ def _common_options(v: Tensor, state: Tensor, cu_seqlens: list[int] | None) -> d
     options = {"scale": 1.0, "initial_state": state, "output_final_state": True, "chunk_size": chunk_size}
     if cu_seqlens is not None:
         on_host = torch.tensor(cu_seqlens, device="cpu")
-        options["cu_seqlens"] = on_host.to(v.device, non_blocking=True)
+        options["cu_seqlens"] = cu_seqlens_on(v.device, on_host)
         options["cu_seqlens_cpu"] = on_host
     return options
 

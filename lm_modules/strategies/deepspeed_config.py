@@ -72,6 +72,11 @@ def precision_of(config: dict[str, Any]) -> str | None:
     return None
 
 
+def gives_precision(config: dict[str, Any]) -> bool:
+    """Whether the config turns a half precision on or off."""
+    return any("enabled" in _section(config, key) for key in _PRECISION_SECTIONS)
+
+
 def with_trainer_settings(
     config: dict[str, Any], precision: str, accumulation: int, clipping: float | None
 ) -> dict[str, Any]:

@@ -6,8 +6,8 @@ Under tensor parallelism each rank of a group computes a part of every block, as
 
 import logging
 import warnings
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -18,19 +18,21 @@ import torch.distributed as dist
 from pytorch_lightning import Trainer
 from pytorch_lightning.strategies import ModelParallelStrategy
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.optim import Optimizer
 
 from ..callbacks.core.internals import group_timeout
 from ..callbacks.core.ranks import new_host_group
 from ..errors import UserError
 from ..models.filling import materialize
+from ..models.frozen import COMPUTE_TYPES
 from ..models.module import LanguageModel
 from ..models.network import Network
 from ..models.spec import ParallelPlan
 from . import checkpoints, cpu_heap
 from .ddp import Launcher
 from .lightning_internals import LauncherMixin, copy_group_settings, set_data_parallel_size
+from .memory import Sharding, choose_sharding, device_memory
 
 
 class FSDP(LauncherMixin, checkpoints.BackgroundSaveMixin, ModelParallelStrategy):
@@ -42,13 +44,25 @@ class FSDP(LauncherMixin, checkpoints.BackgroundSaveMixin, ModelParallelStrategy
         tensor_parallel_size: For a model with a parallel plan, such as LLaMA, the number of ranks that split each
             block's matrices and share one batch. FSDP then shards across these groups.
         timeout: How long a rank waits for the others.
+        hybrid: On several nodes, whether each holds a copy of the model, sharded over its own devices. Then only
+            gradients pass between the nodes. By default it does if memory allows.
+        reduce_once: Under accumulation, whether each rank keeps the whole gradient, to reduce it once in an update
+            and not in each micro-batch. By default it does if memory allows.
     """
 
     launcher_class = Launcher
 
-    def __init__(self, tensor_parallel_size: int = 1, timeout: timedelta = timedelta(minutes=30)) -> None:
+    def __init__(
+        self,
+        tensor_parallel_size: int = 1,
+        timeout: timedelta = timedelta(minutes=30),
+        hybrid: bool | None = None,
+        reduce_once: bool | None = None,
+    ) -> None:
         super().__init__(tensor_parallel_size=tensor_parallel_size, timeout=timeout)
-        self.tensor_parallel_size = tensor_parallel_size
+        self.tensor_parallel_size, self.hybrid, self.reduce_once = tensor_parallel_size, hybrid, reduce_once
+        self.sharding: Sharding | None = None  # It is chosen for the model.
+        self._weights_mesh: Any = None  # Lightning's `device_mesh`, but with the data-parallel ranks split by node.
         self._replicated_weights: list[nn.Parameter] = []  # The trained weights outside the networks.
         self._save_group: Any = None  # A background save cannot share a process group with training.
 
@@ -62,13 +76,32 @@ class FSDP(LauncherMixin, checkpoints.BackgroundSaveMixin, ModelParallelStrategy
     def setup_environment(self) -> None:
         set_data_parallel_size(self, self.num_nodes * self.num_processes // self.tensor_parallel_size)
         super().setup_environment()
-        timeout: Any = group_timeout(self)
-        for group in self.device_mesh.get_all_groups():  # They start with torch's default.
-            group.set_timeout(timeout)
+        self._set_timeout(self.device_mesh)
         if self.root_device.type == "cpu":
             cpu_heap.return_large_blocks()
         # DTensor advises flattening the mesh, for the sake of one scalar an update.
         logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)
+
+    def _set_timeout(self, mesh: DeviceMesh) -> None:
+        timeout: Any = group_timeout(self)
+        for group in mesh.get_all_groups():  # They start with torch's default.
+            group.set_timeout(timeout)
+
+    def _plan_sharding(self, model: LanguageModel) -> None:
+        # All ranks must choose alike, and their machines may differ.
+        capacity = torch.tensor(int(device_memory(self.root_device.type, self.num_processes)), device=self.root_device)
+        dist.all_reduce(capacity, dist.ReduceOp.MIN)
+        size = self.tensor_parallel_size
+        replicas = self.world_size // size
+        self.sharding = choose_sharding(
+            model, replicas, self.num_nodes, size, int(capacity), self.hybrid, self.reduce_once
+        )
+        self._weights_mesh = self.device_mesh
+        if self.sharding.shards < replicas:
+            shape = replicas // self.sharding.shards, self.sharding.shards, size
+            names = "node", "data_parallel", "tensor_parallel"
+            self._weights_mesh = init_device_mesh(self.root_device.type, shape, mesh_dim_names=names)
+            self._set_timeout(self._weights_mesh)
 
     def place_model(self, model: LanguageModel) -> None:
         """Materialise and shard one block after another, so that no rank ever holds the whole model."""
@@ -78,6 +111,8 @@ class FSDP(LauncherMixin, checkpoints.BackgroundSaveMixin, ModelParallelStrategy
         if type(model.network.blocks[0]).__module__.startswith("lm_modules."):
             # A block may return a view, which is unsafe only if it is then changed in place. Ours never are.
             warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
+        if not isinstance(model.network, FSDPModule):
+            self._plan_sharding(model)
         for network, value_of in model.networks():
             if not isinstance(network, FSDPModule):  # Lightning calls this again for each stage.
                 self._shard(network, value_of, plan if network is model.network else None)
@@ -88,9 +123,10 @@ class FSDP(LauncherMixin, checkpoints.BackgroundSaveMixin, ModelParallelStrategy
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
         # Under mixed precision the shards stay in float32 and are gathered in half. Autocast handles the inputs.
-        half = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}.get(self.precision_plugin.precision)
+        half = COMPUTE_TYPES.get(self.precision_plugin.precision)
         policy = MixedPrecisionPolicy(param_dtype=half, reduce_dtype=torch.float32, cast_forward_inputs=False)
-        shard = partial(fully_shard, mesh=self.device_mesh["data_parallel"], mp_policy=policy)
+        mesh = self._weights_mesh
+        shard = partial(fully_shard, mesh=mesh[mesh.mesh_dim_names[:-1]], mp_policy=policy)
 
         def give_values(module: nn.Module, prefix: str) -> None:
             materialize(module, lambda name, shape: value_of(prefix + name, shape))
@@ -101,7 +137,7 @@ class FSDP(LauncherMixin, checkpoints.BackgroundSaveMixin, ModelParallelStrategy
         for block in network.blocks:
             give_values(block, prefixes[block])
             if plan is not None:
-                _parallelize(block, plan, self.device_mesh["tensor_parallel"])
+                _parallelize(block, plan, mesh["tensor_parallel"])
             shard(block)
         give_values(network, "")
         if any(weight.requires_grad for weight in network.parameters()):
@@ -126,6 +162,22 @@ class FSDP(LauncherMixin, checkpoints.BackgroundSaveMixin, ModelParallelStrategy
             in_networks.update(network.parameters(), network.buffers())
         self._broadcast_values([x for x in (*model.parameters(), *model.buffers()) if x not in in_networks])
         self._replicated_weights = list(model.own_weights().values())
+
+    @contextmanager
+    def block_backward_sync(self) -> Iterator[None]:
+        """For each micro-batch but an update's last: keep the gradient here, or at least within the node."""
+        model = self.lightning_module
+        networks: list[Any] = [network for network, _ in model.networks()] if isinstance(model, LanguageModel) else []
+        for network in networks:
+            if self.sharding is not None and self.sharding.reduces_once:
+                network.set_requires_gradient_sync(False)
+            elif self._weights_mesh is not None and "node" in self._weights_mesh.mesh_dim_names:
+                network.set_requires_all_reduce(False)
+        try:
+            yield
+        finally:
+            for network in networks:
+                network.set_requires_gradient_sync(True)
 
     def post_backward(self, closure_loss: Tensor) -> None:
         """Average the gradients of the weights that FSDP does not shard, in one all-reduce.
@@ -255,7 +307,7 @@ def tensor_parallel_weights(model: LanguageModel) -> list[nn.Parameter]:
 
 def _parallelize(block: nn.Module, plan: ParallelPlan, mesh: DeviceMesh) -> None:
     """Keep only this rank's part of a block, whose weights are the same on all ranks."""
-    from torch.distributed.tensor import parallel
+    from torch.distributed.tensor import DTensor, Replicate, parallel
 
     styles: dict[str, parallel.ParallelStyle] = {name: parallel.ColwiseParallel() for name in plan.colwise}
     styles |= {name: parallel.RowwiseParallel() for name in plan.rowwise}
@@ -264,3 +316,10 @@ def _parallelize(block: nn.Module, plan: ParallelPlan, mesh: DeviceMesh) -> None
             # Each rank holds the whole weight and sees only its own heads, so the ranks' gradients must be added up.
             styles[name] = parallel.SequenceParallel(sequence_dim=2, use_local_output=True)
     parallel.parallelize_module(block, mesh, styles, src_data_rank=None)
+
+    def replicate_input(module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        """The projections' partial gradients add up in this DTensor, and are reduced where it was made."""
+        return DTensor.from_local(inputs[0], mesh, [Replicate()], run_check=False), *inputs[1:]
+
+    for name in plan.shared_inputs:
+        block.get_submodule(name).register_forward_pre_hook(replicate_input)

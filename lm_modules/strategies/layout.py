@@ -43,6 +43,8 @@ class Layout:
     precision: str  # Lightning's full name.
     tensor_parallel_size: int = 1
     deepspeed: dict[str, Any] | None = None  # DeepSpeed's config, under that engine.
+    hybrid: bool | None = None  # These two are as `FSDP` takes them.
+    reduce_once: bool | None = None
 
     @property
     def world_size(self) -> int:
@@ -96,7 +98,16 @@ def read_layout(settings: dict[str, Any]) -> Layout:
         engine = "ddp"
     config = _deepspeed_config(strategy) if engine == "deepspeed" else None
     tensor_parallel_size = _tensor_parallel_size(strategy, devices, nodes)
-    return Layout(engine, device_type, devices, nodes, _precision(settings, config), tensor_parallel_size, config)
+    sharding = (strategy.hybrid, strategy.reduce_once) if isinstance(strategy, FSDP) else ()
+    precision = _precision(settings, config)
+    return Layout(engine, device_type, devices, nodes, precision, tensor_parallel_size, config, *sharding)
+
+
+def gives_precision(settings: dict[str, Any]) -> bool:
+    """Whether a Trainer's keyword arguments choose a precision: by name, by a plugin or in DeepSpeed's config."""
+    if settings.get("precision") or any(isinstance(plugin, Precision) for plugin in plugins_of(settings)):
+        return True
+    return deepspeed_config.gives_precision(read_layout(settings).deepspeed or {})
 
 
 def plugins_of(settings: dict[str, Any]) -> list[Any]:

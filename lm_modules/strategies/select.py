@@ -10,15 +10,18 @@ from pytorch_lightning.plugins.environments import LightningEnvironment, TorchEl
 from pytorch_lightning.strategies import DeepSpeedStrategy, ModelParallelStrategy, Strategy
 
 from ..errors import UserError
+from ..models.frozen import COMPUTE_TYPES, frozen_projections
 from ..models.module import LanguageModel
 from ..models.network import whole_shape
 from ..models.optimizer import check_trained_dtype
+from ..ops import cuda
 from . import deepspeed_config
 from .checkpoints import WholeCheckpointIO
 from .ddp import DDP
 from .deepspeed import DeepSpeed
 from .fsdp import FSDP, check_tensor_parallel, tensor_parallel_weights
 from .layout import Layout, device_indices, external_launch, plugins_of, read_layout
+from .memory import Sharding, choose_sharding, device_memory
 from .optimizers import check_shardable, moment_counts
 
 _HALF_WEIGHTS = {"bf16-true": torch.bfloat16, "16-true": torch.float16}
@@ -113,7 +116,7 @@ def _check_sharding(layout: Layout, settings: dict[str, Any], model: LanguageMod
     optimizer = model.config.optimizer
     if not isinstance(optimizer, str):
         check_shardable(optimizer["class_path"].rpartition(".")[2], engine)
-    elif optimizer == "muon" and engine == "ZeRO":  # Under FSDP, our Muon gathers each matrix.
+    elif optimizer == "muon" and engine == "ZeRO":  # Under FSDP, our Muon gives each matrix to one rank.
         check_shardable("Muon", engine)
 
 
@@ -157,9 +160,19 @@ def _check_hardware(layout: Layout, indices: list[int] | None) -> None:
         raise UserError(f"{launch[0]} started {needed} processes on each node, and this one sees {found} GPUs. {hint}")
     if layout.engine == "deepspeed" and indices and indices != list(range(layout.devices)):
         raise UserError("DeepSpeed takes the first GPUs. Pick others with CUDA_VISIBLE_DEVICES, and give a count.")
+    if layout.device_type == "cuda":
+        for index in indices or range(layout.devices):
+            cuda.check_supported(index)
 
 
-def bytes_per_device(model: LanguageModel, layout: Layout) -> dict[str, int]:
+def sharding_of(model: LanguageModel, layout: Layout) -> Sharding:
+    """What FSDP will choose for this layout, on devices like this machine's."""
+    capacity = device_memory(layout.device_type, layout.devices)
+    sizes = layout.data_parallel_size, layout.nodes, layout.tensor_parallel_size
+    return choose_sharding(model, *sizes, capacity, layout.hybrid, layout.reduce_once)
+
+
+def bytes_per_device(model: LanguageModel, layout: Layout, accumulates: bool = False) -> dict[str, int]:
     """The `weights`, `gradients` and `optimizer` state that stay on each device. Activations come on top."""
     split = set(tensor_parallel_weights(model)) if layout.tensor_parallel_size > 1 else set()
     in_networks = {weight for network, _ in model.networks() for weight in network.parameters()}
@@ -168,15 +181,21 @@ def bytes_per_device(model: LanguageModel, layout: Layout) -> dict[str, int]:
     itemsize = {"bf16-true": 2, "16-true": 2, "64-true": 8}.get(layout.precision, 4)
     if stage and layout.precision != "32-true":  # DeepSpeed casts the weights themselves.
         itemsize = 2
+    sharding = sharding_of(model, layout) if layout.engine == "fsdp" else Sharding(1, reduces_once=False)
+    cast = set()
+    if layout.engine in ("single", "ddp") and layout.precision in COMPUTE_TYPES:
+        cast = {layer.weight for network, _ in model.networks() for layer in frozen_projections(network)}
 
     sizes = {"weights": 0.0, "gradients": 0.0, "optimizer": 0.0}
     for weight in model.parameters():
         count: float = whole_shape(weight).numel()
         if weight in split:
             count /= layout.tensor_parallel_size
-        if layout.engine == "fsdp" and weight in in_networks:
-            count /= replicas
-        nbytes = count * (2 if weight.dtype == torch.bfloat16 else itemsize)
+        if weight.requires_grad and accumulates and sharding.reduces_once and sharding.shards > 1:
+            sizes["gradients"] += count * 4
+        if weight in in_networks:
+            count /= sharding.shards
+        nbytes = count * (2 if weight.dtype == torch.bfloat16 or weight in cast else itemsize)
         sizes["weights"] += nbytes / replicas if stage == 3 and weight in in_networks else nbytes
         if not weight.requires_grad:
             continue

@@ -23,6 +23,7 @@ from ..data.tokenizers import Tokenizer, read_json
 from ..errors import UserError
 from ..models import lora
 from ..models.conversion import Tensors, Transform, stored_tensors, with_tensors
+from ..models.layers.adapter import is_transposed
 from ..models.module import LanguageModel
 from .checkpoint import Adapter, BaseModel, LoadedCheckpoint
 from .hf_folder import finish_folder, generation_as_trained, to_hf, with_tokenizer_and_generation
@@ -168,7 +169,7 @@ def merge_peft_folder(base: LoadedCheckpoint, peft: PeftFolder) -> LoadedCheckpo
             raise peft.misfit(f"its {key} has no place there")
         if name in pairs:
             continue
-        transposed = lora.is_transposed(model.network.get_submodule(name.removesuffix(".weight")))
+        transposed = is_transposed(model.network.get_submodule(name.removesuffix(".weight")))
         down, up = peft.lora_pair(layer, shapes[name][::-1] if transposed else shapes[name])
         scale = peft.scale(layer, len(down))
         pairs[name] = down, scale * up
@@ -293,7 +294,7 @@ def _to_peft(model: LanguageModel, adapter: Adapter, merged: Tensors) -> tuple[d
         "lora_alpha": round(adapter.scale * rank, 12),
         "target_modules": _target_modules(list(pairs), [theirs.rpartition(".")[0] for theirs in names]),
         "modules_to_save": sorted(modules_to_save) or None,
-        "fan_in_fan_out": model.spec.converter.hf_transposes or any(map(lora.is_transposed, model.network.modules())),
+        "fan_in_fan_out": model.spec.converter.hf_transposes or any(map(is_transposed, model.network.modules())),
         "bias": bias,
     }
     if token_ids:

@@ -235,11 +235,14 @@ class TrainLoader:
 class EvaluationLoader:
     """Every row of the `val` or `test` split once, over all ranks. A rank that runs out gets fully masked rows.
 
-    The named sets take turns, a batch each, so that the first few batches reach them all.
+    The named sets take turns, a batch each, so that the first few batches reach them all. With `fills`, masked rows
+    also fill a set's last batch: for a batch of one row, a compiled model would make graphs of its own.
     """
 
-    def __init__(self, splits: Splits, split: str, micro_bsz: int, rank: int = 0, ranks: int = 1) -> None:
-        self.splits, self.sets = splits, splits[split]
+    def __init__(
+        self, splits: Splits, split: str, micro_bsz: int, rank: int = 0, ranks: int = 1, fills: bool = False
+    ) -> None:
+        self.splits, self.sets, self._fills = splits, splits[split], fills
         self._batch_rows = micro_bsz * splits.settings.rows_per_sample
         self._offset = rank * self._batch_rows
         self._stride = ranks * self._batch_rows
@@ -259,6 +262,8 @@ class EvaluationLoader:
 
         settings = self.splits.settings
         own = read(first + self._offset, self._batch_rows) or [_MASKED_ROW] * settings.rows_per_sample
+        if self._fills:
+            own += [_MASKED_ROW] * (self._batch_rows - len(own))
         width = 0
         if settings.score_documents:  # Sharded weights are gathered for each chunk of a row, so all need as many.
             width = max(len(row.inputs) for row in read(first, self._stride))

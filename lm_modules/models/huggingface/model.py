@@ -1,6 +1,8 @@
 """A transformers causal model behind the interface of our own networks."""
 
 import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import cached_property, partial
 from typing import Any
 
@@ -97,7 +99,8 @@ class HuggingFaceNetwork(Network):
             else:  # Some models have no cache, and Mamba's serves only single tokens. So read everything again.
                 tokens = memory["tokens"]
 
-        output = self.model(input_ids=tokens, return_dict=True, **options)
+        with _rows_are_unpacked() if tokens.is_cuda else nullcontext():
+            output = self.model(input_ids=tokens, return_dict=True, **options)
         if state is not None and self._cache_name:
             memory["cache"] = output[self._cache_name]
         kept = 1 if last_only else length
@@ -145,6 +148,19 @@ class HuggingFaceNetwork(Network):
 
     def kernel(self, device: torch.device) -> str:
         return f"transformers' {type(self.model).__name__}"
+
+
+@contextmanager
+def _rows_are_unpacked() -> Iterator[None]:
+    """Keep transformers from searching its own position ids for packed rows, for which it would wait for the GPU."""
+    from transformers import masking_utils
+
+    search = masking_utils.find_packed_sequence_indices
+    masking_utils.find_packed_sequence_indices = lambda position_ids: None
+    try:
+        yield
+    finally:
+        masking_utils.find_packed_sequence_indices = search
 
 
 def _is_kv_cache(cache: Any) -> bool:

@@ -3,10 +3,13 @@
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...batch import context_on_host, implied_positions
 from ...ops.attention import attention, prefers_cu_seqlens
+from ...ops.attention_varlen import varlen_attention, varlen_is_usable
+from ...ops.cuda import to_compute_type
 from ...ops.elementwise import apply_rope
 from ...ops.linear import Linear
 from ..state import State
@@ -15,16 +18,31 @@ from .feed_forward import RMSNorm
 KVCache = dict[str, Any]  # A block's `key` and `value` of earlier calls, each [batch, heads, time, head size].
 
 
+class Varlen(NamedTuple):
+    """A mask in the terms of `varlen_attention`, with the position ids for a layer that cannot use that kernel."""
+
+    cu_seqlens: Tensor
+    longest: int
+    window: int | None
+    positions: Tensor
+
+
 class AttentionMask(NamedTuple):
     """The keys that each token sees. A forward pass works it out once, for all its blocks.
 
     Attributes:
-        dense: [batch or 1, 1, time, past + time]. None: plain causal attention.
-        cu_seqlens: The same as the documents' offsets, where attending within each document is the faster way.
+        dense: [batch or 1, 1, time, keys]. If neither this nor `varlen` is given, attention is plainly causal.
+        cu_seqlens: On a CPU, the same as the documents' offsets, where attending within each is the faster way.
+        varlen: On CUDA, in place of both.
+        capacity: If not 0, the KV cache has this fixed length.
+        slot: Where the new token goes in such a cache. As in `State`, a tensor has attention run over all of it.
     """
 
     dense: Tensor | None = None
     cu_seqlens: Tensor | None = None
+    varlen: Varlen | None = None
+    capacity: int = 0
+    slot: int | Tensor = 0
 
 
 def positions_and_mask(
@@ -34,35 +52,44 @@ def positions_and_mask(
 
     A token sees back to the start of its document, and at most `window` tokens with itself.
     """
-    past = 0 if state is None else state.position
-    new = tokens.shape[1]
-    queries = torch.arange(past, past + new, device=tokens.device)[None]
-    cu_seqlens = None
+    state = state or State()
+    (rows, new), past = tokens.shape, state.position
+    if state.slot is None:
+        queries, keys = torch.arange(past, past + new, device=tokens.device)[None], past + new
+        mask = AttentionMask(capacity=state.capacity, slot=past)
+    else:
+        queries, keys = state.slot[None], state.capacity
+        mask = AttentionMask(capacity=state.capacity, slot=state.slot)
+
     if positions is None:
         positions = implied_positions(tokens)
+    cu_seqlens, longest = None, new
     if positions is None:
         positions = queries
         # Causal attention aligns the first query with the first key, so after a past it serves only a single token.
-        is_causal = past == 0 or new == 1
-        if is_causal and (window is None or past + new <= window):
-            return positions, AttentionMask()
-    elif state is None:
-        cu_seqlens = _faster_cu_seqlens(positions, len(tokens), window)
-    distance = queries[..., None] - torch.arange(past + new, device=tokens.device)
+        is_causal = past == 0 or (new == 1 and state.slot is None)
+        if is_causal and (window is None or keys <= window):
+            return positions, mask
+        if tokens.is_cuda and past == 0:
+            cu_seqlens = torch.arange(0, (rows + 1) * new, new, device="cpu")
+    elif past == 0 and len(positions) == rows and not torch.compiler.is_compiling():
+        context = context_on_host(positions)
+        cu_seqlens, longest = context.cu_seqlens, context.max_seqlen
+
+    if cu_seqlens is not None:
+        if tokens.is_cuda:
+            on_device = cu_seqlens.int().to(tokens.device, non_blocking=True)
+            return positions, mask._replace(varlen=Varlen(on_device, longest, window, positions))
+        if (window is None or longest <= window) and prefers_cu_seqlens(cu_seqlens, new, tokens.device):
+            mask = mask._replace(cu_seqlens=cu_seqlens)
+    return positions, mask._replace(dense=_dense_mask(queries, keys, positions, window))
+
+
+def _dense_mask(queries: Tensor, keys: int, positions: Tensor, window: int | None) -> Tensor:
+    """`queries` [1, time] are the new tokens' indices among so many keys."""
+    distance = queries[..., None] - torch.arange(keys, device=queries.device)
     reach = positions if window is None else positions.clamp(max=window - 1)
-    dense = (distance >= 0) & (distance <= reach[..., None])
-    return positions, AttentionMask(dense[:, None], cu_seqlens)
-
-
-def _faster_cu_seqlens(positions: Tensor, rows: int, window: int | None) -> Tensor | None:
-    """The documents' offsets, if attention within each gives the same as the dense mask in less time."""
-    if not positions.is_cpu or len(positions) != rows or torch.compiler.is_compiling():
-        return None
-    cu_seqlens = context_on_host(positions).cu_seqlens
-    assert cu_seqlens is not None
-    if window is not None and cu_seqlens.diff().max() > window:
-        return None
-    return cu_seqlens if prefers_cu_seqlens(cu_seqlens, positions.shape[1], positions.device) else None
+    return ((distance >= 0) & (distance <= reach[..., None]))[:, None]
 
 
 def attend(
@@ -70,16 +97,33 @@ def attend(
 ) -> Tensor:
     """Attention from [batch, time, heads, head size] to [batch, time, width]. `cache` gains the keys and values."""
     if cache is not None:
-        key, value = key.transpose(1, 2), value.transpose(1, 2)
-        if cache:
-            key = torch.cat((cache["key"], key), 2)
-            value = torch.cat((cache["value"], value), 2)
-        cache.update(key=key, value=value)
-        key, value = key.transpose(1, 2), value.transpose(1, 2)
-    # A compiled block takes the dense mask, whose shape is the same for every batch.
-    if torch.compiler.is_compiling() or mask.cu_seqlens is None:
-        return attention(query, key, value, mask=mask.dense, dropout=dropout).flatten(2)
-    return attention(query, key, value, cu_seqlens=mask.cu_seqlens, dropout=dropout).flatten(2)
+        key, value = _cached(cache, "key", key, mask), _cached(cache, "value", value, mask)
+    varlen, time = mask.varlen, query.shape[1]
+    if varlen is None:
+        # A compiled block takes the dense mask, whose shape is the same for every batch.
+        if torch.compiler.is_compiling() or mask.cu_seqlens is None:
+            return attention(query, key, value, mask=mask.dense, dropout=dropout).flatten(2)
+        return attention(query, key, value, cu_seqlens=mask.cu_seqlens, dropout=dropout).flatten(2)
+    if not dropout and varlen_is_usable(query, value):
+        longest = time if torch.compiler.is_compiling() else varlen.longest  # Each number would get its own graph.
+        return varlen_attention(query, key, value, varlen.cu_seqlens, longest, varlen.window).flatten(2)
+    dense = _dense_mask(torch.arange(time, device=query.device)[None], time, varlen.positions, varlen.window)
+    return attention(query, key, value, mask=dense, dropout=dropout).flatten(2)
+
+
+def _cached(cache: KVCache, name: str, new: Tensor, mask: AttentionMask) -> Tensor:
+    """Add keys or values [batch, time, heads, head size] to the cache, and return all to attend to, in that layout."""
+    new = new.transpose(1, 2)
+    if not mask.capacity:
+        cache[name] = torch.cat((cache[name], new), 2) if name in cache else new
+        return cache[name].transpose(1, 2)
+    room = mask.capacity - cache[name].shape[2]
+    if room:
+        cache[name] = F.pad(cache[name], (0, 0, 0, room)).contiguous()
+    if isinstance(mask.slot, Tensor):
+        return cache[name].index_copy_(2, mask.slot, new).transpose(1, 2)
+    cache[name][:, :, mask.slot : mask.slot + 1] = new
+    return cache[name][:, :, : mask.slot + 1].transpose(1, 2)
 
 
 class GroupedQueryAttention(nn.Module):
@@ -116,11 +160,12 @@ class GroupedQueryAttention(nn.Module):
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, mask: AttentionMask, cache: KVCache | None) -> Tensor:
         heads = (*x.shape[:2], -1, self.head_size)
+        x = to_compute_type(x)
         query = self.query(x).view(heads)
         key = self.key(x).view(heads)
         value = self.value(x).view(heads)
         if self.has_qk_norm:
-            query, key = self.query_norm(query), self.key_norm(key)
+            query, key = to_compute_type(self.query_norm(query)), to_compute_type(self.key_norm(key))
         query, key = apply_rope(query, cos, sin), apply_rope(key, cos, sin)
-        dropout = self.dropout if self.training else 0.0
+        dropout = self.dropout if self.dropout and self.training else 0.0  # Without any, one graph serves both modes.
         return self.output(attend(query, key, value, mask, cache, dropout))

@@ -2,6 +2,7 @@
 
 from torch import Tensor, nn
 
+from ...ops.cuda import to_compute_type
 from ...ops.elementwise import rms_norm, swiglu
 from ...ops.linear import Linear
 
@@ -23,4 +24,5 @@ class SwiGLU(nn.Module):
         self.down = Linear(n_ffn, n_embd, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
+        x = to_compute_type(x)
         return self.down(swiglu(self.up(x), self.gate(x)))

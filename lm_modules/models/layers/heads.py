@@ -50,7 +50,11 @@ class TokenRows(nn.Module):
         self.weight = nn.Parameter(torch.empty(len(ids), width))
         self.scale = nn.Parameter(torch.empty(1), requires_grad=False)
         self.register_buffer("ids", torch.tensor(ids, device="cpu"), persistent=False)
-        self.strength = 1.0  # 0 gives the frozen matrix, as `lora.without_adapters` needs.
+        self.strength = 1.0
+
+    def set_strength(self, strength: float) -> None:
+        """0 gives the frozen matrix, as `lora.without_adapters` needs."""
+        self.strength = strength
 
     def forward(self) -> RowChanges:
         return RowChanges(self.ids, self.weight * self.scale * self.strength)
@@ -82,8 +86,7 @@ class Head(Linear):
         if per_token or not torch.is_grad_enabled():
             losses, predictions = linear_token_losses(hidden, self.weight, targets, changes, scored)
             return Scores(losses if per_token else losses.sum(), predictions)
-        # Masked targets need no logits. But to find them without the context, the host would wait for a GPU.
-        if (scored is not None or hidden.is_cpu) and not torch.compiler.is_compiling():
+        if not torch.compiler.is_compiling():  # Masked targets need no logits.
             hidden, targets, _ = scored_rows(hidden, targets, scored)
         return Scores(linear_cross_entropy(hidden, self.weight, targets, self.logit_penalty, changes))
 
@@ -94,10 +97,14 @@ class TiedHead(Head):
     Two modules that share a parameter come untied on the meta device and in some sharding engines. One owner cannot.
     """
 
+    upcasts = False  # Whether it gives float32 vectors from a matrix that is held in 16 bits.
+
     def forward(self, hidden: Tensor, targets: Tensor | None = None, per_token: bool = False) -> Any:
         if hidden.is_floating_point():
             return super().forward(hidden, targets, per_token)
         vectors = F.embedding(hidden, self.weight)
+        if self.upcasts:
+            vectors = vectors.float()
         if self.token_rows is None:
             return vectors
         return vectors + embed_changes(hidden, self.token_rows()).to(vectors.dtype)

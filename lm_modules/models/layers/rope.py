@@ -6,6 +6,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from ...ops.cuda import to_compute_type
+
 LLAMA3_SCALING = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
 
 
@@ -24,4 +26,4 @@ def rope_cos_sin(
         frequency = kept * frequency + (1 - kept) * frequency / factor
     angle = positions[:, None, None].float() * frequency
     cos, sin = angle.cos(), angle.sin()
-    return torch.cat((cos, cos), -1), torch.cat((-sin, sin), -1)
+    return to_compute_type(torch.cat((cos, cos), -1)), to_compute_type(torch.cat((-sin, sin), -1))

@@ -34,6 +34,7 @@ class Block(nn.Module):
 
 class LLaMANetwork(Network):
     separates_documents = True
+    is_capturable = True
 
     def __init__(self, config: LLaMAConfig) -> None:
         super().__init__()

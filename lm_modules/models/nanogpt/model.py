@@ -24,7 +24,7 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, mask: AttentionMask, cache: KVCache | None) -> Tensor:
         query, key, value = self.c_attn(x).view(*x.shape[:2], 3, self.n_head, -1).unbind(2)
-        dropout = self.dropout if self.training else 0.0
+        dropout = self.dropout if self.dropout and self.training else 0.0
         return self.c_proj(attend(query, key, value, mask, cache, dropout))
 
 
@@ -42,20 +42,21 @@ class MLP(nn.Module):
 class Block(nn.Module):
     def __init__(self, config: NanoGPTConfig) -> None:
         super().__init__()
-        self.dropout = config.dropout
+        self.drop = nn.Dropout(config.dropout) if config.dropout else nn.Identity()
         self.ln_1 = nn.LayerNorm(config.n_embd, bias=config.bias)
         self.attn = Attention(config)
         self.ln_2 = nn.LayerNorm(config.n_embd, bias=config.bias)
         self.mlp = MLP(config)
 
     def forward(self, x: Tensor, mask: AttentionMask, cache: KVCache | None) -> Tensor:
-        x = x + F.dropout(self.attn(self.ln_1(x), mask, cache), self.dropout, self.training)
-        return x + F.dropout(self.mlp(self.ln_2(x)), self.dropout, self.training)
+        x = x + self.drop(self.attn(self.ln_1(x), mask, cache))
+        return x + self.drop(self.mlp(self.ln_2(x)))
 
 
 class NanoGPTNetwork(Network):
     max_positions: int
     separates_documents = True
+    is_capturable = True
 
     def __init__(self, config: NanoGPTConfig) -> None:
         super().__init__()
@@ -68,7 +69,12 @@ class NanoGPTNetwork(Network):
 
     def features(self, tokens: Tensor, state: State | None, positions: Tensor | None = None) -> Tensor:
         end = tokens.shape[1] if state is None else state.position + tokens.shape[1]
-        if end > self.max_positions and (positions is None or positions.max() >= self.max_positions):
+        is_generating = state is not None and state.capacity > 0  # That keeps within the limit, and must not wait.
+        if (
+            end > self.max_positions
+            and not is_generating
+            and (positions is None or positions.max() >= self.max_positions)
+        ):
             raise UserError(f"This model has {self.max_positions} positions, so it cannot read {end} tokens.")
         positions, mask = positions_and_mask(tokens, state, positions)
         x = F.dropout(self.head(tokens) + self.wpe(positions), self.dropout, self.training)

@@ -40,10 +40,6 @@ def outputs_in_chunks(
     if count <= 1:
         return outputs(tokens, targets, state, last_only, positions, per_token)
 
-    # A compiled block must recompute with the graph that it first ran, and not one that a later chunk has added.
-    # torch's checkpointing advises this private switch, which has the oldest graph that fits tried first.
-    torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
-
     def run_chunk(index: int, before: State, chunk: BatchContext, chunk_tokens: Tensor) -> tuple[Any, State]:
         if index % TRIM_EVERY == TRIM_EVERY - 1 and tokens.is_cpu and torch.is_grad_enabled():
             _return_free_memory()

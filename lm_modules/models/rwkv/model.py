@@ -16,6 +16,7 @@ from ...ops.elementwise import sigmoid_gate, squared_relu
 from ...ops.linear import Linear, matmul
 from ...ops.numerics import HEAD_NORM_EPS, upcast
 from ...ops.wkv import empty_state, kernel_name, wkv4, wkv6, wkv7
+from ..compiling import with_gradient
 from ..layers.heads import Head, score_logits
 from ..network import Network, State
 from .chunks import outputs_in_chunks
@@ -38,13 +39,11 @@ class Documents(NamedTuple):
 
     @classmethod
     def of(cls, positions: Tensor | None) -> "Documents | None":
-        """The documents of these position ids, or None if none starts here."""
+        """The documents of these position ids, if there are any."""
         if positions is None:
             return None
         context = context_on_host(positions)
-        assert context.host_positions is not None and context.cu_seqlens is not None
-        if context.host_positions.all():
-            return None
+        assert context.cu_seqlens is not None
         starts = positions == 0
         offsets = context.cu_seqlens[:-1].to(positions.device, non_blocking=True)
         rows = offsets // positions.shape[1]
@@ -57,7 +56,7 @@ class TokenShift:
 
     def __init__(self, x: Tensor, memory: Memory, documents: Documents | None) -> None:
         self.x = x
-        self.last = memory["x"] if "x" in memory else x.new_zeros(x.shape[0], x.shape[2])
+        self.last = memory["x"].to(x.dtype) if "x" in memory else x.new_zeros(x.shape[0], x.shape[2])
         self.starts = None if documents is None else documents.starts
         memory["x"] = x[:, -1].clone()  # A view would keep all of x alive.
 
@@ -80,6 +79,9 @@ def run_wkv(
     """Run a recurrence on from the state in `memory`. Each document starts from `first_state`, or an empty state."""
     state = memory.get("wkv")
     example = inputs[2]  # In every version, it has a value for each token.
+    is_blank = memory.pop("is_blank", None)
+    if is_blank is not None and state is not None and first_state is not None:
+        state = torch.where(is_blank, upcast(first_state), state)
     if documents is None:
         if state is None and first_state is not None:
             state = upcast(first_state).expand(len(example), *first_state.shape)
@@ -337,6 +339,7 @@ class RWKVNetwork(Network):
         super().__init__()
         self._config = config  # peft would take a network with a `config` for one of transformers' own.
         self.chunk_len = config.chunk_len
+        self.is_capturable = not config.head_qk  # That head's keys grow with each token.
         self.emb = nn.Embedding(config.vocab_size, config.n_embd)
         self.blocks = nn.ModuleList(Block(config, first=index == 0) for index in range(config.n_layer))
         self.ln_out = nn.LayerNorm(config.n_embd)
@@ -356,10 +359,28 @@ class RWKVNetwork(Network):
         documents = Documents.of(positions)
         x, v_first = self.emb(tokens), None
         for index, block in enumerate(self.blocks):
-            x, v_first, memory = self.run_block(block, x, v_first, state and state.memory[index], documents)
+            memory: Any = state and state.memory[index]
+            if self.chunk_len and self.is_compiled:
+                memory = self._uniform_memory(memory, x, block)
+            x, v_first, memory = self.run_block(block, x, v_first, memory, documents)
             if state is not None:
                 state.memory[index] = memory
         return self.ln_out(x)
+
+    def _uniform_memory(self, memory: dict[str, Memory] | None, x: Tensor, block: nn.Module) -> dict[str, Memory]:
+        """A block's memory in one form for the first chunk and for the others, so that one graph serves them all."""
+        is_blank = torch.full((), not memory, device=x.device)
+        if not memory:
+            memory = {name: {"x": x.new_zeros(len(x), x.shape[2])} for name in ("att", "ffn")}
+            if not block.pre_ffn:
+                values = x if self._config.version == 4 else x.unflatten(2, (-1, self._config.head_size))
+                memory["att"]["wkv"] = empty_state(values)
+        uniform = {}
+        for name, tensors in memory.items():
+            uniform[name] = {key: with_gradient(upcast(value).contiguous()) for key, value in tensors.items()}
+        if not block.pre_ffn:
+            uniform["att"]["is_blank"] = is_blank
+        return uniform
 
     def outputs(self, *arguments: Any) -> Any:  # type: ignore[override]
         at_once = self._outputs_with_head_qk if self._config.head_qk else super().outputs
