@@ -1,6 +1,6 @@
 """Plain versions of the kernels that only a card can run, so that the stand-in device takes a card's paths.
 
-Import `standin`, from ../shared/standin, first. These compute on the host's side of it, and so add no wait of their own.
+Import `standin`, from ../shared/standin, first. These compute on the host's side of it, and so add no waits.
 """
 
 import contextlib
@@ -71,7 +71,7 @@ def _flash_backward(dy: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Any, **m
 
 
 class _Kernel(torch.autograd.Function):
-    """One node of autograd's graph, as each of fla's kernels is. In a custom op, only a new thread records any other."""
+    """One node of autograd's graph, like fla's kernels. In a custom op, only a new thread records any other."""
 
     @staticmethod
     def forward(ctx: Any, function: Callable[..., Any], *inputs: Tensor) -> Any:

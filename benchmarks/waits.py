@@ -145,7 +145,11 @@ def count_sampling(folder: Path, name: str) -> dict[str, Any]:
         requests = []
         for row in range(rows):
             params = SamplingParams(
-                3 if row % 3 == 2 and name != "wrapped" else tokens, top_k=20, top_p=0.9, repetition_penalty=1.1, seed=row
+                3 if row % 3 == 2 and name != "wrapped" else tokens,
+                top_k=20,
+                top_p=0.9,
+                repetition_penalty=1.1,
+                seed=row,
             )
             requests.append(Request(model, [1] * (5 if name == "wrapped" else 5 + row), params))
         standin.waits = Counter()

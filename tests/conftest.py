@@ -19,6 +19,12 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # The workers already fill the cores.
 gc.set_threshold(50_000)
 
 
+if "standin" in sys.modules:  # tests/test_standin.py has started this process.
+    from benchmarks import standin_kernels
+
+    standin_kernels.install()
+
+
 def missing(reason):
     """Skip a test for something that a user's clone may lack. CI has everything, so there it is a failure."""
     (pytest.fail if os.environ.get("LM_MODULES_NO_SKIPS") else pytest.skip)(reason)

@@ -213,7 +213,7 @@ def test_dpo_with_adapters_has_a_learning_rate_that_suits_both():
 
 
 def with_memory(monkeypatch, size):
-    monkeypatch.setattr("lm_modules.commands.memory.host_memory", lambda: size)
+    monkeypatch.setattr("lm_modules.strategies.memory.host_memory", lambda: size)
 
 
 def test_the_context_stays_within_the_memory_and_a_run_keeps_it_on_another_machine(project, monkeypatch):

@@ -90,6 +90,7 @@ def test_trains_as_on_the_cpu(name, precision, matmul, tolerance):
     assert_alike(train(name, DEVICE, precision), wanted, tolerance)
 
 
+@pytest.mark.standin
 @every_model
 @pytest.mark.parametrize("settings", [{"optimizer": "muon"}, {"lora_rank": 4}], ids=["muon", "lora"])
 def test_other_ways_to_train(name, settings):
@@ -104,7 +105,8 @@ def test_activation_checkpointing(name):
 @every_model
 def test_compiles_without_a_graph_break(name):
     run = name, DEVICE, "bf16-mixed", 512  # The compiler fuses reductions differently from about this many rows on.
-    with torch._dynamo.error_on_graph_break(True):
+    with torch._dynamo.error_on_graph_break(True), warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*is not usable")
         compiled = train(*run, compile=True, grad_cp=True)
     assert_alike(compiled, train(*run), 2e-3)
 
@@ -152,17 +154,19 @@ def test_command_line_trains_and_resumes(tmp_path, name, precision):
     assert logged(broken, "train/loss") == pytest.approx(logged(whole, "train/loss"), rel=1e-3)
 
 
+@pytest.mark.standin
 @every_model
 def test_weights_move_between_devices(tmp_path, name):
-    cli(*fit_command(name, tmp_path))
+    cli(*fit_command(name, tmp_path, "--precision", "fp32"))
     run = tmp_path / "run"
     files = list(run.glob("*.pth"))
     assert {tensor.device.type for file in files for tensor in torch.load(file).values()} == {"cpu"}
     assert load(run).device.type == "cpu"
     for device in "cpu", DEVICE:
-        scores = cli("validate", "--weights", run, "--trainer.accelerator", device, "--trainer.devices", 1).out
+        flags = "--trainer.accelerator", device, "--trainer.devices", 1, "--trainer.precision", "32-true"
+        scores = cli("validate", "--weights", run, *flags).out
         assert json.loads(scores.splitlines()[-1])["val/loss"] == pytest.approx(logged(tmp_path, "val/loss")[-1], 1e-4)
-    command = "generate", "--weights", run, "--prompt", "The ", "--max_tokens", 20, "--seed", 0
+    command = "generate", "--weights", run, "--prompt", "The ", "--max_tokens", 20, "--seed", 0, "--dtype", "float32"
     assert cli(*command, "--device", DEVICE).out == cli(*command, "--device", "cpu").out
 
 

@@ -240,7 +240,7 @@ def next_run_info(state: FolderState, command: Command) -> RunInfo:
     origin, auto, hyperparameters = {}, command.info.auto, command.info.hyperparameters
     if state.info and command.is_run(state.info):
         auto = auto | state.info.auto  # The run's config.yaml has no `auto`, and must not erase these.
-        was_open = state.info.hyperparameters.get("trainer.precision") is None
+        was_open = state.info.hyperparameters.get("trainer.precision", "") is None
         if was_open and state.info.precision == command.info.precision:  # That file names the precision, too.
             hyperparameters = hyperparameters | {"trainer.precision": None}
         if state.info.origin.get("foreign") or command.ckpt_path:

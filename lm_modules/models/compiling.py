@@ -23,14 +23,17 @@ _OPTIONS: dict[str, Any] = {"triton.mix_order_reduction": False}
 
 def compile_blocks(network: Network, ctx_len: int) -> None:
     """Compile each block's `forward` on its first call. Hooks, such as FSDP's, stay outside it."""
-    # Activation checkpointing must recompute a block with the graph that it first ran, and not one that was added
-    # since. torch advises this switch for that, which has the oldest graph that fits tried first.
-    torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
+    prefer_oldest_graph()
     network.is_compiled = True
     failures: list[Exception] = []
     for block in network.blocks:
         if not isinstance(block.forward, _CompiledForward):
             block.forward = _CompiledForward(block.forward, ctx_len, failures)
+
+
+def prefer_oldest_graph() -> None:
+    """Activation checkpointing must recompute a block with the graph that it first ran, and not with a newer one."""
+    torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]  # As torch advises for that.
 
 
 class _CompiledForward:

@@ -64,7 +64,7 @@ def linear_cross_entropy(
 ) -> Tensor:
     """`cross_entropy` of the logits `hidden @ weight.T`."""
     hidden, targets = hidden.flatten(0, -2), targets.flatten()
-    if _is_small(hidden, weight):
+    if hidden.is_cpu and len(hidden) * len(weight) <= CPU_CHUNK:  # For one chunk, a CPU gains nothing by fusing.
         return cross_entropy(add_to_logits(linear(hidden, weight), hidden, changes), targets, penalty)
     ids, values = changes or (None, None)
     dtype = _matmul_dtype(weight)
@@ -90,16 +90,11 @@ def linear_token_losses(
             rows = rows.new_full((targets.numel(),), where_masked).index_copy(0, scored, rows)
         return rows.view(targets.shape)
 
-    if _is_small(hidden, weight):
-        logits = add_to_logits(linear(hidden, weight), hidden, changes)
-        losses = token_losses(logits, scored_targets)
-        predictions = None if torch.is_grad_enabled() else logits.argmax(-1)
-    elif torch.is_grad_enabled():
-        losses, predictions = _FusedTokenLosses.apply(*arguments), None
-    else:
-        predictions = torch.empty_like(scored_targets)
-        losses = _ChunkedHead(*arguments).losses(predictions)
-    return shaped_like_targets(losses, 0), None if predictions is None else shaped_like_targets(predictions, IGNORE)
+    if torch.is_grad_enabled():
+        return shaped_like_targets(_FusedTokenLosses.apply(*arguments), 0), None
+    predictions = torch.empty_like(scored_targets)
+    losses = _ChunkedHead(*arguments).losses(predictions)
+    return shaped_like_targets(losses, 0), shaped_like_targets(predictions, IGNORE)
 
 
 def scored_rows(hidden: Tensor, targets: Tensor, scored: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -122,11 +117,6 @@ def scored_rows(hidden: Tensor, targets: Tensor, scored: Tensor | None = None) -
     if not len(scored):  # One masked row still gives every weight its gradient, for which the other ranks wait.
         scored = scored.new_zeros(1)
     return hidden.index_select(0, scored), targets[scored], scored
-
-
-def _is_small(hidden: Tensor, weight: Tensor) -> bool:
-    """On a CPU, logits that fit in one chunk take the naive version, which needs fewer calls."""
-    return hidden.is_cpu and len(hidden) * len(weight) <= CPU_CHUNK
 
 
 def _matmul_dtype(weight: Tensor) -> torch.dtype:

@@ -7,6 +7,7 @@ import sys
 import threading
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
 import torch
@@ -71,7 +72,7 @@ def test_a_run_tells_what_it_does_and_where_its_files_are(finished):
         (["--model.n_embd=512"], False, None),
         (["--model.n_embd=512", "--precision=bf16"], True, None),
         ([], True, None),
-        (["--trainer.accelerator=cuda", "--precision=bf16", "--trainer.max_steps=5000"], False, "--model.compile true"),
+        (["--trainer.accelerator=cuda", "--precision=fp32"], False, "--trainer.precision bf16-mixed"),
         (["--trainer.accelerator=cuda", "--precision=bf16"], False, None),
     ],
 )
@@ -205,10 +206,22 @@ def test_a_file_is_no_run_folder(corpus):
     assert f"{corpus}/run" in cli(*fit_args(corpus, "--run_dir", corpus / "run"), status=2).err
 
 
-def test_an_allocators_failure_gets_the_sizes(corpus, monkeypatch):
-    monkeypatch.setattr("lm_modules.LLaMA.loss", lambda self, batch: torch.empty(2**60, dtype=torch.uint8))
-    error = cli(*fit_args(corpus), status=1).err.splitlines()[-1]
-    assert "micro-batches of 4 × 16 tokens. Lower data.micro_bsz" in error
+@pytest.mark.parametrize("failure", [None, torch.OutOfMemoryError("CUDA"), RuntimeError("CUBLAS_STATUS_ALLOC_FAILED")])
+def test_an_allocators_failure_gets_settings_with_which_the_run_goes_on(corpus, monkeypatch, failure):
+    def loss(self, batch):
+        if len(batch.inputs) > 2 and self.global_step == 3:
+            raise failure or torch.empty(2**60, dtype=torch.uint8)
+        return self.objective.loss(self, batch)
+
+    cli(*fit_args(corpus, "--run_dir=whole"))
+    monkeypatch.setattr("lm_modules.LLaMA.loss", loss)
+    error = cli(*fit_args(corpus, "--run_dir=run"), status=1).err
+    assert "micro-batches of 4 × 16 tokens" in error and error.count("error:") == 1 and "Traceback" not in error
+    flags = error.rpartition("make the same updates: ")[2].split()
+    assert flags == ["--data.micro_bsz", "2", "--trainer.accumulate_grad_batches", "2"]
+    assert "Resuming" in cli(*fit_args(corpus, "--run_dir=run", *flags)).out
+    ours, wanted = ([row["train/loss"] for row in read_rows(Path(run), "train/loss")] for run in ("run", "whole"))
+    assert ours == pytest.approx(wanted, abs=1e-5)
 
 
 @pytest.mark.slow

@@ -4,6 +4,7 @@ import json
 import random
 from functools import cache
 
+import torch
 import yaml
 
 from lm_modules.inference import generation
@@ -63,7 +64,9 @@ def save_chat_model(folder, kind="llama", template=TEMPLATE, positions=128, **ge
 def script(monkeypatch, tokens):
     """Have these tokens sampled, in turn, whatever the logits. Returns those that are left."""
     left = list(tokens)
-    monkeypatch.setattr(generation, "sample", lambda *_: left.pop(0))
+    monkeypatch.setattr(
+        generation, "sample", lambda *_: None if (token := left.pop(0)) is None else torch.tensor([token])
+    )
     return left
 
 

@@ -172,7 +172,7 @@ import standin, torch
 from tests.models.test_batch_context import Editing
 from tests.models.tiny import masked_rows, noisy, packed
 
-for name, base, settings in [("llama", None, {}), ("llama", Editing, {}), ("rwkv7", None, {"chunk_len": 16})]:
+for name, base, settings in [("llama", Editing, {}), ("rwkv7", Editing, {})]:
     model = noisy(name, base, n_layer=1, **settings)
     batch = packed(masked_rows(6))
     wanted = model.training_step(batch)
@@ -187,7 +187,7 @@ for name, base, settings in [("llama", None, {}), ("llama", Editing, {}), ("rwkv
 
 
 @pytest.mark.slow
-def test_a_packed_step_never_waits_for_the_gpu(shared):
+def test_a_loss_that_edits_packed_tokens_never_waits_for_the_gpu(shared):
     """On a stand-in device, which has to be set up before torch is imported."""
     script = f"import sys; sys.path.insert(0, {str(shared / 'standin')!r})" + WAITS
     subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)

@@ -128,15 +128,15 @@ def fused_loss():
             value = loss.linear_cross_entropy(hidden, weight, targets, 0.05)
         return value, *torch.autograd.grad(value, (hidden, weight))
 
-    found, ids = {}, targets.clamp(min=0)[:, None]
+    found, rest = {}, (targets.clamp(min=0)[:, None], 0.05, torch.randn(7, 1))
     for dtype in (torch.float32, torch.bfloat16):
         logits = (hidden @ weight.T).detach().to(dtype)
         exact = logits.double()
-        ours, wanted = loss_triton.loss_and_gradient(logits, ids, 0.05), loss.naive_loss_and_gradient(exact, ids, 0.05)
+        ours, wanted = loss_triton.loss_and_gradient(logits, *rest), loss.naive_loss_and_gradient(exact, *rest)
         with mock.patch.object(loss_triton, "loss_and_gradient", side_effect=loss_triton.loss_and_gradient) as spy:
             within = distance(chunked(True, dtype), chunked(False, dtype))
         found[str(dtype)] = [distance([ours, logits], [wanted, exact]), within, spy.call_count]
-    beyond = loss_triton.loss_and_gradient(torch.zeros(1, 5), torch.tensor([[5]]), 0.0)
+    beyond = loss_triton.loss_and_gradient(torch.zeros(1, 5), torch.tensor([[5]]), 0.0, None)
     return found | {"a target beyond is NaN": bool(beyond.isnan())}
 
 
@@ -172,6 +172,8 @@ if __name__ == "__main__":
         found = {op: report(op) for op in OPS}
         found["passes"] = {op: forward_passes(op) for op in OPS}
         found["loss"] = fused_loss()
+        cpu = torch.device("cpu")
+        found["recurrent"] = [wkv._check_recurrent(op, cpu, torch.float32, (2, 24)) for op in ("wkv6", "wkv7")]
         found["networks"] = {version: chunked_and_packed(version) for version in "4567"}
         too_fast = results(on("fla", "wkv7"), make_inputs("wkv7", 5, "decays", batch=1, heads=(1, 16), floor=-3))
     found["too fast is NaN"] = bool(too_fast["y"].isnan().all())

@@ -29,7 +29,7 @@ def wanted(hidden, weight, targets, penalty, scale):
     return value, *torch.autograd.grad(scale * (value + penalty * logits.amax(1).square().sum()), (hidden, weight))
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.standin])])
 @pytest.mark.parametrize("penalty", [0, 0.05])
 @pytest.mark.parametrize(("dtype", "limit"), [(torch.float32, 1e-6), (torch.bfloat16, 2e-2), (torch.float16, 3e-3)])
 @pytest.mark.parametrize("autocast", [True, False])
@@ -64,6 +64,23 @@ def test_a_batch_without_targets_gives_zeros():
     hidden, weight, targets = example()
     value = loss.linear_cross_entropy(hidden, weight, torch.full_like(targets, -100), 0.05)
     assert not any(x.any() for x in (value, *torch.autograd.grad(value, (hidden, weight))))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.standin])])
+@pytest.mark.parametrize(("dtype", "limit"), [(torch.float32, 1e-6), (torch.bfloat16, 2e-2), (torch.float16, 3e-3)])
+def test_each_tokens_loss_takes_its_own_weight_in_the_gradient(device, dtype, limit):
+    hidden, weight, targets = example(device)
+    ids, values = torch.tensor([3, 500], device=device), torch.randn(2, 8, device=device, requires_grad=True)
+    weights, leaves = torch.randn(targets.shape, device=device), (hidden, weight, values)
+    with torch.autocast(device, dtype, enabled=dtype != torch.float32):
+        losses, _ = loss.linear_token_losses(hidden, weight, targets, loss.RowChanges(ids, values))
+    logits = hidden.double() @ weight.double().index_add(0, ids, values.double()).T
+    exact = F.cross_entropy(logits.mT, targets, reduction="none")
+    ours, theirs = ((x, *torch.autograd.grad((x * weights).sum(), leaves)) for x in (losses, exact))
+    for x, y in zip(ours[:3], theirs[:3], strict=True):
+        assert (x - y).norm() <= limit * y.norm()
+    assert (ours[3] - theirs[3]).norm() <= limit * theirs[2].norm()  # They are two rows of the head's gradient.
+    torch.testing.assert_close(ours[3], ours[2][ids], atol=1e-5, rtol=max(limit, 1e-5))
 
 
 @torch.no_grad()
@@ -110,14 +127,21 @@ def test_compiles_to_one_graph():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+@pytest.mark.parametrize("dtype", ["fp32", "bf16", "fp16"])
 def test_the_kernel_compiles_for_an_h100(dtype):
     triton = pytest.importorskip("triton")
     from triton.backends.compiler import GPUTarget
 
     from lm_modules.ops import loss_triton
 
-    signature = {"logits": f"*{dtype}", "targets": "*i64", "losses": "*fp32", "size": "i32", "penalty": "fp32"}
+    signature = {
+        "logits": f"*{dtype}",
+        "targets": "*i64",
+        "scales": "*fp32",
+        "losses": "*fp32",
+        "size": "i32",
+        "penalty": "fp32",
+    }
     source = triton.compiler.ASTSource(
         loss_triton.kernel, signature | {"BLOCK": "constexpr"}, {"BLOCK": loss_triton.BLOCK}
     )
@@ -129,7 +153,7 @@ def test_the_kernel_compiles_for_an_h100(dtype):
 def test_a_wrong_kernel_is_refused(monkeypatch):
     pytest.importorskip("triton")
     monkeypatch.setattr(
-        "lm_modules.ops.loss_triton.loss_and_gradient", lambda *given: loss.naive_loss_and_gradient(*given[:2], 0)
+        "lm_modules.ops.loss_triton.loss_and_gradient", lambda *given: loss.naive_loss_and_gradient(*given[:3])
     )
     with pytest.warns(UserWarning, match="loss's kernel is not usable.*differ from the reference"):
         assert (
@@ -138,6 +162,6 @@ def test_a_wrong_kernel_is_refused(monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 def test_the_kernel_is_used_on_cuda(dtype):
     assert loss.checked_kernel(torch.device("cuda", 0), dtype, 50_304) is not loss.naive_loss_and_gradient

@@ -56,6 +56,9 @@ class TestInterpreted:
             assert calls == 3  # The first-use check and two chunks.
         assert found["a target beyond is NaN"]
 
+    def test_the_recurrent_kernels_pass_their_check_on_first_use(self, interpreted):
+        assert interpreted["recurrent"] == [True, True]
+
     def test_a_decay_beyond_the_kernels_range_is_never_silent(self, interpreted):
         assert interpreted["too fast is NaN"]
 
@@ -130,6 +133,23 @@ class TestFirstUse:
         assert x.grad == 6
 
 
+@pytest.mark.slow
+def test_the_kernels_fit_the_shared_memory_of_a_t4(shared):
+    script = f"import sys; sys.path.insert(0, {str(shared / 'standin')!r})" + ON_A_T4
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
+
+
+ON_A_T4 = """
+import absent_card, torch
+kernels, limit = absent_card.target(75)
+from lm_modules.ops import wkv
+
+inputs = [torch.zeros(1, 200, 2, 64, dtype=torch.float16, requires_grad=True) for _ in range(6)]
+wkv.run_on("fla", "wkv7", inputs, None, None)[0].sum().backward()
+assert len(kernels) > 10 and all(kernel.metadata.shared <= limit for kernel in kernels.values())
+"""
+
+
 def limit(op, dtype, length, kind):
     if dtype == torch.float32 and op != "wkv4":
         return 1e-5
@@ -173,6 +193,16 @@ class TestOnCuda:
             warnings.simplefilter("error", UserWarning)
             ours = results(compiled, inputs, "cuda")
         torch.testing.assert_close(ours, results(on("fla", op), inputs, "cuda"), rtol=0, atol=0)
+
+    @pytest.mark.standin
+    @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+    @torch.no_grad()
+    def test_one_token_takes_the_recurrent_kernel(self, op, dtype):
+        inputs = {name: x.to("cuda") for name, x in make_inputs(op, 1, heads=HEADS, dtype=dtype).items()}
+        assert wkv.choose_backend(op, inputs["v"]) == ("fla" if op == "wkv4" else "recurrent")
+        exact = getattr(wkv, op)(**{name: x.double() for name, x in inputs.items()})
+        for ours, wanted in zip(getattr(wkv, op)(**inputs), exact, strict=True):
+            assert (ours - wanted).norm() <= limit(op, dtype, 1, "ordinary") * wanted.norm()
 
     @pytest.mark.usefixtures("unchecked")
     def test_the_dispatcher_falls_back(self, op, monkeypatch):

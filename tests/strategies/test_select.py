@@ -1,5 +1,7 @@
 """From Trainer settings to a strategy, a layout or a refusal. No process starts here."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from pytorch_lightning import Trainer
@@ -39,6 +41,8 @@ def environment(monkeypatch):
 def eight_gpus(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: (9, 0))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: SimpleNamespace(total_memory=80e9))
 
 
 @pytest.mark.parametrize(

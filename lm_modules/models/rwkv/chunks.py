@@ -17,6 +17,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ...batch import IGNORE, BatchContext, current_context
+from ..compiling import prefer_oldest_graph
 from ..network import Scores
 from ..state import State, checkpointed
 
@@ -39,6 +40,8 @@ def outputs_in_chunks(
     count = _count_on_all_ranks(own_count, block, tokens.device)
     if count <= 1:
         return outputs(tokens, targets, state, last_only, positions, per_token)
+
+    prefer_oldest_graph()  # The blocks may have been compiled by other code than ours.
 
     def run_chunk(index: int, before: State, chunk: BatchContext, chunk_tokens: Tensor) -> tuple[Any, State]:
         if index % TRIM_EVERY == TRIM_EVERY - 1 and tokens.is_cpu and torch.is_grad_enabled():

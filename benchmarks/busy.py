@@ -1,0 +1,64 @@
+"""A quick start's speed beside one busy process, as a share of its speed alone: `python -m benchmarks.busy`.
+
+Whole runs of `fit` take turns. `spinning` is OpenMP's own default, which giving GOMP_SPINCOUNT brings back.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+CASES = {
+    "alone": (False, False),
+    "alone, spinning": (False, True),
+    "busy": (True, False),
+    "busy, spinning": (True, True),
+}
+
+
+def run(config: str, seconds: int, is_busy: bool, spins: bool) -> tuple[float, list[float]]:
+    """The tokens a second after the first logged step, and the logged losses."""
+    environment = os.environ | ({"GOMP_SPINCOUNT": "300000"} if spins else {})
+    neighbour = subprocess.Popen([sys.executable, "-c", "while True: pass"]) if is_busy else None
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            flags = f"--run_dir={folder} --trainer.max_time=00:00:00:{seconds} --trainer.limit_val_batches=0"
+            command = [sys.executable, "-m", "lm_modules", "fit", f"--config={config}", *flags.split()]
+            subprocess.run(command, env=environment, check=True, capture_output=True)
+            rows = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
+    finally:
+        if neighbour:
+            neighbour.kill()
+            neighbour.wait()
+    rows = [row for row in rows if "tokens_per_s" in row and row["step"] % 10 == 0]
+    return statistics.harmonic_mean([row["tokens_per_s"] for row in rows[1:] or rows]), [
+        row["train/loss"] for row in rows
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("configs", nargs="*", default=["rwkv.yaml", "llama.yaml"])
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=int, default=10)
+    options = parser.parse_args()
+    for config in options.configs:
+        rounds = [
+            {name: run(config, options.seconds, *case) for name, case in CASES.items()} for _ in range(options.rounds)
+        ]
+        losses = [losses for each in rounds for _, losses in each.values()]
+        same = all(each == max(losses, key=len)[: len(each)] for each in losses)
+        print(f"{config}: the losses are {'identical' if same else 'NOT identical'}")
+        for name in CASES:
+            shares = [each[name][0] / each["alone, spinning"][0] for each in rounds]
+            speed = statistics.median(each[name][0] for each in rounds)
+            spread = f"{min(shares):.2f}-{max(shares):.2f}"
+            print(f"  {name:16} {speed:8,.0f} tokens/s  {statistics.median(shares):.2f} ({spread})", flush=True)
+
+
+if __name__ == "__main__":
+    main()

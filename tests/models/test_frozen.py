@@ -1,0 +1,84 @@
+"""Frozen matrices in the compute type: the results and the files of plain autocast, in less memory."""
+
+from unittest import mock
+
+import pytest
+import torch
+from pytorch_lightning import Callback
+
+from lm_modules.models import module
+from tests.harness import History, loader, quiet_trainer
+
+from .tiny import masked_rows, noisy, padded
+
+KINDS = {
+    "lora": ("llama", {"lora_rank": 2}),
+    "tied": ("nanogpt", {"lora_rank": 2, "lora_tokens": [3]}),
+    "rwkv": ("rwkv7", {"lora_rank": 2}),
+    "state": ("rwkv6", {"state_tuning": True}),
+}
+
+
+class Look(Callback):
+    def on_train_end(self, trainer, model):
+        self.narrow = {name for name, weight in model.named_parameters() if weight.dtype == torch.bfloat16}
+        self.logits = model(torch.tensor([[1, 2, 3]]))  # Outside the Trainer's autocast.
+        self.state = {name: x.clone() for name, x in model.state_dict().items()}
+
+
+def make(kind, published=False):
+    name, settings = KINDS[kind]
+    model = noisy(name, **settings)
+    for weight in model.parameters():
+        if published:
+            weight.data = weight.data.bfloat16().float()
+    return model
+
+
+def train(model, **options):
+    torch.manual_seed(0)
+    history, look = History(), Look()
+    trainer = quiet_trainer(max_steps=3, precision="bf16-mixed", callbacks=[history, look])
+    trainer.fit(model, loader([padded(masked_rows(4))] * 3), **options)
+    return history.losses, look, trainer
+
+
+@pytest.mark.parametrize("published", [False, True], ids=["float32", "published in bfloat16"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_nothing_changes_but_the_memory(kind, published):
+    plain, cast = make(kind, published), make(kind, published)
+    with mock.patch.object(module, "COMPUTE_TYPES", {}):
+        wanted, unchanged, _ = train(plain)
+    losses, look, _ = train(cast)
+    assert losses == wanted and not unchanged.narrow
+    assert sum(".blocks." in name for name in look.narrow) >= 8
+    embedding = "network.head.weight" if kind == "tied" else "network.emb.weight"
+    assert (embedding in look.narrow) == published
+    torch.testing.assert_close(look.state, unchanged.state, rtol=0, atol=0, check_dtype=not published)
+    torch.testing.assert_close(
+        look.logits.float(), unchanged.logits, rtol=0, atol=0.05 * unchanged.logits.abs().max().item()
+    )
+    torch.testing.assert_close(cast.state_dict(), plain.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(cast(torch.tensor([[1, 2]])), plain(torch.tensor([[1, 2]])), rtol=0, atol=0)
+
+
+def test_a_checkpoints_own_values_are_those_that_are_kept(tmp_path):
+    first = make("lora")
+    train(first)[2].save_checkpoint(tmp_path / "a.ckpt")
+    other = make("lora")
+    for weight in other.parameters():
+        weight.data += 1
+    train(other, ckpt_path=tmp_path / "a.ckpt")
+    torch.testing.assert_close(other.state_dict(), first.state_dict(), rtol=0, atol=0)
+
+
+def test_after_an_error_the_next_trainer_has_the_exact_values():
+    class Fail(Callback):
+        def on_train_start(self, *_):
+            raise ZeroDivisionError
+
+    model, data = make("lora"), loader([padded(masked_rows(4))])
+    wanted = quiet_trainer().validate(model, data, verbose=False)
+    with pytest.raises(ZeroDivisionError):
+        quiet_trainer(precision="bf16-mixed", callbacks=[Fail()]).fit(model, data)
+    assert quiet_trainer().validate(model, data, verbose=False) == wanted
