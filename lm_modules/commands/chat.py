@@ -8,6 +8,7 @@ from typing import Any
 
 from ..errors import UserError
 from ..inference.text import Conversation
+from ..strategies.cpu_threads import sharing_cores
 from .generate import collect_stop_options, exit_quietly_on_broken_pipe
 from .loading import Dtype, load_onto_device, open_model
 from .memory import inference_memory_errors
@@ -57,7 +58,7 @@ def chat(
         module, system or None, max_tokens, seed=seed, stop=stop, chat_template_kwargs=chat_template_kwargs, **sampling
     )
     load_onto_device(module, device, dtype, state)
-    with exit_quietly_on_broken_pipe(), inference_memory_errors(module):
+    with exit_quietly_on_broken_pipe(), inference_memory_errors(module), sharing_cores():
         if sys.stdin.isatty():
             _chat_at_terminal(conversation)
         else:

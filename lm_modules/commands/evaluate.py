@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from ..inference.tasks import Tasks
+from ..strategies.cpu_threads import sharing_cores
 from .loading import Dtype, load_onto_device, open_model
 from .memory import inference_memory_errors
 from .parsing import run_function
@@ -56,7 +57,7 @@ def evaluate(
 
     loaded.dry_run(module, max_length, batch_size, limit=2)  # The last task should not fail after hours of the others.
     load_onto_device(module, device, dtype, state)
-    with inference_memory_errors(module, batch_size):
+    with inference_memory_errors(module, batch_size), sharing_cores():
         report = loaded.run(LMEvalAdapter(module, max_length, batch_size))
     print(make_table(report))
     as_json = json.dumps(report["results"], default=handle_non_serializable)

@@ -8,6 +8,7 @@ from ..callbacks.core.internals import start_at
 from ..errors import UserError
 from ..inference.during_training import sample_text
 from ..strategies import cpu_heap
+from ..strategies.cpu_threads import sharing_cores
 from ..weights.loading import load
 from .build import choose_model, config_as_yaml
 from .command_line import read_command_line
@@ -128,7 +129,7 @@ def _train(run: Run, trainer: Trainer, plan: ResumePlan, info: RunInfo) -> None:
     if isinstance(plan, Branch):
         run.data.branch()
     memory_errors = training_memory_errors(run.model, run.layout, _micro_batches(run, run.data.ctx_len))
-    with lightning_errors(), memory_errors:
+    with lightning_errors(), memory_errors, sharing_cores():
         trainer.fit(run.model, datamodule=run.data, ckpt_path=checkpoint, weights_only=True)
 
 
@@ -180,4 +181,5 @@ def _sample(run: Run) -> str | None:
         return None
     batch = next(iter(run.data.val_dataloader() or run.data.train_dataloader()))
     tokens = SAMPLE_TOKENS if run.parameters <= _SMALL_MODEL else _SHORT_SAMPLE_TOKENS
-    return sample_text(model, batch, tokens, seed=run.config.seed_everything)
+    with sharing_cores():
+        return sample_text(model, batch, tokens, seed=run.config.seed_everything)

@@ -20,6 +20,7 @@ from ..data.files.records import at_record, text_lines
 from ..data.files.source import Source
 from ..errors import UserError
 from ..inference.text import TextGenerator, TextRequest
+from ..strategies.cpu_threads import sharing_cores
 from .loading import Dtype, load_onto_device, open_model
 from .memory import inference_memory_errors
 from .parsing import run_function
@@ -94,7 +95,8 @@ def generate(
     generator.refuse_unused_template_kwargs(requests)
 
     load_onto_device(module, device, dtype, state)
-    with exit_quietly_on_broken_pipe(), inference_memory_errors(module, min(batch_size, len(requests))):
+    memory_errors = inference_memory_errors(module, min(batch_size, len(requests)))
+    with exit_quietly_on_broken_pipe(), memory_errors, sharing_cores():
         if prompts is None:
             _print_stream(generator, prompt, requests[0])
         else:

@@ -14,6 +14,7 @@ from ..data.datamodule import READING_SETTINGS, TokenData
 from ..data.earlier_data import EARLIER_DATA_DEFAULTS
 from ..errors import UserError
 from ..inference.by_position import LossByPosition, read_any_length
+from ..strategies.cpu_threads import sharing_cores
 from ..strategies.select import checked_layout
 from .build import ModelChoice, choose_model, config_as_yaml, make_data, make_model
 from .command_line import CommandLine, read_command_line, read_config
@@ -62,7 +63,7 @@ def score(command: str, argv: list[str]) -> None:
         print(f"Scoring {without_secrets(source)} on {data.describe()}", flush=True)
         if layout.device_type != "cpu":
             print(f"Precision {layout.precision}, on {layout.description}", flush=True)
-    with lightning_errors(), inference_memory_errors(model, data.micro_bsz, "--data.micro_bsz"):
+    with lightning_errors(), inference_memory_errors(model, data.micro_bsz, "--data.micro_bsz"), sharing_cores():
         results = getattr(trainer, command)(model, datamodule=data, verbose=False)
     if not results:
         raise UserError("Nothing was scored, since the Trainer's limit on the batches is 0.")

@@ -143,7 +143,9 @@ def test_a_released_run_stays_in_float32_and_eager(monkeypatch, types):
     for steps in 4, 5:
         assert line(fit(steps=steps), "Compile") is None
     assert set(types) == {torch.float32}
-    assert "in each micro-batch" in fit("--config=fsdp.yaml", "--trainer.accumulate_grad_batches=2", "--dry_run").out
+    sharded = "--config=fsdp.yaml", "--trainer.accumulate_grad_batches=2", "--dry_run"
+    assert "in each micro-batch" in fit(*sharded, steps=6).out
+    assert "once an update" in fit(*sharded, "--run_dir=new").out
 
 
 @pytest.mark.parametrize(
