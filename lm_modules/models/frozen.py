@@ -87,7 +87,7 @@ class CastWeights:
             layer.upcasts = True
             self._tied_heads.append(layer)
         else:
-            self._hooks.append(layer.register_forward_hook(_upcast_output, prepend=True))
+            self._hooks.append(layer.register_forward_hook(upcast_output, prepend=True))
 
     def _save_exact(self, layer: nn.Module, state_dict: dict[str, Tensor], prefix: str, *_: Any) -> None:
         for name, weight in layer.named_parameters(recurse=False):
@@ -101,5 +101,5 @@ class CastWeights:
                 self._remember(weight, state_dict[prefix + name])
 
 
-def _upcast_output(layer: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+def upcast_output(layer: nn.Module, inputs: Any, output: Tensor) -> Tensor:
     return output.float()

@@ -27,7 +27,7 @@ class Network(nn.Module):
     max_positions: int | None = None  # The longest sequence that it can read, if there is a limit.
     separates_documents = False  # Whether `features` takes `positions`, and lets no document see the one before.
     is_recurrent = False  # Whether its state has a fixed size, and it honours `chunk_len`.
-    is_capturable = False  # Whether a decoding step, with `State.slot`, can be replayed as a CUDA graph.
+    is_capturable = False  # Whether a decoding step, with `State.slot`, can be recorded and replayed.
     chunk_len = 0  # If not 0, a longer sequence is read in chunks of this many tokens.
     compute_type: torch.dtype | None = None  # Set while matrices are cast to it. Every pass is then under autocast.
     transformers_config: Any = None  # The config object of the transformers model that it wraps, if it wraps one.

@@ -124,9 +124,9 @@ def _head_norm(y: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 # Transformers.
 
 
-def _is_training(x: Tensor) -> bool:
-    """A transformer that only generates needs no other kernel, so it is spared the second that Numba takes to load."""
-    return torch.is_grad_enabled()
+def _is_worth_numba(x: Tensor) -> bool:
+    """A transformer that only generates is spared the second that Numba takes to load, unless its matmuls need it."""
+    return torch.is_grad_enabled() or cpu.mkl_is_slow()
 
 
 def _trains_eagerly_on_cuda(x: Tensor) -> bool:
@@ -136,15 +136,15 @@ def _trains_eagerly_on_cuda(x: Tensor) -> bool:
 def _suits_rope_kernel(x: Tensor) -> bool:
     """A SIMD vector must hold a whole head, or lie within one half of it."""
     head_size = x.shape[-1]
-    return _is_training(x) and (head_size == cpu.LANES or head_size % (2 * cpu.LANES) == 0)
+    return _is_worth_numba(x) and (head_size == cpu.LANES or head_size % (2 * cpu.LANES) == 0)
 
 
-@_with_cpu_kernel("transformer", when=_is_training)
+@_with_cpu_kernel("transformer", when=_is_worth_numba)
 def rms_norm(x: Tensor, weight: Tensor, *, eps: float) -> Tensor:
     return F.rms_norm(x, weight.shape, weight, eps)
 
 
-@_with_cpu_kernel("transformer", when=_is_training)
+@_with_cpu_kernel("transformer", when=_is_worth_numba)
 def swiglu(x: Tensor, gate: Tensor) -> Tensor:
     return _SwiGLU.apply(x, gate) if _trains_eagerly_on_cuda(x) else x * F.silu(gate)
 

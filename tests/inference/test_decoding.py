@@ -1,4 +1,4 @@
-"""Decoding with a KV cache of fixed shape, and as a CUDA graph, against whole passes."""
+"""Decoding with a KV cache of fixed shape, and by replaying a captured step, against whole passes."""
 
 import warnings
 
@@ -21,8 +21,8 @@ def cuda_test(function):
 
 
 @pytest.fixture(autouse=True)
-def graphs_work(monkeypatch):
-    monkeypatch.setattr(decoding.Decoder, "graphs_work", True)
+def captures(monkeypatch):
+    monkeypatch.setattr(decoding.Decoder, "captures", True)
 
 
 @pytest.fixture
@@ -56,12 +56,13 @@ def assert_as_whole_passes(model, found, limit=1e-4):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", NETWORKS)
 def test_unequal_rows_that_end_at_different_times_in_a_cache_that_grows(name, device, monkeypatch, replays):
-    monkeypatch.setattr(decoding, "MIN_ROOM", 4)
+    monkeypatch.setattr(decoding, "CPU_ROOM", 4)
+    monkeypatch.setattr(decoding, "ACCELERATOR_ROOM", 4)
     monkeypatch.setattr(decoding, "_CAPACITY_MULTIPLE", 8)
     monkeypatch.setattr(generation, "PREFILL_CHUNK", 7)
     model = noisy(name, n_layer=1).eval().to(device)
     assert_as_whole_passes(model, completions(model, [(9, 4), (2, 26), (5, 9), (1, 26)]))
-    assert set(replays) == ({4, 2} if device == "cuda" else set())
+    assert {4, 2} <= set(replays)
 
 
 @cuda_test
@@ -71,14 +72,14 @@ def test_a_finished_row_may_run_past_the_last_position(replays):
     assert replays.count(3) > 10
 
 
-@cuda_test
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", ["llama", "rwkv7"])
-def test_under_autocast(name, replays):
-    model = noisy(name).eval().to("cuda")
-    with torch.autocast("cuda", torch.float16):
+def test_under_autocast(name, device, replays):
+    model = noisy(name).eval().to(device)
+    with torch.autocast(device, torch.float16):
         found = completions(model, [(3, 12), (6, 12)])
     assert_as_whole_passes(model, found, 1e-2)
-    assert len(replays) == 10
+    assert len(replays) == 9
 
 
 @cuda_test
@@ -99,12 +100,34 @@ def test_a_graph_that_is_wrong_is_refused_and_changes_no_token(monkeypatch, repl
     assert not replays
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "settings"), [("rwkv4", {}), ("rwkv6", {"head_size": 32}), ("rwkv7", {"head_size": 64}), ("llama", {})]
+)
+def test_a_recording_replays_the_cpus_kernels(name, settings, replays, monkeypatch):
+    monkeypatch.setattr("lm_modules.ops.cpu.mkl_is_slow", lambda: True)
+    model = noisy(name, n_embd=192, **settings).eval()
+    with torch.inference_mode():
+        found = completions(model, [(3, 14)])
+    assert_as_whole_passes(model, found)
+    assert len(replays) == 11
+
+
+def test_a_step_that_branches_on_a_value_is_not_replayed(replays):
+    model = noisy("llama").eval()
+    norm = model.network.norm.forward
+    model.network.norm.forward = lambda x: norm(x) if x.isfinite().all() else x
+    with pytest.warns(UserWarning, match="recorded step is not usable.*depends on its result"):
+        assert_as_whole_passes(model, completions(model, [(3, 14)]))
+    assert not replays
+
+
 @pytest.mark.parametrize("device", DEVICES)
 def test_the_cache_is_written_in_place(device):
-    model, addresses = noisy("llama").eval().to(device), set()
-    decoding.Decoder.graphs_work = False
+    model, addresses, calls = noisy("llama").eval().to(device), set(), []
 
     def note(_, args, kwargs, output):
+        calls.append(None)
         key = kwargs["state"].memory[0]["key"]
         if args[0].shape[1] == 1:
             addresses.add((key.data_ptr(), key.shape))
@@ -112,6 +135,7 @@ def test_the_cache_is_written_in_place(device):
     model.network.register_forward_hook(note, with_kwargs=True)
     completions(model, [(3, 20), (5, 20)])
     assert [shape[2] for _, shape in addresses] == [64]
+    assert len(calls) == 20  # A replay would skip the hook.
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -25,6 +25,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from . import fast_apply, simd
+from .recording import current
 
 Arguments: TypeAlias = Any  # Inside a kernel, `arguments[0]` is the tuple of what the launch was given.
 Argument: TypeAlias = Tensor | list[Tensor] | int
@@ -64,8 +65,11 @@ class Kernel:
         threads = min(torch.get_num_threads(), tasks, 1 + work // _GRAIN)
         launch = array("q", [self._compiled[key].address, tasks, threads, *words])
         parallel_for, run_threads = _runtime()
-        if parallel_for(0, threads, 1, run_threads.address, launch.buffer_info()[0]):
+        call = 0, threads, 1, run_threads.address, launch.buffer_info()[0]
+        if parallel_for(*call):
             raise RuntimeError(f"torch could not run the kernel {self._function.__name__} on its threads.")
+        if current.recording is not None:
+            current.recording.add(functools.partial(parallel_for, *call), memory=(launch, arguments))
 
 
 def per_thread(like: Tensor, *shape: int) -> Tensor:
