@@ -1,6 +1,7 @@
 """Training speed, memory and utilisation on one CUDA device: `python -m benchmarks.gpu`.
 
-Each model is 12 x 768 with 50,304 ids, and trains on random tokens through a real Trainer, with AdamW and clipping.
+Each model has 50,304 ids, and trains on random tokens through a real Trainer, with AdamW and clipping. It is 12 x 768,
+or with `--layers 24 --width 2048 --batch 8` of about 1.5B. Then it generates, with a CUDA graph and without.
 """
 
 import argparse
@@ -17,14 +18,19 @@ import torch
 from pytorch_lightning import Callback, Trainer
 from torch.utils.data import DataLoader
 
-from lm_modules import RWKV, LLaMA, NanoGPT
+from lm_modules import RWKV, LanguageModel, LLaMA, NanoGPT
 from lm_modules.callbacks.throughput import known_peak
+from lm_modules.inference.decoding import Decoder
+from lm_modules.inference.generation import Request, run_requests
+from lm_modules.inference.sampling import SamplingParams
+from lm_modules.models.frozen import CastWeights
+from lm_modules.ops.cuda import fast_dtype
 
-VOCAB, WIDTH = 50_304, 768
+VOCAB = 50_304
 WARM_UP, ROUNDS, ROUND = 5, 5, 4  # Updates that are not timed; timed rounds; updates in each.
 MODELS: dict[str, Any] = {f"rwkv{version}": partial(RWKV, version=version) for version in (4, 5, 6, 7)} | {
-    "llama": partial(LLaMA, n_head=12),
-    "nanogpt": partial(NanoGPT, n_head=12),
+    "llama": lambda **size: LLaMA(n_head=size["n_embd"] // 64, **size),
+    "nanogpt": lambda **size: NanoGPT(n_head=size["n_embd"] // 64, **size),
 }
 
 
@@ -43,11 +49,33 @@ class Clock(Callback):
             self.times.append(time.perf_counter())
 
 
+def build(name: str, options: argparse.Namespace, **settings: Any) -> LanguageModel:
+    size = {"vocab_size": VOCAB, "ctx_len": options.ctx_len, "n_layer": options.layers, "n_embd": options.width}
+    return MODELS[name](**size, **settings)
+
+
+def measure_generation(name: str, options: argparse.Namespace) -> str:
+    """One row of the second table: the tokens a second over the batch, as `generate` computes them by default."""
+    model = build(name, options).requires_grad_(False).eval()
+    CastWeights([model.network], fast_dtype(0), keep_exact=False)
+    model.to("cuda")
+
+    def rate(captures: bool) -> float:
+        Decoder.captures = captures
+        requests = [Request(model, [1], SamplingParams(options.tokens, seed=row)) for row in range(options.batch)]
+        start = time.perf_counter()
+        count = sum(1 for _ in run_requests(model, requests, options.batch))
+        return count / (time.perf_counter() - start)
+
+    rounds = [(rate(False), rate(True)) for _ in range(1 + ROUNDS)][1:]
+    plain, graph = map(statistics.median, zip(*rounds, strict=True))
+    return f"| {name} | {plain:,.0f} | {graph:,.0f} |"
+
+
 def measure(name: str, compiled: bool, options: argparse.Namespace) -> str:
     """One row of the table."""
     torch.manual_seed(0)
-    size = {"vocab_size": VOCAB, "ctx_len": options.ctx_len, "n_layer": options.layers, "n_embd": WIDTH}
-    model = MODELS[name](**size, compile=compiled)
+    model = build(name, options, compile=compiled)
     tokens = torch.randint(VOCAB, (WARM_UP + ROUNDS * ROUND, options.batch, options.ctx_len + 1))
     batches: Any = [(batch[:, :-1].contiguous(), batch[:, 1:].contiguous()) for batch in tokens]
     clock = Clock()
@@ -88,6 +116,8 @@ def main() -> None:
     parser.add_argument("--modes", nargs="+", choices=["eager", "compiled"], default=["eager", "compiled"])
     parser.add_argument("--precision", default="bf16-mixed")
     parser.add_argument("--layers", type=int, default=12)
+    parser.add_argument("--width", type=int, default=768)
+    parser.add_argument("--tokens", type=int, default=256, help="to generate for each row")
     parser.add_argument("--batch", type=int, default=32)
     parser.add_argument("--ctx_len", type=int, default=1024)
     options = parser.parse_args()
@@ -104,6 +134,9 @@ def main() -> None:
             torch.compiler.reset()
             gc.collect()
             torch.cuda.empty_cache()
+    print("\n| Model | Generated tokens/s | With a CUDA graph |\n|---|---|---|")
+    for name in options.models:
+        print(measure_generation(name, options), flush=True)
 
 
 if __name__ == "__main__":

@@ -89,6 +89,12 @@ def value_residual(v: Tensor, v_first: Tensor, gate: Tensor, v0: Tensor) -> Tens
 
 
 @_with_cpu_kernel("rwkv")
+def wkv6_log_decay(w: Tensor, w0: Tensor) -> Tensor:
+    """RWKV-6's logarithm of the decay, in float32, from a projection [B, T, C] and a parameter of C."""
+    return -(upcast(w0) + w).exp()
+
+
+@_with_cpu_kernel("rwkv")
 def wkv7_inputs(
     w: Tensor, k: Tensor, a: Tensor, w0: Tensor, a0: Tensor, k_k: Tensor, k_a: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:

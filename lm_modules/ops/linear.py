@@ -40,6 +40,15 @@ def matmul(x: Tensor, weight: Tensor) -> Tensor:
     return x @ weight
 
 
+def stacked_matmul(x: Tensor, weights: Tensor) -> Tensor:
+    """Several small products as one: [J, rows, outputs], from x [rows, J, inputs] and weights [J, inputs, outputs]."""
+    if _suits_cpu_kernel(len(x), x, weights) and weights.shape[1] % cpu.LANES == weights.shape[2] % cpu.LANES == 0:
+        from .cpu.matmul import stacked_matmul
+
+        return stacked_matmul(x, weights)
+    return x.transpose(0, 1) @ weights
+
+
 def matmul_into(out: Tensor, a: Tensor, b: Tensor, add: bool = False) -> Tensor:
     """Write `a @ b` to `out`, without a gradient, or add it to an `out` that may have a more precise dtype."""
     transpose_a, transpose_b = not a.is_contiguous(), not b.is_contiguous()

@@ -25,6 +25,7 @@ CASES = {
     "squared_relu": (elementwise.squared_relu, [FLAT]),
     "sigmoid_gate": (elementwise.sigmoid_gate, [FLAT] * 2),
     "value_residual": (elementwise.value_residual, [FLAT] * 3 + [(1, 1, C)]),
+    "wkv6_log_decay": (lambda w, w0: elementwise.wkv6_log_decay(w.clamp(max=3), w0), [FLAT, (1, 1, C)]),
     "wkv7_inputs": (elementwise.wkv7_inputs, [HEADS] * 3 + [(1, 1, C)] * 4),
     "wkv6_output": (elementwise.wkv6_output, [HEADS, FLAT, (C,), (C,)]),
     "wkv7_output": (elementwise.wkv7_output, [HEADS, FLAT, HEADS, HEADS, HEADS, (H, N), (C,), (C,)]),

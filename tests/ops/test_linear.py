@@ -33,6 +33,13 @@ def test_a_weight_with_its_inputs_first(rows, outputs):
     assert_kernel_matches(linear.matmul, torch.matmul, [torch.randn(*rows, 300), torch.randn(300, outputs)])
 
 
+@pytest.mark.parametrize("rows", [1, 33, 301])
+@pytest.mark.parametrize(("inputs", "outputs"), [(32, 32), (32, 160), (64, 96)])
+def test_stacked_products(rows, inputs, outputs):
+    tensors = [torch.randn(rows, 5, inputs), torch.randn(5, inputs, outputs)]
+    assert_kernel_matches(linear.stacked_matmul, lambda x, w: torch.einsum("mjk,jkn->jmn", x, w), tensors)
+
+
 def test_autocast_is_left_to_torch():
     with torch.autocast("cpu", torch.bfloat16):
         assert linear.Linear(64, 64)(torch.randn(33, 64)).dtype == torch.bfloat16

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ...batch import context_on_host, implied_positions
 from ...ops import elementwise
 from ...ops.elementwise import sigmoid_gate, squared_relu
-from ...ops.linear import Linear, matmul
+from ...ops.linear import Linear, matmul, stacked_matmul
 from ...ops.numerics import HEAD_NORM_EPS, upcast
 from ...ops.wkv import empty_state, kernel_name, wkv4, wkv6, wkv7
 from ..compiling import with_gradient
@@ -204,12 +204,12 @@ class TimeMix6(OuterProductTimeMix):
         shift = TokenShift(x, memory, documents)
         (xx,) = shift.toward_previous(self.time_maa_x)
         low = torch.tanh(matmul(xx.flatten(0, 1), self.time_maa_w1))
-        low = low.unflatten(1, (5, -1)).transpose(0, 1)  # [5, B·T, rank]
-        offsets = (low @ self.time_maa_w2).view(5, *x.shape)
+        offsets = stacked_matmul(low.unflatten(1, (5, -1)), self.time_maa_w2).view(5, *x.shape)
         mixes = self.time_maa_w, self.time_maa_k, self.time_maa_v, self.time_maa_r, self.time_maa_g
         xw, xk, xv, xr, xg = shift.toward_previous(*mixes, offsets=offsets)
-        w = upcast(self.time_decay) + matmul(torch.tanh(matmul(xw, self.time_decay_w1)), self.time_decay_w2)
-        return self.mix(xk, xv, xr, xg, -w.exp().unflatten(2, self.heads), memory, documents)
+        w = matmul(torch.tanh(matmul(xw, self.time_decay_w1)), self.time_decay_w2)
+        w = elementwise.wkv6_log_decay(w, self.time_decay)
+        return self.mix(xk, xv, xr, xg, w.unflatten(2, self.heads), memory, documents)
 
 
 class TimeMix7(MultiHeadTimeMix):

@@ -11,12 +11,14 @@ gradient needs a transposed copy, and it cannot add to an existing result, as th
 import math
 import threading
 from functools import lru_cache
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
-from . import LANES
-from .launch import Arguments, Kernel, shape_error
+from . import LANES, fast_apply
+from .launch import Arguments, Kernel, per_thread, shape_error
 from .simd import (
     Matrix,
     Pointer,
@@ -136,6 +138,53 @@ def _unpacked(thread: int, begin: int, end: int, arguments: Arguments) -> None:
     a, b, c, add, M, K, N = arguments[0]
     left, width = begin * LANES, (end - begin) * LANES
     tiled_matmul(a, K, 1, (b + left, N), K, (c + left, N), M, width, add != 0)
+
+
+@Kernel
+def _stacked(thread: int, begin: int, end: int, arguments: Arguments) -> None:
+    """y[j] = x[:, j] @ w[j], for x [M, J, K], w [J, K, N] and y [J, M, N]. A task is LANES rows."""
+    x, w, y, M, J, K, N = arguments[0]
+    top, rows = begin * LANES, min(end * LANES, M) - begin * LANES
+    for j in range(J):
+        tiled_matmul(x + (top * J + j) * K, J * K, 1, (w + j * K * N, N), K, (y + (j * M + top) * N, N), rows, N, False)
+
+
+@Kernel
+def _stacked_backward(thread: int, begin: int, end: int, arguments: Arguments) -> None:
+    """Takes w transposed, [J, N, K]. `dw` is [threads, J, K, N], so that each thread adds to its own."""
+    x, w_t, dy, dx, dw, M, J, K, N = arguments[0]
+    for top in range(begin * LANES, min(end * LANES, M), LANES):
+        rows = min(LANES, M - top)
+        for j in range(J):
+            at, given = (top * J + j) * K, dy + (j * M + top) * N
+            tiled_matmul(given, N, 1, (w_t + j * N * K, K), N, (dx + at, J * K), rows, K, False)
+            tiled_matmul(x + at, 1, J * K, (given, N), rows, (dw + (thread * J + j) * K * N, N), K, N, True)
+
+
+class _StackedMatmul(torch.autograd.Function):
+    """`ops.linear.stacked_matmul`, in one launch each way. K and N are multiples of LANES."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weights: Tensor) -> Tensor:
+        (M, J, K), N = x.shape, weights.shape[2]
+        if weights.shape != (J, K, N):
+            raise shape_error(x, weights)
+        x, y = x.contiguous(), x.new_empty(J, M, N)
+        _stacked(math.ceil(M / LANES), y.numel(), x, weights, y, M, J, K, N)
+        ctx.save_for_backward(x, weights)
+        return y
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor]:
+        x, weights = ctx.saved_tensors
+        dx, dweights = torch.empty_like(x), per_thread(x, *weights.shape).zero_()
+        tensors = x, weights.mT.contiguous(), dy.contiguous(), dx, dweights
+        _stacked_backward(math.ceil(len(x) / LANES), dy.numel(), *tensors, len(x), *weights.shape)
+        return dx, dweights.sum(0)
+
+
+stacked_matmul = fast_apply(_StackedMatmul)
 
 
 @lru_cache(maxsize=4)

@@ -12,7 +12,7 @@ from torch.autograd.function import once_differentiable
 from ..numerics import HEAD_NORM_EPS, KEY_NORM_EPS, MIN_LOG_DECAY
 from . import LANES, fast_apply
 from .launch import Arguments, Kernel, per_thread, shape_error, tokenwise
-from .simd import Pointer, Vector, if_less, inline, is_nonzero, sigmoid, sqrt, sum_lanes, zero
+from .simd import Pointer, Vector, exp, if_less, inline, is_nonzero, sigmoid, sqrt, sum_lanes, zero
 
 # Token shift. xs [B, T, C], last [B, C], mixes [J, C], offsets [J, B, T, C] and starts [B, T] give J outputs like xs.
 
@@ -190,6 +190,24 @@ def _value_residual_backward(thread: int, begin: int, end: int, arguments: Argum
             dv0[thread * C + c] += dgate[i]
 
 
+@Kernel
+def _wkv6_log_decay(thread: int, begin: int, end: int, arguments: Arguments) -> None:
+    (w, w0), (y,), C, _ = arguments[0]
+    for row in range(begin * C, end * C, C):
+        for c in range(0, C, LANES):
+            y[row + c] = 0.0 - exp(w0[c] + w[row + c])
+
+
+@Kernel
+def _wkv6_log_decay_backward(thread: int, begin: int, end: int, arguments: Arguments) -> None:
+    (w, w0), (dy,), (dw, dw0), C, _ = arguments[0]
+    for row in range(begin * C, end * C, C):
+        for c in range(0, C, LANES):
+            gradient = 0.0 - dy[row + c] * exp(w0[c] + w[row + c])
+            dw[row + c] = gradient
+            dw0[thread * C + c] += gradient
+
+
 # Functions that sum over each head. Activations are [B, T, H, N], and parameters have C = H × N elements.
 # `dungated` is the gradient of the output before its gate.
 
@@ -344,4 +362,5 @@ value_residual = tokenwise(_value_residual, _value_residual_backward, parameters
 wkv6_output = tokenwise(_wkv6_output, _wkv6_output_backward, parameters=2)
 wkv7_output = tokenwise(_wkv7_output, _wkv7_output_backward, parameters=3)
 # The recurrence reads float32, so these outputs skip a rounding and a conversion.
+wkv6_log_decay = tokenwise(_wkv6_log_decay, _wkv6_log_decay_backward, parameters=1, dtype=torch.float32)
 wkv7_inputs = tokenwise(_wkv7_inputs, _wkv7_inputs_backward, outputs=4, parameters=4, dtype=torch.float32)
