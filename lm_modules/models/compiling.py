@@ -65,9 +65,8 @@ class _CompiledForward:
         result = self._eager(*args, **kwargs)  # If this fails too, the compiler was not at fault.
         if not self._failures:
             self._failures.append(failure)
-            warn_of_fallback(
-                "torch.compile", "torch, triton and a C compiler", getattr(failure, "inner_exception", failure)
-            )
+            cause = getattr(failure, "inner_exception", failure)
+            warn_of_fallback("torch.compile", "torch, triton and a C compiler", cause, line=0)
         return result
 
     def _has_fixed_shape(self, x: Tensor) -> bool:

@@ -1,6 +1,7 @@
 """Registers a recurrence as a torch custom op, which `torch.compile` calls without tracing it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -81,6 +82,17 @@ def register_recurrence(name: str, recurrence: Recurrence, vjp: Vjp | None = Non
         return y, state
 
     return op
+
+
+@contextmanager
+def autograd_inside_op() -> Iterator[None]:
+    """Inside a custom op, autograd records only `autograd.Function`s. With this it records torch's operators too."""
+    keys = torch._C.DispatchKey
+    with (
+        torch._C._SetExcludeDispatchKeyGuard(keys.AutogradFunctionality, False),  # type: ignore[attr-defined]
+        torch._C._SetExcludeDispatchKeyGuard(keys.ADInplaceOrView, False),  # type: ignore[attr-defined]
+    ):
+        yield
 
 
 def _new_handle(inputs: list[Tensor]) -> Tensor:

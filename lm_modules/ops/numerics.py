@@ -53,11 +53,11 @@ def check_kernel(name: str, packages: str, dtype: torch.dtype, compare: Callable
     return error is None
 
 
-def warn_of_fallback(name: str, packages: str, error: BaseException) -> None:
-    """Say that a fast path has failed, and why, in one line."""
-    last_line = str(error).strip().rpartition("\n")[2]
+def warn_of_fallback(name: str, packages: str, error: BaseException, line: int = -1) -> None:
+    """Say that a fast path has failed, with one line of the error. Triton names the cause in the last."""
+    cause = str(error).strip().split("\n")[line]
     warnings.warn(
-        f"{name} is not usable ({type(error).__name__}: {last_line}). "
+        f"{name} is not usable ({type(error).__name__}: {cause}). "
         "Falling back to plain PyTorch, which gives the same results more slowly. "
         f"Installing or upgrading {packages} may help.",
         stacklevel=1,

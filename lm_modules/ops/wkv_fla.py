@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 
 from . import cuda
-from .custom_op import CustomOp, Outputs, Pullback, Recurrence, register_recurrence
+from .custom_op import CustomOp, Outputs, Pullback, Recurrence, autograd_inside_op, register_recurrence
 from .fla_internals import cu_seqlens_on, fla_kernels
 from .wkv_chunked import run_packed
 
@@ -29,9 +29,10 @@ def run(op: str, inputs: list[Tensor], state: Tensor, cu_seqlens: Tensor | None)
     """Run `wkv4`, `wkv6` or `wkv7`. `wkv.run_on` describes the arguments."""
     if op == "wkv4":
         w, u, k, v = inputs
-        if cu_seqlens is not None:
-            return _run_wkv4_packed(w, u, k, v, state, cu_seqlens=cu_seqlens)
-        return _run_wkv4(w, u, k, v, state)
+        # fla takes the logarithm of the rate, and keeps its state in the dtype of k.
+        time_decay = w.float().clamp(1e-30, 1e30).log()
+        y, state = _wkv4_op([time_decay, u.float(), k.float(), v.float(), state.unsqueeze(2)], cu_seqlens)
+        return y, state.squeeze(2)
 
     dtype = kernel_dtype(inputs[-1])
     if op == "wkv6":
@@ -66,19 +67,6 @@ def kernel_dtype(v: Tensor) -> torch.dtype:
     return torch.bfloat16 if v.dtype == torch.bfloat16 and card_has_bfloat16 else torch.float32
 
 
-def _run_wkv4(w: Tensor, u: Tensor, k: Tensor, v: Tensor, state: Tensor) -> Outputs:
-    # fla takes the logarithm of the rate, and keeps its state in the dtype of k.
-    time_decay = w.float().clamp(1e-30, 1e30).log()
-    y, state = _wkv4_op([time_decay, u.float(), k.float(), v.float(), state.unsqueeze(2)], None)
-    return y, state.squeeze(2)
-
-
-@torch.compiler.disable
-def _run_wkv4_packed(*inputs: Tensor, cu_seqlens: Tensor) -> Outputs:
-    """RWKV-4's kernel takes no `cu_seqlens`. The number of calls depends on the lengths, so no graph can hold them."""
-    return run_packed(_run_wkv4, *inputs, cu_seqlens=cu_seqlens.tolist())
-
-
 def _run_padded(op: CustomOp, inputs: list[Tensor], state: Tensor, cu_seqlens: Tensor | None) -> Outputs:
     """Call an op with the head size padded to one that Triton takes."""
     size = state.shape[-1]
@@ -90,8 +78,10 @@ def _run_padded(op: CustomOp, inputs: list[Tensor], state: Tensor, cu_seqlens: T
     return y[..., :size], state[..., :size, :size]
 
 
-def _fla_wkv4(*inputs: Tensor, cu_seqlens: None) -> Outputs:
-    return fla_kernels().rwkv4(*inputs)
+def _fla_wkv4(*inputs: Tensor, cu_seqlens: list[int] | None) -> Outputs:
+    """RWKV-4's kernel takes no `cu_seqlens`, so packed documents take several calls."""
+    with autograd_inside_op() if cu_seqlens and torch.is_grad_enabled() else contextlib.nullcontext():
+        return run_packed(fla_kernels().rwkv4, *inputs, cu_seqlens=cu_seqlens)
 
 
 def _fla_wkv6(

@@ -209,7 +209,7 @@ def test_a_file_is_no_run_folder(corpus):
 @pytest.mark.parametrize("failure", [None, torch.OutOfMemoryError("CUDA"), RuntimeError("CUBLAS_STATUS_ALLOC_FAILED")])
 def test_an_allocators_failure_gets_settings_with_which_the_run_goes_on(corpus, monkeypatch, failure):
     def loss(self, batch):
-        if len(batch.inputs) > 2 and self.global_step == 3:
+        if len(batch.inputs) > 2 and self.training and self.global_step == 3:
             raise failure or torch.empty(2**60, dtype=torch.uint8)
         return self.objective.loss(self, batch)
 
@@ -279,8 +279,8 @@ def test_added_tokens_reach_the_tokenizer_and_the_vocabulary(corpus, old, tmp_pa
 def test_the_closing_sample_of_a_run_on_chats_ends_with_the_answer(tmp_path):
     chat = {"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes"}]}
     (tmp_path / "chats.jsonl").write_text((json.dumps(chat) + "\n") * 40)
-    flags = ["--data.tokenizer=byte", "--data.ctx_len=32", "--lr.init=3e-2", "--data.epoch_steps=30"]
-    output = cli(*fit_args("chats.jsonl", *flags, steps=30)).out
+    flags = ["--data.tokenizer=byte", "--data.ctx_len=32", "--lr.init=3e-2", "--data.epoch_steps=60"]
+    output = cli(*fit_args("chats.jsonl", *flags, steps=60)).out
     assert output.partition("Sample:\n")[2].partition("Files are in")[0].strip().endswith("Assistant: Yes")
 
 

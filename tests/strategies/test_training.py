@@ -128,7 +128,7 @@ def overflow_on_rank_1():
 
     class Spoil(Callback):
         def on_after_backward(self, trainer, model):
-            if trainer.global_rank == 1:
+            if trainer.global_rank == 1 and model.network.head.weight.grad is not None:  # After the last micro-batch.
                 model.network.head.weight.grad.to_local()[-1, -1] = torch.inf
 
     return train("llama", "fsdp", 2, steps=1, masked=False, precision="16-mixed", callbacks=[Spoil()])
