@@ -42,7 +42,8 @@ class CastWeights:
 
     def __init__(self, networks: Iterable[Network], dtype: torch.dtype, keep_exact: bool = True) -> None:
         self._dtype, self._keep_exact = dtype, keep_exact
-        self._exact: dict[nn.Parameter, Tensor | None] = {}  # None where the cast has lost nothing.
+        self._weights: list[nn.Parameter] = []
+        self._exact: dict[nn.Parameter, tuple[Tensor, int]] = {}  # Where the cast lost something; with its checksum.
         self._hooks: list[Any] = []
         self._tied_heads: list[TiedHead] = []
         self._networks = list(networks)
@@ -64,20 +65,31 @@ class CastWeights:
             network.compute_type = None
         for head in self._tied_heads:
             head.upcasts = False
-        for weight, exact in self._exact.items():
-            weight.data = (weight.data if exact is None else exact).to(weight.device, torch.float32)
+        for weight in self._weights:
+            weight.data = self._best_value(weight).to(weight.device, torch.float32)
+
+    def are_frozen(self) -> bool:
+        """False once something, such as a callback for fine-tuning, has made one of the weights trainable."""
+        return not any(weight.requires_grad for weight in self._weights)
+
+    def _best_value(self, weight: nn.Parameter) -> Tensor:
+        """The exact value, unless other code has written to the weight since."""
+        exact, checksum = self._exact.get(weight, (None, 0))
+        return exact if exact is not None and checksum == _checksum(weight) else weight.data
 
     def _holds(self, value: Any) -> bool:
         return not value.is_meta and torch.equal(value.to(self._dtype).to(value.dtype), value)
 
     def _remember(self, weight: nn.Parameter, value: Tensor) -> None:
-        is_needed = self._keep_exact and not value.is_meta and not self._holds(value)
-        self._exact[weight] = value.detach().cpu() if is_needed else None
+        self._exact.pop(weight, None)
+        if self._keep_exact and not value.is_meta and not self._holds(value):
+            self._exact[weight] = value.detach().cpu(), _checksum(value.to(self._dtype))
 
     def _cast(self, layer: nn.Module) -> None:
         for weight in layer.parameters(recurse=False):
             self._remember(weight, weight.data)
             weight.data = weight.data.to(self._dtype)
+            self._weights.append(weight)
         self._hooks.append(layer.register_state_dict_post_hook(partial(CastWeights._save_exact, self)))
         self._hooks.append(layer.register_load_state_dict_pre_hook(self._load_exact))
 
@@ -91,14 +103,18 @@ class CastWeights:
 
     def _save_exact(self, layer: nn.Module, state_dict: dict[str, Tensor], prefix: str, *_: Any) -> None:
         for name, weight in layer.named_parameters(recurse=False):
-            exact = self._exact[weight]
-            if exact is not None:
-                state_dict[prefix + name] = exact
+            if weight in self._exact:
+                state_dict[prefix + name] = self._best_value(weight)
 
     def _load_exact(self, layer: nn.Module, state_dict: Mapping[str, Tensor], prefix: str, *_: Any) -> None:
         for name, weight in layer.named_parameters(recurse=False):
             if prefix + name in state_dict:
                 self._remember(weight, state_dict[prefix + name])
+
+
+def _checksum(values: Tensor) -> int:
+    """Of a tensor in 16 bits. A sum of integers is the same on every device."""
+    return int(values.detach().view(torch.int16).sum())
 
 
 def upcast_output(layer: nn.Module, inputs: Any, output: Tensor) -> Tensor:

@@ -191,6 +191,14 @@ class LanguageModel(SafeLoading, Steps):
                 found.append((part, functools.partial(seeded_value, part.initial_value, self.seed)))
         return found
 
+    def constant_networks(self) -> list[Network]:
+        """The networks whose frozen weights stay as they are through training. Any others' may be a moving average."""
+        found = [self.network] if self.config.lora_rank or self.settings.get("state_tuning") else []
+        for name, child in self.named_children():
+            if name in self.objective.constant_modules:
+                found += [part for part in child.modules() if isinstance(part, Network)]
+        return found
+
     def own_weights(self) -> dict[str, nn.Parameter]:
         """The trainable parameters that a subclass keeps outside its networks."""
         prefixes = self._network_prefixes()
@@ -273,7 +281,7 @@ class LanguageModel(SafeLoading, Steps):
 
     def _setup(self, stage: str) -> None:
         trainer = self.trainer
-        self._teardown()  # An exception may have kept the last Trainer from it.
+        self._restore_weights()  # An exception may have kept the last Trainer from it.
         if not self.tokenizer_record:
             self._take_tokenizer()
         if self.config.frozen_dtype and not str(trainer.precision).startswith("bf16"):
@@ -309,13 +317,13 @@ class LanguageModel(SafeLoading, Steps):
         # FSDP and DeepSpeed cast the weights themselves.
         if strategy is not None and not hasattr(strategy, "place_model") and self._cast_weights is None:
             dtype = COMPUTE_TYPES.get(strategy.precision_plugin.precision)
-            if dtype is not None:
-                self._cast_weights = CastWeights([network for network, _ in self.networks()], dtype)
+            if dtype is not None and self.constant_networks():
+                self._cast_weights = CastWeights(self.constant_networks(), dtype)
         if self.config.compile:
             compile_blocks(self.network, self.ctx_len)
 
-    def _teardown(self) -> None:
-        if self._cast_weights is not None:
+    def _restore_weights(self, only_if_trained: bool = False) -> None:
+        if self._cast_weights is not None and not (only_if_trained and self._cast_weights.are_frozen()):
             self._cast_weights.restore()
             self._cast_weights = None
 

@@ -25,10 +25,12 @@ class Objective:
     Attributes:
         data_form: What its batches hold: `tokens`, or `pairs` of a chosen and a rejected answer.
         uses_dropout: False turns the model's own dropout off.
+        constant_modules: Those of its `extra_modules` that never change, and so may be kept in the compute type.
     """
 
     data_form: ClassVar[str] = "tokens"
     uses_dropout: ClassVar[bool] = True
+    constant_modules: ClassVar[tuple[str, ...]] = ()
 
     def loss(self, model: Any, batch: Batch) -> Scores:
         """The loss, summed over what counts in the batch. Training and validation both call this."""

@@ -86,8 +86,8 @@ class Steps(LightningModule):
     def _setup(self, stage: str) -> None:
         """The module's part of Lightning's `setup`."""
 
-    def _teardown(self) -> None:
-        """The module's part of Lightning's `teardown`."""
+    def _restore_weights(self, only_if_trained: bool = False) -> None:
+        """Undo the cast of the frozen weights to the compute type: at the end, or if one of them is to be trained."""
 
     def _take_tokenizer(self) -> None:
         """Note the DataModule's tokenizer as the model's."""
@@ -199,7 +199,7 @@ class StepHooks(Callback):
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if self._module:
-            self._module._teardown()
+            self._module._restore_weights()
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         module = self._module
@@ -220,6 +220,8 @@ class StepHooks(Callback):
             self._module._take_tokenizer()
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        if self._module:
+            self._module._restore_weights(only_if_trained=True)
         if self._module and self._module._accumulation is None and self._module.automatic_optimization:
             self._module._accumulation = Accumulation()
 

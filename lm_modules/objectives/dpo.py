@@ -28,6 +28,7 @@ class DPO(Objective):
 
     data_form = "pairs"
     uses_dropout = False
+    constant_modules = ("reference",)
 
     def __init__(self, beta: float = 0.1) -> None:
         self.beta = beta

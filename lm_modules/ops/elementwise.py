@@ -177,7 +177,8 @@ def apply_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     `cos` and `sin` are [T, 1, N] if all rows have the same position ids, or else [B × T, 1, N]. The angles in the first
     half of a head are negated.
     """
-    shape = (-1, x.shape[1], 1, x.shape[3])
+    # With -1 for the rows, inductor does not see that a symbolic size is 1, and reads past the end of `sin`.
+    shape = (1 if cos.shape[0] == x.shape[1] else x.shape[0], x.shape[1], 1, x.shape[3])
     cos, sin = cos.to(x.dtype).view(shape), sin.to(x.dtype).view(shape)
     return _Rotation.apply(x, cos, sin) if _trains_eagerly_on_cuda(x) else _rotate(x, cos, sin)
 

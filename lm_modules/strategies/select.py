@@ -184,7 +184,7 @@ def bytes_per_device(model: LanguageModel, layout: Layout, accumulates: bool = F
     sharding = sharding_of(model, layout) if layout.engine == "fsdp" else Sharding(1, reduces_once=False)
     cast = set()
     if layout.engine in ("single", "ddp") and layout.precision in COMPUTE_TYPES:
-        cast = {layer.weight for network, _ in model.networks() for layer in frozen_projections(network)}
+        cast = {layer.weight for network in model.constant_networks() for layer in frozen_projections(network)}
 
     sizes = {"weights": 0.0, "gradients": 0.0, "optimizer": 0.0}
     for weight in model.parameters():

@@ -1,12 +1,14 @@
 import copy
 import pickle
+import warnings
 
 import pytest
 import torch
 
+from lm_modules import Batch
 from lm_modules.models.compiling import compile_blocks
 
-from .tiny import gradients, masked_rows, noisy, packed
+from .tiny import gradients, masked_rows, noisy, packed, padded
 
 pytestmark = pytest.mark.slow
 
@@ -64,3 +66,47 @@ def test_a_copy_of_a_compiled_network_runs_its_own_weights(use_backend):
     network.blocks[0].ffn.down.weight.data.zero_()
     for each in copies:
         torch.testing.assert_close(each(tokens), wanted)
+
+
+@pytest.mark.filterwarnings("error:.*is not usable")
+def test_inductors_gradients_with_any_shape_and_shared_positions():
+    from torch._inductor import config
+
+    torch.compiler.reset()
+    compiled, plain = (noisy("llama", n_layer=1, grad_cp=True) for _ in range(2))
+    compile_blocks(compiled.network, 64)
+    with config.patch({"cpp.vec_isa_ok": False}):  # Probing for vector instructions takes many seconds.
+        for rows in 6, 3:
+            assert_same_gradients(compiled, plain, Batch(*padded(masked_rows(rows))))
+
+
+@pytest.mark.parametrize("fault", [None, "output", "gradient", "nan"])
+def test_code_that_differs_from_the_graph_is_refused_on_first_use(monkeypatch, fault):
+    def miscompile(graph, *_):
+        def run(*inputs):
+            (y,) = graph(*inputs)
+            return [{None: y, "output": 2 * y, "gradient": 2 * y - y.detach(), "nan": y * torch.nan}[fault]]
+
+        return run
+
+    torch.compiler.reset()
+    monkeypatch.setattr("torch._inductor.compile", miscompile)
+    compiled, plain = (noisy("llama", grad_cp=True) for _ in range(2))
+    compile_blocks(compiled.network, 64)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert_same_gradients(compiled, plain, packed(masked_rows(6)))
+    assert sum("differ from eager ones" in str(each.message) for each in caught) == bool(fault)
+
+
+@pytest.mark.filterwarnings("error:.*is not usable")
+def test_the_check_leaves_dropout_its_random_numbers(monkeypatch):
+    torch.compiler.reset()
+    monkeypatch.setattr("torch._inductor.compile", lambda graph, *_: graph)
+    compiled, plain = (noisy("nanogpt", dropout=0.5) for _ in range(2))
+    compile_blocks(compiled.network, 64)
+    batch, losses = packed(masked_rows(6)), []
+    for model in compiled, plain:
+        torch.manual_seed(0)
+        losses.append(model.loss(batch).loss)
+    torch.testing.assert_close(*losses)

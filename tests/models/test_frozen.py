@@ -6,6 +6,7 @@ import pytest
 import torch
 from pytorch_lightning import Callback
 
+from lm_modules import Batch
 from lm_modules.models import module
 from tests.harness import History, loader, quiet_trainer
 
@@ -70,6 +71,37 @@ def test_a_checkpoints_own_values_are_those_that_are_kept(tmp_path):
         weight.data += 1
     train(other, ckpt_path=tmp_path / "a.ckpt")
     torch.testing.assert_close(other.state_dict(), first.state_dict(), rtol=0, atol=0)
+
+
+def test_dpos_reference_is_cast_and_a_frozen_layer_of_the_users_is_not():
+    def narrow(model, batch):
+        look = Look()
+        quiet_trainer(max_steps=1, precision="bf16-mixed", callbacks=[look]).fit(model, loader([batch]))
+        return {name.partition(".")[0] for name in look.narrow}
+
+    model = noisy("llama", objective="dpo")
+    model.network.blocks[0].requires_grad_(False)
+    assert narrow(model, Batch(*padded(masked_rows(4)), paired=True)) == {"reference"}
+
+
+def test_a_weight_that_is_unfrozen_or_overwritten_keeps_what_it_gains():
+    class Meddle(Callback):
+        def on_train_batch_end(self, trainer, model, *_):
+            ffn = model.network.blocks[0].ffn
+            if trainer.global_step == 1:
+                ffn.up.weight.data.fill_(0.25)
+                assert model.state_dict()["network.blocks.0.ffn.up.base_layer.weight"].eq(0.25).all()
+                trainer.optimizers[0].add_param_group(
+                    {"params": [("down", ffn.down.weight.requires_grad_())], "lr": 1e-6}
+                )
+
+    model = make("lora")
+    ffn = model.network.blocks[0].ffn
+    before = ffn.down.weight.clone()
+    trainer = quiet_trainer(max_steps=2, precision="bf16-mixed", callbacks=[Meddle()])
+    trainer.fit(model, loader([padded(masked_rows(4))] * 2))
+    assert ffn.up.weight.eq(0.25).all()
+    assert 0 < (ffn.down.weight - before).abs().max() < 2e-6  # Far less than bfloat16 holds.
 
 
 def test_after_an_error_the_next_trainer_has_the_exact_values():

@@ -377,7 +377,8 @@ class RWKVNetwork(Network):
                 memory["att"]["wkv"] = empty_state(values)
         uniform = {}
         for name, tensors in memory.items():
-            uniform[name] = {key: with_gradient(upcast(value).contiguous()) for key, value in tensors.items()}
+            copies = {key: upcast(value).clone(memory_format=torch.contiguous_format) for key, value in tensors.items()}
+            uniform[name] = {key: with_gradient(value) for key, value in copies.items()}
         if not block.pre_ffn:
             uniform["att"]["is_blank"] = is_blank
         return uniform
