@@ -1,6 +1,7 @@
 """A quick start's speed beside one busy process, as a share of its speed alone: `python -m benchmarks.busy`.
 
-Whole runs of `fit` take turns. `spinning` is OpenMP's own default, which giving GOMP_SPINCOUNT brings back.
+Whole runs of `fit` take turns. `spinning` is OpenMP's own default, which giving GOMP_SPINCOUNT brings back. Whole runs
+are too noisy to show a few percent, so what following the load costs on an idle machine is also timed in short turns.
 """
 
 import argparse
@@ -10,7 +11,13 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
+from contextlib import nullcontext
 from pathlib import Path
+
+from lm_modules.strategies.cpu_threads import sharing_cores
+
+from .contenders import Contender, prepare
 
 CASES = {
     "alone": (False, False),
@@ -40,12 +47,29 @@ def run(config: str, seconds: int, is_busy: bool, spins: bool) -> tuple[float, l
     ]
 
 
+def speed_when_following(turns: int = 40, seconds: float = 1.0) -> list[float]:
+    """The quartiles of RWKV-4's speed at `small` inside `sharing_cores`, as a share of that outside it."""
+    work = prepare(Contender("rwkv4", "small"))
+
+    def rate(follows: bool) -> float:
+        steps, start = 0, time.perf_counter()
+        with sharing_cores() if follows else nullcontext():
+            while time.perf_counter() - start < seconds:
+                work.step()
+                steps += 1
+            return steps / (time.perf_counter() - start)
+
+    rates = [{follows: rate(follows) for follows in (turn % 2 == 0, turn % 2 == 1)} for turn in range(1 + turns)]
+    return statistics.quantiles([each[True] / each[False] for each in rates[1:]])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("configs", nargs="*", default=["rwkv.yaml", "llama.yaml"])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=int, default=10)
     options = parser.parse_args()
+    print("Alone, in short turns: {1:.2f} (quartiles {0:.2f} and {2:.2f})".format(*speed_when_following()), flush=True)
     for config in options.configs:
         rounds = [
             {name: run(config, options.seconds, *case) for name, case in CASES.items()} for _ in range(options.rounds)

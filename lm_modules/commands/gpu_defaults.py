@@ -39,7 +39,8 @@ def repays_compiling(config: Config, model: LanguageModel, layout: Layout, steps
     """Whether a run of so many updates, of so many tokens each, is long enough to win back the compiler's time."""
     if layout.device_type != "cuda" or layout.zero_stage == 3 or config.trainer["fast_dev_run"]:
         return False
-    if model.network.transformers_config is not None:  # Not all of transformers' blocks compile to one graph.
+    # Not all of transformers' blocks compile to one graph, and tensor parallelism's fail to where lengths vary.
+    if model.network.transformers_config is not None or layout.tensor_parallel_size > 1:
         return False
     limit: str | timedelta | dict[str, int] | None = config.trainer["max_time"]
     if limit and (Timer(limit).time_remaining() or 0) < _REPAYS_AFTER:

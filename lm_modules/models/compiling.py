@@ -53,7 +53,7 @@ class _CompiledForward:
         if args and isinstance(args[0], Tensor):
             args = (with_gradient(args[0]), *args[1:])
             if not self._has_fixed_shape(args[0]):
-                _mark_dynamic(args, kwargs)
+                _mark_dynamic(args[0], args[1:], kwargs)
         # After a failure, the graphs that exist stay in use: a block may have to recompute what one has run.
         stance = torch.compiler.set_stance("eager_on_recompile") if self._failures else nullcontext()
         # For DDP, dynamo would cut the graphs into pieces. Each block's gradients are ready early enough as it is.
@@ -159,8 +159,12 @@ def with_gradient(x: Tensor) -> Tensor:
     return x.detach().requires_grad_()
 
 
-def _mark_dynamic(*arguments: Any) -> None:
-    """Have the first graph take any sizes. By itself, the compiler makes one for the first sizes, and then another."""
-    for tensor in tree_leaves(arguments):
+def _mark_dynamic(x: Tensor, *others: Any) -> None:
+    """Have the first graph take any lengths. By itself, the compiler makes one for the first, and then another.
+
+    The number of rows stays fixed. It seldom varies, and the code is faster for knowing it.
+    """
+    torch._dynamo.maybe_mark_dynamic(x, 1)
+    for tensor in tree_leaves(others):
         if isinstance(tensor, Tensor):
             torch._dynamo.maybe_mark_dynamic(tensor, list(range(tensor.ndim)))

@@ -76,8 +76,10 @@ def test_inductors_gradients_with_any_shape_and_shared_positions():
     compiled, plain = (noisy("llama", n_layer=1, grad_cp=True) for _ in range(2))
     compile_blocks(compiled.network, 64)
     with config.patch({"cpp.vec_isa_ok": False}):  # Probing for vector instructions takes many seconds.
-        for rows in 6, 3:
-            assert_same_gradients(compiled, plain, Batch(*padded(masked_rows(rows))))
+        inputs, targets = padded(masked_rows(6))
+        for length in 11, 7:
+            batch = Batch(inputs[:, :length].contiguous(), targets[:, :length].contiguous())
+            assert_same_gradients(compiled, plain, batch)
 
 
 @pytest.mark.parametrize("fault", [None, "output", "gradient", "nan"])

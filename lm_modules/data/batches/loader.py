@@ -236,7 +236,7 @@ class EvaluationLoader:
     """Every row of the `val` or `test` split once, over all ranks. A rank that runs out gets fully masked rows.
 
     The named sets take turns, a batch each, so that the first few batches reach them all. With `fills`, masked rows
-    also fill a set's last batch: for a batch of one row, a compiled model would make graphs of its own.
+    also fill a set's last batch: for another number of rows, a compiled model would make further graphs.
     """
 
     def __init__(
