@@ -33,7 +33,7 @@ def run(config: str, seconds: int, is_busy: bool, spins: bool) -> tuple[float, l
     neighbour = subprocess.Popen([sys.executable, "-c", "while True: pass"]) if is_busy else None
     try:
         with tempfile.TemporaryDirectory() as folder:
-            flags = f"--run_dir={folder} --trainer.max_time=00:00:00:{seconds} --trainer.limit_val_batches=0"
+            flags = f"--run_dir={folder} --trainer.max_time=00:00:00:{seconds:02} --trainer.limit_val_batches=0"
             command = [sys.executable, "-m", "lm_modules", "fit", f"--config={config}", *flags.split()]
             subprocess.run(command, env=environment, check=True, capture_output=True)
             rows = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
@@ -71,9 +71,11 @@ def main() -> None:
     options = parser.parse_args()
     print("Alone, in short turns: {1:.2f} (quartiles {0:.2f} and {2:.2f})".format(*speed_when_following()), flush=True)
     for config in options.configs:
-        rounds = [
-            {name: run(config, options.seconds, *case) for name, case in CASES.items()} for _ in range(options.rounds)
-        ]
+        run(config, 3, False, False)  # The kernels may have to be compiled.
+        rounds = []
+        for index in range(options.rounds):
+            order = list(CASES)[:: -1 if index % 2 else 1]
+            rounds.append({name: run(config, options.seconds, *CASES[name]) for name in order})
         losses = [losses for each in rounds for _, losses in each.values()]
         same = all(each == max(losses, key=len)[: len(each)] for each in losses)
         print(f"{config}: the losses are {'identical' if same else 'NOT identical'}")
