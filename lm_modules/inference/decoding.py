@@ -68,7 +68,7 @@ class Decoder:
             self._rows, self._active = len(self._active), None
 
     def _grow(self, device: torch.device) -> None:
-        """Ask for a longer KV cache, which the next step makes. It grows by a share, so that the copies add up to few."""
+        """Ask for a longer KV cache, which the next step makes. It grows by a share, so it is seldom copied."""
         self._release()
         self._plain_steps = 1
         state = self._state
@@ -118,7 +118,7 @@ class _CapturedStep:
             if tokens.is_cuda:
                 self._capture_and_check()
             else:
-                with self._graph:
+                with self._graph:  # type: ignore[union-attr]
                     self._step_in_place()
 
     def replay(self, tokens: Tensor, rows: Tensor | None) -> Tensor:

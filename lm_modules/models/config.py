@@ -13,7 +13,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
 import torch
 
 from ..errors import UserError
-from .objective import Objective
+from .objective import Objective, json_values
 
 MOST_LAYERS = 2048  # Even without values, each takes some milliseconds to build.
 MOST_EXPERTS = 16_384
@@ -195,6 +195,29 @@ def takes_settings(config_class: type[ModelConfig]) -> Callable[[Callable[..., N
         return __init__
 
     return decorate
+
+
+def records_arguments(init: Callable[..., None]) -> Callable[..., None]:
+    """Decorate a subclass's constructor, so that its own arguments become settings, as far as JSON can hold them."""
+    signature = inspect.signature(init)
+    names = [parameter.name for parameter in named_parameters(init)]
+
+    @functools.wraps(init)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        given = signature.bind(self, *args, **kwargs)
+        given.apply_defaults()
+        in_config = {each.name for each in fields(self.spec.config)}
+        own = {name: given.arguments[name] for name in names if name not in in_config}
+        self._arguments = json_values(own) | self._arguments  # The outermost constructor's value counts.
+        init(self, *args, **kwargs)
+
+    return __init__
+
+
+def named_parameters(init: Callable[..., None]) -> list[Parameter]:
+    """A constructor's parameters, without `self`, `*args` and `**kwargs`."""
+    parameters = list(inspect.signature(init).parameters.values())[1:]
+    return [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
 
 
 def check_optimizer(value: Any) -> str | dict[str, Any]:

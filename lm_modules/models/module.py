@@ -1,7 +1,6 @@
 """The LightningModule that every architecture shares: its settings, weights, optimiser and checkpoint record."""
 
 import functools
-import inspect
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import fields, replace
@@ -16,11 +15,11 @@ from ..errors import UserError
 from ..safe_loading import SafeLoading
 from . import lora
 from .compiling import compile_blocks
-from .config import Affects, ModelConfig, takes_settings
+from .config import Affects, ModelConfig, named_parameters, records_arguments, takes_settings
 from .filling import Values, materialize, seeded_value, stays_empty
 from .frozen import COMPUTE_TYPES, CastWeights
 from .network import Network, Scores, State, whole_shape
-from .objective import json_values, objective_of
+from .objective import objective_of
 from .optimizer import base_lr, build_optimizer, check_trained_dtype
 from .spec import ModelSpec
 from .steps import OwnsGradients, Steps, in_batch_context
@@ -50,7 +49,7 @@ class LanguageModel(SafeLoading, Steps):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         """Complete a subclass: its spec, its constructor's flags and record, and the batch's context for its loss."""
         super().__init_subclass__(**kwargs)
-        wrappers = {"__init__": _records_arguments, "loss": in_batch_context, "training_step": in_batch_context}
+        wrappers = {"__init__": records_arguments, "loss": in_batch_context, "training_step": in_batch_context}
         for name, wrap in wrappers.items():
             owner = next(base for base in cls.__mro__ if name in vars(base))
             if owner is cls or not issubclass(owner, Steps):  # Its own method, or a mixin's.
@@ -106,7 +105,7 @@ class LanguageModel(SafeLoading, Steps):
         found = {}
         for base in reversed(cls.__mro__):
             if issubclass(base, LanguageModel):
-                for parameter in _named_parameters(base.__init__):
+                for parameter in named_parameters(base.__init__):
                     found[parameter.name] = None if parameter.default is parameter.empty else parameter.default
         return found
 
@@ -397,29 +396,6 @@ class LanguageModel(SafeLoading, Steps):
         self.tokenizer_record = self.tokenizer_record or record.get("tokenizer")
         self.earlier_stages = checkpoint.get(STAGES_KEY, self.earlier_stages)  # Its frozen weights replace ours.
         self.generation = self.generation or record.get("generation") or {}
-
-
-def _records_arguments(init: Callable[..., None]) -> Callable[..., None]:
-    """Decorate a subclass's constructor, so that its own arguments become settings, as far as JSON can hold them."""
-    signature = inspect.signature(init)
-    names = [parameter.name for parameter in _named_parameters(init)]
-
-    @functools.wraps(init)
-    def __init__(self: LanguageModel, *args: Any, **kwargs: Any) -> None:
-        given = signature.bind(self, *args, **kwargs)
-        given.apply_defaults()
-        in_config = {each.name for each in fields(self.spec.config)}
-        own = {name: given.arguments[name] for name in names if name not in in_config}
-        self._arguments = json_values(own) | self._arguments  # The outermost constructor's value counts.
-        init(self, *args, **kwargs)
-
-    return __init__
-
-
-def _named_parameters(init: Callable[..., None]) -> list[inspect.Parameter]:
-    """A constructor's parameters, without `self`, `*args` and `**kwargs`."""
-    parameters = list(inspect.signature(init).parameters.values())[1:]
-    return [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
 
 
 def _is_matrix(parameter: Tensor) -> bool:

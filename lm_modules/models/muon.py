@@ -56,7 +56,7 @@ class Muon(torch.optim.Muon):
             return orthogonalize(matrices, group["ns_coefficients"], group["ns_steps"], group["eps"])
 
         updates = _on_own_matrices(orthogonalize_whole, torch.stack(list(directions)).bfloat16(), weights[0])
-        updates = updates.to(shards[0].dtype, memory_format=torch.contiguous_format).contiguous()
+        updates = updates.to(shards[0].dtype).contiguous()
         torch._foreach_mul_(shards, 1 - group["lr"] * group["weight_decay"])
         torch._foreach_add_(shards, updates.unbind(), alpha=-group["lr"] * 0.2 * math.sqrt(max(weights[0].shape)))
 

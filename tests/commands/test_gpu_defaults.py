@@ -11,6 +11,7 @@ import yaml
 from lm_modules import load
 from lm_modules.commands import gpu_defaults
 from lm_modules.models.layers.heads import Head
+from lm_modules.ops import cuda
 from tests.harness import cli, read_rows
 
 from .tiny import SMALL, write_corpus
@@ -41,7 +42,7 @@ def types(monkeypatch):
 
 
 def card(monkeypatch, *capability):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: capability)
+    monkeypatch.setattr(cuda, "is_ampere_or_later", lambda device: capability >= (8, 0))
 
 
 def fit(*flags, steps=3, status=0):
@@ -94,12 +95,12 @@ def test_deepspeeds_config_outranks_the_card():
 
 def test_a_card_that_torch_has_no_code_for_gets_a_message(monkeypatch):
     fit("--trainer.accelerator=cpu")
-    card(monkeypatch, 7, 0)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: (7, 0))
     monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_90a", "sm_120", "compute_120"])
     for result in fit(steps=6, status=2), cli("generate", "--weights", only_run(), status=2):
         assert "compute capability 7.0" in result.err and "CUDA 12.6" in result.err
     monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_50", "sm_70"])
-    fit(steps=6)
+    cuda.check_supported(0)
 
 
 @pytest.mark.parametrize("first", ["--trainer.accelerator=cpu", "--precision=fp32"])

@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lm_modules.models.lora import UP, without_adapters
-from lm_modules.ops import attention_varlen, wkv_fla
+from lm_modules.ops import attention_varlen, cuda, wkv_fla
 
 from .tiny import NETWORKS, gradients, masked_rows, noisy, packed
 
@@ -71,7 +71,7 @@ def test_a_kernel_that_lets_documents_see_each_other_is_refused(monkeypatch):
 
 
 def test_a_t4_repeats_grouped_heads_and_runs_rwkv_in_float32(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: (7, 5))
+    monkeypatch.setattr(cuda, "is_ampere_or_later", lambda device: False)
     attention, heads = torch.nn.functional.scaled_dot_product_attention, []
 
     def spy(q, k, *others, **options):
