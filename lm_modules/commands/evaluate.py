@@ -46,7 +46,7 @@ def evaluate(
         dtype: The weights' precision. By default float32, and on a GPU the card's fast one.
         model: Settings that the weights do not record, as in --model.n_head 8.
     """
-    _, module = open_model(weights, tokenizer, model, needs_tokenizer=True)
+    checkpoint, module = open_model(weights, tokenizer, model, needs_tokenizer=True)
     loaded = Tasks(
         tasks, include_path, limit, num_fewshot, apply_chat_template, system or None, confirm_run_unsafe_code
     )
@@ -56,7 +56,7 @@ def evaluate(
     from ..inference.adapter import LMEvalAdapter
 
     loaded.dry_run(module, max_length, batch_size, limit=2)  # The last task should not fail after hours of the others.
-    load_onto_device(module, device, dtype, state)
+    load_onto_device(checkpoint, module, device, dtype, state)
     with inference_memory_errors(module, batch_size), sharing_cores():
         report = loaded.run(LMEvalAdapter(module, max_length, batch_size))
     print(make_table(report))

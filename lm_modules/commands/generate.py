@@ -85,7 +85,7 @@ def generate(
         raise UserError("Give either --prompt or --prompts, not both.")
     if ignore_keys and prompts is None:
         raise UserError("--ignore_keys concerns the records of a file. Give --prompts, or leave it out.")
-    _, module = open_model(weights, tokenizer, model, needs_tokenizer=True)
+    checkpoint, module = open_model(weights, tokenizer, model, needs_tokenizer=True)
     sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "repetition_penalty": repetition_penalty}
     generator = TextGenerator(module, max_tokens, seed, stop, chat_template_kwargs, **sampling)
     if prompts is None:
@@ -94,7 +94,7 @@ def generate(
         records, requests = _read_prompt_file(prompts, generator, ignore_keys or ())
     generator.refuse_unused_template_kwargs(requests)
 
-    load_onto_device(module, device, dtype, state)
+    load_onto_device(checkpoint, module, device, dtype, state)
     memory_errors = inference_memory_errors(module, min(batch_size, len(requests)))
     with exit_quietly_on_broken_pipe(), memory_errors, sharing_cores():
         if prompts is None:

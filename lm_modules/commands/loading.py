@@ -23,6 +23,7 @@ from ..ops import cuda
 from ..weights.checkpoint import LoadedCheckpoint
 from ..weights.loading import open_weights
 from ..weights.resolve import is_local
+from ..weights.rounding import survives_rounding
 from ..weights.tensor_files import read_state_dict
 from .memory import format_bytes
 from .model_settings import find_class
@@ -61,10 +62,13 @@ def open_model(
     return weights, model
 
 
-def load_onto_device(model: LanguageModel, device: str | None, dtype: Dtype | None, state_file: str | None) -> None:
+def load_onto_device(
+    weights: LoadedCheckpoint, model: LanguageModel, device: str | None, dtype: Dtype | None, state_file: str | None
+) -> None:
     """Read an empty model's weights, and any tuned RWKV state, and move it to the device in eval mode.
 
-    Without a `dtype`, it computes in float32 on a CPU, and on a GPU in the card's fast precision.
+    Without a `dtype`, it computes in float32 on a CPU, and on a GPU in the card's fast precision, unless that
+    would undo what a fine-tune has changed.
     """
     try:
         target = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
@@ -77,6 +81,9 @@ def load_onto_device(model: LanguageModel, device: str | None, dtype: Dtype | No
         raise UserError(f"There is no state file {state_file}.")
 
     fast = cuda.fast_dtype(target) if dtype is None and target.type == "cuda" else None
+    if fast is not None and not survives_rounding(weights, fast):
+        say("Computing in float32, since 16 bits would round a part of the fine-tuning away.")
+        fast = None
     # Our networks run as they train, in mixed precision. transformers' models are made to be cast as a whole.
     is_mixed = fast is not None and model.network.transformers_config is None
     stored = torch.float32 if is_mixed else fast or getattr(torch, dtype or "float32")

@@ -14,8 +14,10 @@ from ..data.datamodule import READING_SETTINGS, TokenData
 from ..data.earlier_data import EARLIER_DATA_DEFAULTS
 from ..errors import UserError
 from ..inference.by_position import LossByPosition, read_any_length
+from ..models.frozen import COMPUTE_TYPES
 from ..strategies.cpu_threads import sharing_cores
 from ..strategies.select import checked_layout
+from ..weights.rounding import survives_rounding
 from .build import ModelChoice, choose_model, config_as_yaml, make_data, make_model
 from .command_line import CommandLine, read_command_line, read_config
 from .config import Config, exit_with_help, parse_config, refuse_hidden
@@ -52,7 +54,13 @@ def score(command: str, argv: list[str]) -> None:
     by_position = LossByPosition() if config.by_position or config.position_plot else None
     arguments, _ = config.instantiate([])
     if leaves_precision_open(config, arguments):
-        arguments["precision"] = fast_precision(arguments)
+        precision = fast_precision(arguments)
+        if (
+            precision in COMPUTE_TYPES
+            and choice.weights
+            and survives_rounding(choice.weights, COMPUTE_TYPES[precision])
+        ):
+            arguments["precision"] = precision
     trainer = make_trainer(arguments, model, [by_position] if by_position else [], StepProgressBar(), training=False)
     layout = checked_layout(arguments, model, training=False)
     check_memory(model, layout)

@@ -15,7 +15,7 @@ from ..callbacks.storage.files import atomic, write_failure
 from ..data.tokenizers import from_record
 from ..errors import UserError
 from ..models import lora
-from ..models.conversion import LazyTensors, Tensors, split_by_prefix, stored_tensors
+from ..models.conversion import LazyTensors, Tensors
 from ..models.module import LanguageModel
 from .checkpoint import Adapter, BaseModel, LoadedCheckpoint
 from .gguf_file import write_gguf
@@ -27,15 +27,12 @@ from .loading import (
     earlier_stages,
     find_base_model,
     open_like,
-    starting_weights,
 )
 from .model_card import write_model_card
 from .peft_adapter import write_peft_folder
 from .resolve import is_local, read_run_config, shareable_name
+from .rounding import warn_of_rounding
 from .tensor_files import cast
-
-_NOTICEABLE_ROUNDING = 0.02  # The share of a run's change that rounding may undo without a warning.
-_ROUNDING_SAMPLES = 2**18  # Values of each tensor.
 
 
 def export_checkpoint(
@@ -83,7 +80,7 @@ def export_checkpoint(
         else:
             raise UserError(f"RWKV-LM's format holds only RWKV, and this is a {type(model).__name__}. Use --format hf.")
     if dtype in ("bfloat16", "float16") and format not in ("peft", "state"):
-        _warn_of_rounding(checkpoint, dtype)
+        warn_of_rounding(checkpoint, dtype)
 
 
 @contextmanager
@@ -192,53 +189,3 @@ def _unverified_base_name(checkpoint: LoadedCheckpoint, target: Path) -> str | N
     if is_local(source):
         warnings.warn(f"The adapter goes on {source}, which is not there to be checked. See --base.", stacklevel=2)
     return shareable_name(source, target)
-
-
-def _warn_of_rounding(checkpoint: LoadedCheckpoint, dtype: str) -> None:
-    """Warn if an export in `dtype` undoes a noticeable share of the run's change, and name a type that keeps it."""
-    start = _tensors_before_training(checkpoint)
-    undone = _undone_share(start, checkpoint.tensors, getattr(torch, dtype))
-    if undone < _NOTICEABLE_ROUNDING:
-        return
-    keeps = "float16" if _undone_share(start, checkpoint.tensors, torch.float16) < _NOTICEABLE_ROUNDING else "float32"
-    or_peft = ", and so does --format peft" if checkpoint.adapter else ""
-    warnings.warn(
-        f"Rounding to {dtype} undoes {undone:.0%} of the change that this run made to its weights. "
-        f"--dtype {keeps} keeps it{or_peft}.",
-        stacklevel=2,
-    )
-
-
-def _undone_share(start: Tensors, end: Tensors, dtype: torch.dtype) -> float:
-    """The share of the way from `start` to `end` that is gone once both are rounded to `dtype`.
-
-    A change below half a step of the type rounds back to where it began, if it began on a step. Rounding errors that
-    point elsewhere than the change are noise, and do not count.
-    """
-    total = kept = 0.0
-    stored = stored_tensors(start)
-    for name, tensor in stored_tensors(end).items():
-        if not tensor.is_floating_point() or name not in stored or stored[name].shape != tensor.shape:
-            continue
-        stride = tensor.numel() // _ROUNDING_SAMPLES | 1  # Odd, so that it does not stay in one column.
-        before = start[name].flatten()[::stride].double()
-        after = end[name].flatten()[::stride].double()
-        change = after - before
-        total += stride * float(change @ change)
-        kept += stride * float(change @ (after.to(dtype).double() - before.to(dtype).double()))
-    return 1 - kept / total if total else 0.0
-
-
-def _tensors_before_training(checkpoint: LoadedCheckpoint) -> Tensors:
-    """LoRA's frozen weights, DPO's reference model, or the run's --weights. Empty if none is at hand."""
-    if isinstance(checkpoint.tensors, lora.Merged):
-        return checkpoint.tensors.stored
-    if checkpoint.saved_settings.get("objective") == "dpo":
-        reference, _ = split_by_prefix(checkpoint.extra_tensors, "reference.")
-        if reference:
-            return reference
-    with suppress(BaseModelChanged):
-        start = starting_weights(checkpoint)
-        if start is not None:
-            return start.tensors
-    return {}

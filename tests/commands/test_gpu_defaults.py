@@ -191,6 +191,17 @@ def test_a_fine_tune_leaves_the_base_as_it_was():
     assert [name for name in base if not torch.equal(base[name], tuned[name])] == ["network.blocks.0.att.query.weight"]
 
 
+@pytest.mark.parametrize(("rate", "dtype"), [(1e-5, torch.float32), (1e-1, torch.bfloat16)])
+def test_weights_stay_in_float32_where_rounding_would_undo_their_adapters(types, rate, dtype):
+    fit("--run_dir=base", "--trainer.accelerator=cpu")
+    cli("export", "--weights=base", "--format=hf", "--dtype=bfloat16", "--out=published")
+    fit("--config=lora.yaml", "--weights=published", "--run_dir=tuned", f"--lr.init={rate}", f"--lr.final={rate}")
+    types.clear()
+    cli("validate", "--weights=tuned", "--trainer.devices=1")
+    assert ("fine-tuning away" in cli("generate", "--weights=tuned", "--max_tokens=1").err) == (dtype == torch.float32)
+    assert set(types) == {dtype}
+
+
 def test_sampling_that_runs_out_of_memory_is_told_a_smaller_batch(monkeypatch):
     def forward(*_):
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
