@@ -37,6 +37,10 @@ class MicroBatches(NamedTuple):
     row_tokens: int
     accumulation: int
 
+    def pass_tokens(self, model: LanguageModel) -> int:
+        """The tokens in one forward pass. A model with a `chunk_len` reads a row in several."""
+        return self.samples * self.rows_per_sample * min(self.row_tokens, model.network.chunk_len or self.row_tokens)
+
 
 def count_parameters(model: LanguageModel) -> int:
     return sum(weight.numel() for weight in model.parameters())
@@ -58,9 +62,9 @@ def check_memory(model: LanguageModel, layout: Layout, batches: MicroBatches | N
         batches: Those of training. None if only the weights are held.
     """
     capacity = device_memory(layout.device_type, layout.devices)
-    owner = "each GPU" if layout.device_type == "cuda" and torch.cuda.is_available() else "this machine"
-    if owner == "this machine" and layout.devices > 1:
-        owner = f"each of this machine's {layout.devices} processes"
+    owner = "this machine" if layout.devices == 1 else f"each of this machine's {layout.devices} processes"
+    if layout.device_type == "cuda" and torch.cuda.is_available():
+        owner = "each GPU"
     available = f"{owner} has {format_bytes(capacity)}"
     sizes = bytes_per_device(model, layout)
     held = sum(sizes.values()) if batches else sizes["weights"]
@@ -71,8 +75,7 @@ def check_memory(model: LanguageModel, layout: Layout, batches: MicroBatches | N
         )
     if not batches:
         return
-    row = min(batches.row_tokens, model.network.chunk_len or batches.row_tokens)
-    tokens = batches.samples * batches.rows_per_sample * row
+    tokens = batches.pass_tokens(model)
     blocks = len(model.network.blocks)
     vectors = blocks + _VECTORS_PER_BLOCK if model.config.grad_cp else blocks * _VECTORS_PER_BLOCK
     bytes_per_vector = model.network.head.weight.shape[1] * (2 if "16" in layout.precision else 4)
@@ -114,9 +117,8 @@ def most_tokens(model: LanguageModel, layout: Layout, grad_cp: bool | None = Non
 
 def settings_that_fit(model: LanguageModel, layout: Layout, batches: MicroBatches) -> str:
     """Advice for micro-batches that do not fit: the flags that cost least, and change no update if that can be."""
-    network = model.network
-    row = min(batches.row_tokens, network.chunk_len or batches.row_tokens)
-    tokens = batches.samples * batches.rows_per_sample * row
+    tokens = batches.pass_tokens(model)
+    row = tokens // (batches.samples * batches.rows_per_sample)
 
     def room(grad_cp: bool) -> int:
         """The tokens of one row's share. The estimate may be too high, since the present settings have failed."""
@@ -139,7 +141,7 @@ def settings_that_fit(model: LanguageModel, layout: Layout, batches: MicroBatche
     length = room(True) // _CONTEXT_MULTIPLE * _CONTEXT_MULTIPLE
     if not length:
         return _smaller_model(model, layout)
-    if network.is_recurrent:
+    if model.network.is_recurrent:
         return " ".join([same, *flags_for(1, True), f"--model.chunk_len {length}"])
     return " ".join(["These should fit, as a new run:", *flags_for(1, True), f"--data.ctx_len {length}"])
 

@@ -180,8 +180,20 @@ def _resolve(config: Config, stored_precision: str | None) -> Run:
     if config.data["path"] and not config.trainer["fast_dev_run"]:
         state = stored_runs.read_state(folder, save_dir, command, verify=False)
         progress = progress_at(starting_checkpoint(state, command), command)
-    parts = config, choice, data, model, trainer_arguments, callbacks, layout
-    return Run(*parts, command, folder, save_dir, progress, precision_source)
+    return Run(
+        config,
+        choice,
+        data,
+        model,
+        trainer_arguments,
+        callbacks,
+        layout,
+        command,
+        folder,
+        save_dir,
+        progress,
+        precision_source,
+    )
 
 
 def _with_starting_weights(config: Config) -> Config:

@@ -193,8 +193,9 @@ def prefill(model: LanguageModel, prompts: Sequence[Sequence[int]], state: State
     context = BatchContext()
     if min(map(len, prompts)) < width:
         rows = [list(range(width - len(prompt))) + list(range(len(prompt))) for prompt in prompts]
-        on_host = BatchContext(positions=torch.tensor(rows, device="cpu"))
-        context = on_host.moved(tokens, None, to_device(rows, device), lambda x: x)
+        positions = torch.tensor(rows, device="cpu")
+        on_device = positions.to(device, non_blocking=device.type == "cuda")
+        context = BatchContext(positions=positions).moved(tokens, None, on_device, lambda x: x)
     with eval_mode(model):
         for start in range(0, width, PREFILL_CHUNK):
             chunk = context.of_chunk(tokens, None, context.positions, slice(start, start + PREFILL_CHUNK))

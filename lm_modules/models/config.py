@@ -200,7 +200,7 @@ def takes_settings(config_class: type[ModelConfig]) -> Callable[[Callable[..., N
 def records_arguments(init: Callable[..., None]) -> Callable[..., None]:
     """Decorate a subclass's constructor, so that its own arguments become settings, as far as JSON can hold them."""
     signature = inspect.signature(init)
-    names = [parameter.name for parameter in named_parameters(init)]
+    names = [parameter.name for parameter in constructor_parameters(init)]
 
     @functools.wraps(init)
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
@@ -214,7 +214,7 @@ def records_arguments(init: Callable[..., None]) -> Callable[..., None]:
     return __init__
 
 
-def named_parameters(init: Callable[..., None]) -> list[Parameter]:
+def constructor_parameters(init: Callable[..., None]) -> list[Parameter]:
     """A constructor's parameters, without `self`, `*args` and `**kwargs`."""
     parameters = list(inspect.signature(init).parameters.values())[1:]
     return [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]

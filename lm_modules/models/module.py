@@ -15,7 +15,7 @@ from ..errors import UserError
 from ..safe_loading import SafeLoading
 from . import lora
 from .compiling import compile_blocks
-from .config import Affects, ModelConfig, named_parameters, records_arguments, takes_settings
+from .config import Affects, ModelConfig, constructor_parameters, records_arguments, takes_settings
 from .filling import Values, materialize, seeded_value, stays_empty
 from .frozen import COMPUTE_TYPES, CastWeights
 from .network import Network, Scores, State, whole_shape
@@ -105,7 +105,7 @@ class LanguageModel(SafeLoading, Steps):
         found = {}
         for base in reversed(cls.__mro__):
             if issubclass(base, LanguageModel):
-                for parameter in named_parameters(base.__init__):
+                for parameter in constructor_parameters(base.__init__):
                     found[parameter.name] = None if parameter.default is parameter.empty else parameter.default
         return found
 
@@ -316,7 +316,7 @@ class LanguageModel(SafeLoading, Steps):
         # FSDP and DeepSpeed cast the weights themselves.
         if strategy is not None and not hasattr(strategy, "place_model") and self._cast_weights is None:
             dtype = COMPUTE_TYPES.get(strategy.precision_plugin.precision)
-            if dtype is not None and self.constant_networks():
+            if dtype is not None:
                 self._cast_weights = CastWeights(self.constant_networks(), dtype)
         if self.config.compile:
             compile_blocks(self.network, self.ctx_len)

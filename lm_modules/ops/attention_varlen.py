@@ -19,17 +19,21 @@ _HEAD_MULTIPLE, _LARGEST_HEAD = 8, 256
 _GQA: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 
 
-def varlen_attention(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, longest: int, window: int | None) -> Tensor:
+def varlen_attention(
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, max_seqlen: int, window: int | None
+) -> Tensor:
     """Causal attention within each document, from q [B, T, H, N] to k and v [B, T, key heads, N], in v's type.
 
     Args:
         cu_seqlens: The offsets [D + 1] of D documents in the batch read row after row, as int32 on the device.
-        longest: No document has more tokens.
+        max_seqlen: No document has more tokens.
         window: A token sees at most so many, with itself.
     """
     query, key, value = (x.to(v.dtype).flatten(0, 1) for x in (q, k, v))
     before = -1 if window is None else window - 1
-    y: Any = varlen_attn(query, key, value, cu_seqlens, cu_seqlens, longest, longest, window_size=(before, 0), **_GQA)
+    y: Any = varlen_attn(
+        query, key, value, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, window_size=(before, 0), **_GQA
+    )
     return y.view(q.shape)
 
 

@@ -18,10 +18,8 @@ import psutil
 import torch
 
 _INTERVAL = 0.25  # Seconds between two looks at the load.
-_CROWDED, _FREE = (
-    0.3,
-    0.15,
-)  # The cores that torch lacks: above the first its threads sleep, until it is below the second.
+# In cores that torch's threads lack: they sleep from above the first, until it is below the second.
+_CROWDED, _FREE = 0.3, 0.15
 
 
 @contextmanager

@@ -235,14 +235,14 @@ class TrainLoader:
 class EvaluationLoader:
     """Every row of the `val` or `test` split once, over all ranks. A rank that runs out gets fully masked rows.
 
-    The named sets take turns, a batch each, so that the first few batches reach them all. With `fills`, masked rows
-    also fill a set's last batch: for another number of rows, a compiled model would make further graphs.
+    The named sets take turns, a batch each, so that the first few batches reach them all. With `pad_last_batch`,
+    masked rows also fill a set's last batch: another number of rows would make a compiled model compile again.
     """
 
     def __init__(
-        self, splits: Splits, split: str, micro_bsz: int, rank: int = 0, ranks: int = 1, fills: bool = False
+        self, splits: Splits, split: str, micro_bsz: int, rank: int = 0, ranks: int = 1, pad_last_batch: bool = False
     ) -> None:
-        self.splits, self.sets, self._fills = splits, splits[split], fills
+        self.splits, self.sets, self._pad_last_batch = splits, splits[split], pad_last_batch
         self._batch_rows = micro_bsz * splits.settings.rows_per_sample
         self._offset = rank * self._batch_rows
         self._stride = ranks * self._batch_rows
@@ -262,7 +262,7 @@ class EvaluationLoader:
 
         settings = self.splits.settings
         own = read(first + self._offset, self._batch_rows) or [_MASKED_ROW] * settings.rows_per_sample
-        if self._fills:
+        if self._pad_last_batch:
             own += [_MASKED_ROW] * (self._batch_rows - len(own))
         width = 0
         if settings.score_documents:  # Sharded weights are gathered for each chunk of a row, so all need as many.

@@ -22,7 +22,7 @@ class Varlen(NamedTuple):
     """A mask in the terms of `varlen_attention`, with the position ids for a layer that cannot use that kernel."""
 
     cu_seqlens: Tensor
-    longest: int
+    max_seqlen: int
     window: int | None
     positions: Tensor
 
@@ -63,7 +63,7 @@ def positions_and_mask(
 
     if positions is None:
         positions = implied_positions(tokens)
-    cu_seqlens, longest = None, new
+    cu_seqlens, max_seqlen = None, new
     if positions is None:
         positions = queries
         # Causal attention aligns the first query with the first key, so after a past it serves only a single token.
@@ -74,13 +74,13 @@ def positions_and_mask(
             cu_seqlens = torch.arange(0, (rows + 1) * new, new, device="cpu")
     elif past == 0 and len(positions) == rows and not torch.compiler.is_compiling():
         context = context_on_host(positions)
-        cu_seqlens, longest = context.cu_seqlens, context.max_seqlen
+        cu_seqlens, max_seqlen = context.cu_seqlens, context.max_seqlen
 
     if cu_seqlens is not None:
         if tokens.is_cuda:
             on_device = cu_seqlens.int().to(tokens.device, non_blocking=True)
-            return positions, mask._replace(varlen=Varlen(on_device, longest, window, positions))
-        if (window is None or longest <= window) and prefers_cu_seqlens(cu_seqlens, new, tokens.device):
+            return positions, mask._replace(varlen=Varlen(on_device, max_seqlen, window, positions))
+        if (window is None or max_seqlen <= window) and prefers_cu_seqlens(cu_seqlens, new, tokens.device):
             mask = mask._replace(cu_seqlens=cu_seqlens)
     return positions, mask._replace(dense=_dense_mask(queries, keys, positions, window))
 
@@ -105,8 +105,10 @@ def attend(
             return attention(query, key, value, mask=mask.dense, dropout=dropout).flatten(2)
         return attention(query, key, value, cu_seqlens=mask.cu_seqlens, dropout=dropout).flatten(2)
     if not dropout and varlen_is_usable(query, value):
-        longest = time if torch.compiler.is_compiling() else varlen.longest  # Each number would get its own graph.
-        return varlen_attention(query, key, value, varlen.cu_seqlens, longest, varlen.window).flatten(2)
+        max_seqlen = (
+            time if torch.compiler.is_compiling() else varlen.max_seqlen
+        )  # Each number would get its own graph.
+        return varlen_attention(query, key, value, varlen.cu_seqlens, max_seqlen, varlen.window).flatten(2)
     dense = _dense_mask(torch.arange(time, device=query.device)[None], time, varlen.positions, varlen.window)
     return attention(query, key, value, mask=dense, dropout=dropout).flatten(2)
 

@@ -38,7 +38,7 @@ class LLaMANetwork(Network):
 
     def __init__(self, config: LLaMAConfig) -> None:
         super().__init__()
-        self._config = config  # peft would take a network with a `config` for one of transformers' own.
+        self._config = config
         self.head_size = config.head_size or config.n_embd // config.n_head
         self.emb = None if config.tie_head else nn.Embedding(config.vocab_size, config.n_embd)
         self.blocks = nn.ModuleList(Block(config, self.head_size) for _ in range(config.n_layer))

@@ -17,9 +17,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ...batch import IGNORE, BatchContext, current_context
-from ..compiling import prefer_oldest_graph
+from ...ops.numerics import upcast
+from ...ops.wkv import empty_state
+from ..compiling import prefer_oldest_graph, with_gradient
 from ..network import Scores
 from ..state import State, checkpointed
+from .config import RWKVConfig
 
 TRIM_EVERY = 4  # Chunks. Memory that is handed back must be mapped again, which is too slow for every chunk.
 
@@ -68,6 +71,25 @@ def outputs_in_chunks(
             state.memory = carried.memory
     first = own_count - 1 if last_only else 0
     return _join(results, range(first, own_count), per_token)
+
+
+def uniform_memory(memory: dict[str, Any] | None, x: Tensor, config: RWKVConfig, has_wkv: bool) -> dict[str, Any]:
+    """A block's state in one form for the first chunk and for the others, so that one compiled graph serves them all.
+
+    Before the first chunk it is zeros, with the flag `is_blank`, at which the block takes any tuned state instead.
+    """
+    is_blank = torch.full((), not memory, device=x.device)
+    if not memory:
+        memory = {name: {"x": x.new_zeros(len(x), x.shape[2])} for name in ("att", "ffn")}
+        if has_wkv:
+            memory["att"]["wkv"] = empty_state(x if config.version == 4 else x.unflatten(2, (-1, config.head_size)))
+    uniform = {}
+    for name, tensors in memory.items():
+        copies = {key: upcast(value).clone(memory_format=torch.contiguous_format) for key, value in tensors.items()}
+        uniform[name] = {key: with_gradient(value) for key, value in copies.items()}
+    if has_wkv:
+        uniform["att"]["is_blank"] = is_blank
+    return uniform
 
 
 def _join(results: list[Any], kept: range, per_token: bool) -> Any:

@@ -16,10 +16,9 @@ from ...ops.elementwise import sigmoid_gate, squared_relu
 from ...ops.linear import Linear, matmul, stacked_matmul
 from ...ops.numerics import HEAD_NORM_EPS, upcast
 from ...ops.wkv import empty_state, kernel_name, wkv4, wkv6, wkv7
-from ..compiling import with_gradient
 from ..layers.heads import Head, score_logits
 from ..network import Network, State
-from .chunks import outputs_in_chunks
+from .chunks import outputs_in_chunks, uniform_memory
 from .config import RWKVConfig
 from .initial import initial_value
 
@@ -337,7 +336,7 @@ class RWKVNetwork(Network):
 
     def __init__(self, config: RWKVConfig) -> None:
         super().__init__()
-        self._config = config  # peft would take a network with a `config` for one of transformers' own.
+        self._config = config
         self.chunk_len = config.chunk_len
         self.is_capturable = not config.head_qk  # That head's keys grow with each token.
         self.emb = nn.Embedding(config.vocab_size, config.n_embd)
@@ -361,27 +360,11 @@ class RWKVNetwork(Network):
         for index, block in enumerate(self.blocks):
             memory: Any = state and state.memory[index]
             if self.chunk_len and self.is_compiled:
-                memory = self._uniform_memory(memory, x, block)
+                memory = uniform_memory(memory, x, self._config, has_wkv=not block.pre_ffn)
             x, v_first, memory = self.run_block(block, x, v_first, memory, documents)
             if state is not None:
                 state.memory[index] = memory
         return self.ln_out(x)
-
-    def _uniform_memory(self, memory: dict[str, Memory] | None, x: Tensor, block: nn.Module) -> dict[str, Memory]:
-        """A block's memory in one form for the first chunk and for the others, so that one graph serves them all."""
-        is_blank = torch.full((), not memory, device=x.device)
-        if not memory:
-            memory = {name: {"x": x.new_zeros(len(x), x.shape[2])} for name in ("att", "ffn")}
-            if not block.pre_ffn:
-                values = x if self._config.version == 4 else x.unflatten(2, (-1, self._config.head_size))
-                memory["att"]["wkv"] = empty_state(values)
-        uniform = {}
-        for name, tensors in memory.items():
-            copies = {key: upcast(value).clone(memory_format=torch.contiguous_format) for key, value in tensors.items()}
-            uniform[name] = {key: with_gradient(value) for key, value in copies.items()}
-        if not block.pre_ffn:
-            uniform["att"]["is_blank"] = is_blank
-        return uniform
 
     def outputs(self, *arguments: Any) -> Any:  # type: ignore[override]
         at_once = self._outputs_with_head_qk if self._config.head_qk else super().outputs
