@@ -7,9 +7,18 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM, RwkvConfig, RwkvForCausalLM
+from transformers import (
+    GPT2Config,
+    GPT2LMHeadModel,
+    LlamaConfig,
+    LlamaForCausalLM,
+    Qwen3_5ForCausalLM,
+    Qwen3_5TextConfig,
+    RwkvConfig,
+    RwkvForCausalLM,
+)
 
-from lm_modules import RWKV, LLaMA, NanoGPT
+from lm_modules import RWKV, LLaMA, NanoGPT, Qwen35
 from lm_modules.models.module import LanguageModel
 from lm_modules.ops import linear, wkv
 from lm_modules.strategies import cpu_heap
@@ -29,6 +38,16 @@ SHAPES = {
     "wide": Shape(6, 512, 8, 1024, 1, 256),
     "long": Shape(6, 512, 8, 8192, 1, 256),
     "vocab": Shape(4, 256, 4, 512, 4, 50_304),
+    "0.8B": Shape(4, 1024, 8, 512, 1, 248_320),  # Four blocks of Qwen3.5-0.8B.
+    "0.8B-blocks": Shape(4, 1024, 8, 512, 1, 256),  # Without the head, which is three quarters of the work.
+}
+QWEN35 = {
+    "n_kv_head": 2,
+    "head_size": 256,
+    "n_ffn": 3584,
+    "delta_key_heads": 16,
+    "delta_key_size": 128,
+    "tie_head": True,
 }
 RWKVS = ["rwkv4", "rwkv5", "rwkv6", "rwkv7"]
 OURS = [*RWKVS, "llama", "nanogpt"]
@@ -37,7 +56,7 @@ MATMULS = {"torch": F.linear, "ours": linear.linear, "bf16": F.linear}
 
 @dataclass(frozen=True)
 class Contender:
-    model: str  # One of OURS, `hf-rwkv`, `hf-gpt2`, `hf-llama` or `matmul`.
+    model: str  # One of OURS, `hf-rwkv`, `hf-gpt2`, `qwen35`, `hf-llama`, `hf-qwen35` or `matmul`.
     shape: str = ""
     variant: str = ""  # Ours may be `plain` (the naive recurrence), `compiled` or `bf16`. For `matmul`, see MATMULS.
 
@@ -55,6 +74,8 @@ def ours(name: str, shape: Shape, **settings: Any) -> LanguageModel:
     settings |= {key: getattr(shape, key) for key in ("n_layer", "n_embd", "ctx_len", "vocab_size")}
     if name in RWKVS:
         return RWKV(version=int(name[-1]), **settings)
+    if name == "qwen35":
+        return Qwen35(n_head=shape.n_head, **QWEN35 | settings)
     return {"llama": LLaMA, "nanogpt": NanoGPT}[name](n_head=shape.n_head, **settings)
 
 
@@ -67,6 +88,11 @@ def peer(name: str, shape: Shape) -> nn.Module:
         return RwkvForCausalLM(RwkvConfig(**settings))
     if name == "hf-gpt2":
         return GPT2LMHeadModel(GPT2Config(n_head=n_head, resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0, **settings))
+    if name == "hf-qwen35":
+        with torch.device("meta"):
+            twin = ours("qwen35", shape)
+        config, _ = twin.spec.converter.to_hf(twin.settings, twin.network.state_dict())
+        return Qwen3_5ForCausalLM(Qwen3_5TextConfig.from_dict(config | settings))
     with torch.device("meta"):
         n_ffn = ours("llama", shape).config.n_ffn
     return LlamaForCausalLM(LlamaConfig(num_attention_heads=n_head, intermediate_size=n_ffn, **settings))
@@ -82,7 +108,8 @@ def prepare(contender: Contender, device: str = "cpu") -> Work:
 
     shape = SHAPES[contender.shape]
     model: Any
-    if contender.model in OURS:
+    is_ours = not contender.model.startswith("hf-")
+    if is_ours:
         model = ours(contender.model, shape)
         flops = model.flops_per_token(shape.ctx_len)
         if contender.variant == "plain":
@@ -97,7 +124,7 @@ def prepare(contender: Contender, device: str = "cpu") -> Work:
     optimizer = torch.optim.AdamW(parameters, lr=6e-4, fused=True)
 
     def loss(inputs: Tensor, targets: Tensor) -> Tensor:
-        if contender.model in OURS:
+        if is_ours:
             return model.training_step((inputs, targets))
         return F.cross_entropy(model(inputs).logits.flatten(0, 1), targets.flatten())
 

@@ -23,7 +23,7 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.flop_counter import FlopCounterMode
 
-from lm_modules import RWKV, Batch, LanguageModel, LLaMA, NanoGPT
+from lm_modules import RWKV, Batch, HuggingFaceLM, LanguageModel, LLaMA, NanoGPT, Qwen35
 from lm_modules.commands.memory import MicroBatches, settings_that_fit
 from lm_modules.models.frozen import CastWeights
 from lm_modules.models.muon import Muon
@@ -32,11 +32,19 @@ from lm_modules.strategies.layout import read_layout
 SMALL = {"vocab_size": 50_304, "n_layer": 12, "n_embd": 768}
 QWEN = {"vocab_size": 151_936, "n_layer": 28, "n_embd": 1536, "n_head": 12, "n_kv_head": 2, "n_ffn": 8960}
 QWEN |= {"qkv_bias": True, "tie_head": True}
+QWEN35 = {"vocab_size": 248_320, "n_layer": 24, "n_embd": 1024, "n_head": 8, "n_kv_head": 2, "head_size": 256}
+QWEN35 |= {"delta_key_heads": 16, "delta_key_size": 128, "tie_head": True}
+WRAPPED = {"model_type": "granite", "vocab_size": 250_000, "num_hidden_layers": 12, "hidden_size": 768}
+WRAPPED |= {"num_attention_heads": 12, "intermediate_size": 2048, "logits_scaling": 8.0}
 MODELS: dict[str, Callable[..., LanguageModel]] = {
     "nanogpt": lambda **more: NanoGPT(n_head=12, **SMALL | more),
     "llama": lambda **more: LLaMA(n_head=12, **SMALL | more),
     "rwkv7": lambda **more: RWKV(version=7, **SMALL | more),
     "qwen": lambda **more: LLaMA(**QWEN | more),
+    "7B": lambda **more: LLaMA(size="7B", vocab_size=32_000, **more),
+    "qwen35": lambda **more: Qwen35(**QWEN35 | more),
+    "native": lambda **more: LLaMA(vocab_size=250_000, n_layer=12, n_embd=768, n_head=12, n_ffn=2048, **more),
+    "wrapped": lambda **more: HuggingFaceLM(WRAPPED, **more),
 }
 
 
@@ -130,6 +138,10 @@ COUNTS: dict[str, Callable[[], Any]] = {
     "packed, one document a row": lambda: step("llama", 4, 8192, document=8192),
     "sliding window": lambda: step("llama", 4, 8192, sliding_window=1024),
     "lora": lambda: step("qwen", 1, 2048, lora_rank=8),
+    "qlora, 7B": lambda: step("7B", 1, 2048, lora_rank=8, frozen_dtype="nf4", grad_cp=True),
+    "qwen35": lambda: step("qwen35", 1, 2048, lora_rank=8),
+    "native": lambda: step("native", 4, 1024),
+    "wrapped": lambda: step("wrapped", 4, 1024),
     "few tokens": lambda: step("qwen", 1, 64, lora_rank=8, n_layer=1),
     "fp16": lambda: step("qwen", 1, 2048, dtype=torch.float16, lora_rank=8, n_layer=1),
     "dpo": lambda: step("qwen", 2, 1024, lora_rank=8, objective="dpo", n_layer=1),
@@ -137,6 +149,7 @@ COUNTS: dict[str, Callable[[], Any]] = {
     "muon, 7B on 8 ranks": lambda: muon(8, size="7B", vocab_size=32_000),
     "advice for llama": lambda: advice("llama", 48, 1024, 12),
     "advice for rwkv7": lambda: advice("rwkv7", 32, 1024, 16),
+    "advice for qwen35": lambda: advice("qwen35", 16, 2048, 24, lora_rank=8),
     "advice for a long row": lambda: advice("llama", 1, 131_072, 8),
 }
 

@@ -14,20 +14,22 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-from lm_modules.ops import loss, loss_triton, wkv, wkv_fla
-from lm_modules.ops.fla_internals import FlaKernels
+from lm_modules.ops import delta_rule, loss, loss_triton, nf4, wkv, wkv_fla
+from lm_modules.ops.fla_internals import DeltaRuleKernels, FlaKernels
 
 _library = torch.library.Library("aten", "IMPL")
 _thread = ThreadPoolExecutor(1)
 
 
 def install() -> None:
-    """Stand in for FlashAttention, fla-core's kernels, the loss's kernel and CUDA graphs."""
+    """Stand in for FlashAttention, fla-core's kernels, the loss's kernel, bitsandbytes' and CUDA graphs."""
     _library.impl("_flash_attention_forward", _on_host(_flash_forward), "CUDA")
     _library.impl("_flash_attention_backward", _on_host(_flash_backward), "CUDA")
     loss_triton.loss_and_gradient.register_kernel("cuda", _on_host(loss.naive_loss_and_gradient))
     kernels = FlaKernels(_rwkv4, _rwkv6, _rwkv7, _rwkv6, _rwkv7)
     wkv_fla.fla_kernels = lambda: kernels
+    wkv_fla.delta_rule_kernels = lambda: DeltaRuleKernels(_delta_rule, _delta_rule)
+    nf4.dequantize.register_kernel("cuda", _on_host(_dequantize))
     torch.cuda.CUDAGraph, torch.cuda.graph = Graph, _capture
 
 
@@ -112,6 +114,15 @@ def _rwkv7(*inputs: Tensor, initial_state: Tensor, cu_seqlens_cpu: Tensor | None
         return y, state.mT.contiguous()
 
     return _Kernel.apply(function, *inputs, initial_state)
+
+
+def _delta_rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, initial_state: Tensor, **options: Any) -> Any:
+    assert options["state_v_first"] and options["use_qk_l2norm_in_kernel"] and q.dtype == k.dtype == v.dtype
+    return _Kernel.apply(delta_rule.run_on, q, k, v, g, beta, initial_state)
+
+
+def _dequantize(packed: Tensor, shape: list[int], dtype: torch.dtype) -> Tensor:
+    return nf4.dequantize(packed, shape, dtype)
 
 
 class Graph(TorchDispatchMode):

@@ -39,6 +39,10 @@ MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     **{f"rwkv{version}": ("RWKV", SIZE | {"version": version, "head_size": 16}) for version in (5, 6, 7)},
     "llama": ("LLaMA", SIZE | {"n_head": 4, "n_kv_head": 2}),
     "windowed": ("LLaMA", SIZE | {"n_head": 4, "n_kv_head": 2, "sliding_window": 24, "qk_norm": True}),
+    "qwen35": (
+        "Qwen35",
+        SIZE | {"n_head": 2, "delta_value_heads": 4, "layer_types": ["linear_attention", "full_attention"]},
+    ),
     "nanogpt": ("NanoGPT", SIZE | {"n_head": 2}),
     "wrapped": ("HuggingFaceLM", {"config": WRAPPED | {"num_attention_heads": 2, "vocab_size": 256}}),
 }
@@ -47,6 +51,7 @@ WAYS: dict[str, tuple[str, dict[str, Any], dict[str, Any]]] = {
     "text": ("text.txt", {}, {}),
     "packed": ("chats.jsonl", {"pack": True}, {}),
     "lora": ("chats.jsonl", {}, {"lora_rank": 2, "grad_cp": True}),
+    "qlora": ("chats.jsonl", {}, {"lora_rank": 2, "frozen_dtype": "nf4"}),
     "dpo": ("pairs.jsonl", {"pairs": True}, {"objective": "dpo", "lora_rank": 2}),
     "chunks": ("chats.jsonl", {"pack": True}, {"chunk_len": 24}),
     "muon": ("text.txt", {}, {"optimizer": "muon"}),
@@ -103,8 +108,10 @@ def train(folder: Path, name: str, way: str, *flags: str, **settings: Any) -> Co
 
 
 def ways_of(name: str) -> list[str]:
-    skipped = {"chunks"} if not name.startswith("rwkv") else set()
-    return [way for way in WAYS if way not in skipped | ({"packed"} if name == "wrapped" else set())]
+    skipped = set() if name.startswith(("rwkv", "qwen35")) else {"chunks"}
+    if name not in ("llama", "wrapped"):  # The other models' layers are quantised alike.
+        skipped.add("qlora")
+    return [way for way in WAYS if way not in skipped]
 
 
 def count_updates(folder: Path, name: str) -> dict[str, Any]:

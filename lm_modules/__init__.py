@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from .models.module import LanguageModel as LanguageModel
     from .models.nanogpt import NanoGPT as NanoGPT
     from .models.network import Scores as Scores
+    from .models.qwen35 import Qwen35 as Qwen35
     from .models.registry import ARCHITECTURES as ARCHITECTURES
     from .models.rwkv import RWKV as RWKV
     from .weights.loading import load as load
@@ -29,6 +30,7 @@ _HOMES = {
     "ARCHITECTURES": ".models.registry",
     "RWKV": ".models.rwkv",
     "LLaMA": ".models.llama",
+    "Qwen35": ".models.qwen35",
     "NanoGPT": ".models.nanogpt",
     "HuggingFaceLM": ".models.huggingface",
     "Batch": ".batch",

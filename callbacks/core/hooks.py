@@ -24,6 +24,11 @@ class ModuleHooks:
         hook = optional_method(self._module, "plain_weights", 1)
         return hook(state_dict) if hook else state_dict
 
+    def constant_tensors(self) -> Mapping[str, Tensor]:
+        """The entries that the module adds to a checkpoint's state dict, and that never change."""
+        hook = optional_method(self._module, "constant_tensors", 0)
+        return hook() if hook else {}
+
     def record(self) -> Mapping[str, Any] | None:
         """What is needed beside the weights to rebuild the module, as plain data."""
         hook = optional_method(self._module, "record", 0)

@@ -25,7 +25,7 @@ from ..storage.history import SavedFile
 from ..storage.retries import start_thread
 from ..storage.run_dir import RunDir
 from .base import find
-from .hooks import StrategyHooks, optional_method
+from .hooks import ModuleHooks, StrategyHooks, optional_method
 from .ranks import all_gather, broadcast, full_state_dict, on_any_rank, on_rank_zero
 from .run_state import RunState
 
@@ -214,7 +214,8 @@ class CheckpointWriter:
     def _leave_out_frozen(self, trainer: "Trainer", save: _Save, checkpoint: dict[str, Any]) -> None:
         """Move the frozen weights from `checkpoint` to a file beside it, which is named by their content."""
         frozen = {}
-        for name, weight in trainer.lightning_module.named_parameters(remove_duplicate=False):
+        weights = trainer.lightning_module.named_parameters(remove_duplicate=False)
+        for name, weight in [*weights, *ModuleHooks.of(trainer).constant_tensors().items()]:
             if not weight.requires_grad and name in checkpoint["state_dict"]:
                 frozen[name] = checkpoint["state_dict"].pop(name)
         if not frozen:

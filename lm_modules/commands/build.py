@@ -50,6 +50,7 @@ def choose_model(config: Config, source: str | None, default_class: type[Languag
     overruled: list[str] = []
     if source is not None:
         hints = {key: value for key, value in settings.items() if key not in given.recipe_shape} | dict(given.overrides)
+        hints = config.defaults.model | hints
         weights = open_weights(source, given.model_class if given.class_is_binding else None, **hints)
         model_class = weights.model_class
         settings, overruled = _overrule(given, weights, config.load_partial)
@@ -143,7 +144,7 @@ def _model_parser(model_class: type[LanguageModel]) -> ArgumentParser:
 
 
 def make_data(
-    settings: Mapping[str, Any], choice: ModelChoice, vocabulary: WeightsVocabulary | None = None, **options: bool
+    settings: Mapping[str, Any], choice: ModelChoice, vocabulary: WeightsVocabulary | None = None, **options: Any
 ) -> TokenData:
     """The DataModule, not yet opened.
 
@@ -151,7 +152,7 @@ def make_data(
         settings: The arguments of `TokenData`.
         choice: The model. Its weights decide the tokenizer, and limit a sequence length that is chosen.
         vocabulary: The tokenizer to keep where there are no weights.
-        options: Those of `TokenData.for_command`, such as `score_all`.
+        options: Those of `TokenData.for_command`, such as `score_all` and `revisions`.
     """
     limit = None
     if choice.weights:

@@ -52,7 +52,7 @@ def chat(
         dtype: The weights' precision. By default float32, and on a GPU the card's fast one.
         model: Settings that the weights do not record, as in --model.n_head 8.
     """
-    checkpoint, module = open_model(weights, tokenizer, model, needs_tokenizer=True)
+    checkpoint, module = open_model(weights, tokenizer, model, needs_tokenizer=True, device=device)
     sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "repetition_penalty": repetition_penalty}
     conversation = Conversation(
         module, system or None, max_tokens, seed=seed, stop=stop, chat_template_kwargs=chat_template_kwargs, **sampling

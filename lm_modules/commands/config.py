@@ -60,7 +60,10 @@ class Defaults:
 
 
 # DPO takes a far lower learning rate than a fine-tune, and adapters a higher one than the weights themselves.
-DEFAULTS = Defaults(3, combinations={frozenset({"lora.yaml", "dpo.yaml"}): {"lr": {"init": 1e-5, "final": 1e-6}}})
+_DPO_ON_ADAPTERS = {"lr": {"init": 1e-5, "final": 1e-6}}
+DEFAULTS = Defaults(
+    3, combinations={frozenset({name, "dpo.yaml"}): _DPO_ON_ADAPTERS for name in ("lora.yaml", "qlora.yaml")}
+)
 
 
 @dataclass(frozen=True, kw_only=True)

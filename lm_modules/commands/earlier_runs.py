@@ -1,5 +1,6 @@
-"""Runs that releases 0.1 and 0.2 began. They are found by their own commands, and keep the defaults of that time."""
+"""Runs that earlier releases began. They are found by their own commands, and keep the defaults of that time."""
 
+import re
 import warnings
 from dataclasses import replace
 from pathlib import Path
@@ -9,6 +10,8 @@ from ..callbacks.storage.run_dir import RunDir
 from ..data.earlier_data import EARLIER_DATA_DEFAULTS
 from ..errors import UserError
 from ..models.huggingface import HuggingFaceLM
+from ..models.qwen35 import Qwen35
+from ..weights.hf_folder import native_class
 from . import stored_runs
 from .command_line import CommandLine
 from .config import Config, Defaults, parse_config
@@ -30,35 +33,54 @@ _EARLIER_DEFAULTS = Defaults(
 )
 
 
+# Up to 0.5, the wrapper built transformers' causal class, and LoRA took every linear layer and no experts.
+_EARLIER_WRAPPER = {"multimodal": False, "lora_targets": None}
+
+
 def find_earlier_run(command_line: CommandLine, config: Config) -> Run | None:
     """The command's run under the earlier defaults, if it began under them."""
-    identities = []
+    oldest, later = [], []
     for folder, info in stored_runs.candidate_runs(config):
         if info.defaults == _EARLIER_DEFAULTS.number and _may_read_the_same(config, folder):
-            identities.append(info.identity)
+            oldest.append(info.identity)
+        elif _is_wrapped_as_earlier(info.identity) and _may_read_the_same(config, folder):
+            later.append(info.identity)
+    run = _try_defaults(command_line, _EARLIER_DEFAULTS, oldest)
+    if run:
+        return run
+    for defaults, identities in (_EARLIER_DEFAULTS, oldest), (config.defaults, later):
+        wrapped = [identity for identity in identities if identity.get("model") == HuggingFaceLM.architecture]
+        run = _try_defaults(command_line, replace(defaults, model=defaults.model | _EARLIER_WRAPPER), wrapped)
+        if run:
+            native = native_class(run.model.config.config["model_type"])
+            if native and not (config.model.model_class and config.model.class_is_binding):
+                warnings.warn(
+                    f"This run began as HuggingFaceLM, and goes on as that. A new run on these weights is a "
+                    f"{native.__name__}, which is faster: give a new --run_dir.",
+                    stacklevel=2,
+                )
+            return run
+    return None
+
+
+def _is_wrapped_as_earlier(identity: dict[str, Any]) -> bool:
+    """Whether today's defaults might build another model for this run. The tensors would then have other names."""
+    config = identity.get("model.config")
+    if identity.get("model") != HuggingFaceLM.architecture or not isinstance(config, dict):
+        return False
+    if identity.get("model.lora_rank") and identity.get("model.lora_targets") is None:
+        return True
+    is_qwen35 = config.get("model_type") in Qwen35.spec.converter.hf_defaults
+    return (is_qwen35 or "text_config" in config) and not identity.get("model.multimodal")
+
+
+def _try_defaults(command_line: CommandLine, defaults: Defaults, identities: list[dict[str, Any]]) -> Run | None:
+    """The run under these defaults, if it has one of these identities. Otherwise its warnings are dropped."""
     if not identities:
         return None
-    run = _try_earlier_defaults(command_line, identities)
-    # Release 0.1 ran Qwen and Mistral as HuggingFaceLM, whose tensors have other names than LLaMA's.
-    may_be_wrapped = any(identity.get("model") == HuggingFaceLM.architecture for identity in identities)
-    if run or not may_be_wrapped or (config.model.model_class and config.model.class_is_binding):
-        return run
-    flags = (*command_line.flags, ("model.class_path", "HuggingFaceLM"))
-    run = _try_earlier_defaults(replace(command_line, flags=flags), identities)
-    if run:
-        warnings.warn(
-            "This run began as HuggingFaceLM, and goes on as that. A new run on these weights is a LLaMA, "
-            "which is faster and can pack: give a new --run_dir.",
-            stacklevel=2,
-        )
-    return run
-
-
-def _try_earlier_defaults(command_line: CommandLine, identities: list[dict[str, Any]]) -> Run | None:
-    """The run under the earlier defaults, if it has one of these identities. Otherwise its warnings are dropped."""
     with warnings.catch_warnings(record=True) as caught:
         try:
-            run = resolve_run(parse_config("fit", command_line, _EARLIER_DEFAULTS))
+            run = resolve_run(parse_config("fit", command_line, defaults))
         except UserError:  # A command that those defaults refuse is not that run's.
             return None
     may_change = BRANCH_MAY_CHANGE if run.config.ckpt_path else set()
@@ -80,4 +102,4 @@ def _may_read_the_same(config: Config, folder: Path | None) -> bool:
 def _file_names(paths: Any) -> list[str]:
     if not isinstance(paths, list):
         paths = [paths]
-    return [Path(str(path).partition("?")[0]).absolute().name for path in paths]
+    return [Path(re.split("[?@]", str(path))[0]).absolute().name for path in paths]

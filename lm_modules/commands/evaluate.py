@@ -46,7 +46,7 @@ def evaluate(
         dtype: The weights' precision. By default float32, and on a GPU the card's fast one.
         model: Settings that the weights do not record, as in --model.n_head 8.
     """
-    checkpoint, module = open_model(weights, tokenizer, model, needs_tokenizer=True)
+    checkpoint, module = open_model(weights, tokenizer, model, needs_tokenizer=True, device=device)
     loaded = Tasks(
         tasks, include_path, limit, num_fewshot, apply_chat_template, system or None, confirm_run_unsafe_code
     )

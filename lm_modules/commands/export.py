@@ -6,6 +6,7 @@ from typing import Any, Literal
 from ..callbacks.core.console import say
 from ..errors import UserError
 from ..weights.export import export_checkpoint
+from ..weights.model_card import MERGED_INTO_NF4
 from .loading import open_model
 from .parsing import run_function
 
@@ -47,6 +48,8 @@ def export(
     if checkpoint.own_weights & empty_model.own_weights().keys():
         say(f"This format has no place for the subclass's own {', '.join(sorted(checkpoint.own_weights))}.")
     export_checkpoint(checkpoint, empty_model, format, target, dtype_name, base)
+    if checkpoint.merged_into_nf4 and format != "peft":
+        say(f"{MERGED_INTO_NF4} To merge into the original, export --format peft, and then export that adapter.")
     if format == "hf" and empty_model.tokenizer_record is None:
         say("These weights carry no tokenizer, so the folder has none. --tokenizer adds one.")
     print(f"Wrote {target}")

@@ -85,7 +85,7 @@ def generate(
         raise UserError("Give either --prompt or --prompts, not both.")
     if ignore_keys and prompts is None:
         raise UserError("--ignore_keys concerns the records of a file. Give --prompts, or leave it out.")
-    checkpoint, module = open_model(weights, tokenizer, model, needs_tokenizer=True)
+    checkpoint, module = open_model(weights, tokenizer, model, needs_tokenizer=True, device=device)
     sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "repetition_penalty": repetition_penalty}
     generator = TextGenerator(module, max_tokens, seed, stop, chat_template_kwargs, **sampling)
     if prompts is None:

@@ -32,17 +32,28 @@ Dtype = Literal["float32", "bfloat16", "float16"]
 
 
 def open_model(
-    source: str, tokenizer: str | None, settings: dict[str, Any] | None, needs_tokenizer: bool = False
+    source: str,
+    tokenizer: str | None,
+    settings: dict[str, Any] | None,
+    needs_tokenizer: bool = False,
+    device: str | None = "cpu",
 ) -> tuple[LoadedCheckpoint, LanguageModel]:
     """Open the weights at `source`, and build their model empty, with its tokenizer.
 
     Args:
         source, tokenizer, settings: The values of `--weights`, `--tokenizer` and `--model`.
         needs_tokenizer: Whether it is an error that neither the weights nor the user supply one.
+        device: Where it will run. On a GPU, a QLoRA run stays in NF4, so that it fits where it trained.
     """
     settings = dict(settings or {})
     model_class = find_class(settings.pop("class_path")) if "class_path" in settings else None
     weights = open_weights(source, model_class, **settings)
+    is_on_gpu = device.startswith("cuda") if device else torch.cuda.is_available()
+    if is_on_gpu and weights.merged_into_nf4 and weights.adapter and weights.earlier_stages:
+        settings.setdefault("frozen_dtype", "nf4")
+    if settings.get("frozen_dtype") == "nf4" and not settings.get("lora_rank"):
+        settings["lora_rank"] = 1  # That setting is LoRA's. The new adapters are zero.
+        weights = open_weights(source, model_class, **settings)
     try:
         with empty():
             model = weights.build(**settings)
@@ -81,14 +92,15 @@ def load_onto_device(
         raise UserError(f"There is no state file {state_file}.")
 
     fast = cuda.fast_dtype(target) if dtype is None and target.type == "cuda" else None
-    if fast is not None and not survives_rounding(weights, fast):
+    if fast is not None and model.config.frozen_dtype != "nf4" and not survives_rounding(weights, fast):
         say("Computing in float32, since 16 bits would round a part of the fine-tuning away.")
         fast = None
     # Our networks run as they train, in mixed precision. transformers' models are made to be cast as a whole.
     is_mixed = fast is not None and model.network.transformers_config is None
     stored = torch.float32 if is_mixed else fast or getattr(torch, dtype or "float32")
     for parameter in model.parameters():  # Not the buffers: RoPE's frequencies need float32.
-        parameter.data = parameter.data.to(stored)
+        if parameter.is_floating_point():
+            parameter.data = parameter.data.to(stored)
     model.materialize()
     model.source = None  # Frees the files' tensors.
     if state_file is not None:

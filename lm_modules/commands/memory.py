@@ -10,7 +10,7 @@ from ..callbacks.errors import RunError
 from ..errors import UserError
 from ..models import lora
 from ..models.module import LanguageModel
-from ..models.network import Head, whole_shape
+from ..models.network import whole_shape
 from ..ops.loss import ACCELERATOR_CHUNK
 from ..strategies.layout import Layout
 from ..strategies.memory import device_memory
@@ -43,7 +43,8 @@ class MicroBatches(NamedTuple):
 
 
 def count_parameters(model: LanguageModel) -> int:
-    return sum(weight.numel() for weight in model.parameters())
+    packed = lora.packed_shapes(model)
+    return sum(packed.get(weight, weight.shape).numel() for weight in model.parameters())
 
 
 def format_bytes(count: float) -> str:
@@ -105,12 +106,12 @@ def most_tokens(model: LanguageModel, layout: Layout, grad_cp: bool | None = Non
             bytes_per_number *= 2
     if room <= 0:
         return None
-    shapes = [whole_shape(weight) for name, weight in network.blocks.named_parameters() if not lora.is_adapter(name)]
+    shapes = lora.plain_shapes(network.blocks).values()
     numbers = sum(sum(shape) for shape in shapes if len(shape) == 2) / layout.tensor_parallel_size
     vocab_size, width = whole_shape(network.head.weight)
     if model.config.grad_cp if grad_cp is None else grad_cp:
         numbers = numbers / len(network.blocks) + len(network.blocks) * width
-    if not isinstance(network.head, Head):  # It holds all the logits, their softmax and their gradient.
+    if network.holds_logits:  # With their softmax and their gradient.
         numbers += 3 * vocab_size
     return int(room / (numbers * bytes_per_number))
 
@@ -141,7 +142,7 @@ def settings_that_fit(model: LanguageModel, layout: Layout, batches: MicroBatche
     length = room(True) // _CONTEXT_MULTIPLE * _CONTEXT_MULTIPLE
     if not length:
         return _smaller_model(model, layout)
-    if model.network.is_recurrent:
+    if model.network.takes_chunks:
         return " ".join([same, *flags_for(1, True), f"--model.chunk_len {length}"])
     return " ".join(["These should fit, as a new run:", *flags_for(1, True), f"--data.ctx_len {length}"])
 
@@ -150,6 +151,8 @@ def _smaller_model(model: LanguageModel, layout: Layout) -> str:
     ways = ["lower model.n_embd or model.n_layer"]
     if not model.config.lora_rank:
         ways.append("add --config lora.yaml")
+    elif model.config.frozen_dtype != "nf4":
+        ways.append("use qlora.yaml for lora.yaml")
     ways.append("add devices" if layout.shards_weights else "shard it with --config fsdp.yaml")
     return f"{', '.join(ways[:-1])}, or {ways[-1]}.".capitalize()
 

@@ -13,6 +13,7 @@ from ..callbacks.storage.secrets import without_secrets
 from ..data.batches.auto import TrainingStep, choose_passes, choose_row_format
 from ..data.batches.settings import LengthLimit
 from ..data.datamodule import TokenData
+from ..data.files.hub import hub_dataset
 from ..data.tokenizers import identity_of
 from ..errors import UserError
 from ..models.module import LanguageModel
@@ -94,7 +95,7 @@ class Run:
                 settings[key] = settings[key] | {"dirpath": str(callback.dirpath.absolute())}
             if settings[key].get("include_path"):
                 settings[key] = settings[key] | {"include_path": _absolute(settings[key]["include_path"])}
-        data = settings["data"] | {key: _absolute(settings["data"][key]) for key in PATH_SETTINGS}
+        data = settings["data"] | {key: _absolute(settings["data"][key], info.pin.get("data")) for key in PATH_SETTINGS}
         arguments = dict(self.model.settings)
         if "objective" in self.choice.settings:  # The model records no import path.
             arguments["objective"] = self.choice.settings["objective"]
@@ -152,7 +153,8 @@ def _resolve(config: Config, stored_precision: str | None) -> Run:
     if config.rwkv_lm.epoch_in_samples:
         config = config.with_sections(data={"epoch_steps": steps_in_epoch(samples_per_step)}, trainer={})
 
-    data = make_data(config.data, choice, None if choice.weights else stored_runs.branch_vocabulary(config))
+    vocabulary = None if choice.weights else stored_runs.branch_vocabulary(config)
+    data = make_data(config.data, choice, vocabulary, revisions=stored_runs.pinned_revisions(config))
     if not (config.data["path"] or data.settings.vocab_size or choice.weights):
         raise _no_data(config)  # Even a dry run needs the vocabulary's size.
     auto = _stored_auto_values(config, choice, data)
@@ -360,9 +362,9 @@ def _describe_command(
     limits["callbacks"] = digest({"": config.trainer["callbacks"]})  # A hash, since their settings may hold keys.
     limits |= {"max_tokens": config.max_tokens, "max_passes": config.max_passes}
     info = RunInfo(identity, hyperparameters, limits, defaults=config.defaults.number, auto=auto, precision=precision)
-    pinned = with_revision(config.weights) if config.weights else None
-    if pinned:
-        info = replace(info, pin={"weights": pinned, "command": stored_runs.command_digest(config)})
+    pinned = {"weights": config.weights and with_revision(config.weights), "data": has_data and data.corpus.revisions}
+    if pin := {key: value for key, value in pinned.items() if value}:
+        info = replace(info, pin=pin | {"command": stored_runs.command_digest(config)})
 
     # Only what was chosen enters the folder's name, so that a setting added in a later release renames no folder.
     defaults = model_identity(model.defaults(), choice.model_class) | dict.fromkeys(overfit, 0)
@@ -390,12 +392,15 @@ def _describe_command(
     return command, folder
 
 
-def _absolute(value: Any) -> Any:
-    """Make local paths absolute, and hide the keys in URLs. Names, such as `builtin` or a hub model's, stay."""
+def _absolute(value: Any, revisions: Mapping[str, str] | None = None) -> Any:
+    """Make local paths absolute, hide the keys in URLs, and give a hub data set its commit. Other names stay."""
     if isinstance(value, list):
-        return [_absolute(item) for item in value]
+        return [_absolute(item, revisions) for item in value]
     if isinstance(value, dict):
-        return {name: _absolute(item) for name, item in value.items()}
+        return {name: _absolute(item, revisions) for name, item in value.items()}
+    on_hub = hub_dataset(value)
+    if on_hub and on_hub["repository"] in (revisions or {}):
+        return f"{on_hub['repository']}@{(revisions or {})[on_hub['repository']]}"
     if not isinstance(value, str) or "{{" in value:  # A chat template may be the text itself.
         return value
     if "://" in value:

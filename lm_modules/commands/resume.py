@@ -23,8 +23,9 @@ class RunInfo:
     run_dir: str | None = None
     # The `path` and the `step` of the checkpoint that `--ckpt_path` named, and whether it was `foreign`.
     origin: dict[str, Any] = field(default_factory=dict)
-    # The hub model as `weights`, with its revision, and a digest of the `command` that named it.
-    pin: dict[str, str] = field(default_factory=dict)
+    # The hub model as `weights`, with its revision, the commit of each hub data set as `data`, and a digest of the
+    # `command` that named them.
+    pin: dict[str, Any] = field(default_factory=dict)
     ended: dict[str, Any] = field(default_factory=dict)  # The last `step`, and the `reason` if that came early.
     defaults: int = 1  # The number of the defaults that the run began with.
     # What the run chose for each setting that was `auto`, and a digest of the `inputs` that it chose for.
@@ -238,7 +239,9 @@ def progress_at(checkpoint: Checkpoint | None, command: Command) -> Progress:
 def next_run_info(state: FolderState, command: Command) -> RunInfo:
     """The `run.json` that the command writes when it trains in this folder."""
     origin, auto, hyperparameters = {}, command.info.auto, command.info.hyperparameters
+    pin = command.info.pin
     if state.info and command.is_run(state.info):
+        pin = pin | {"command": state.info.pin["command"]} if pin and state.info.pin else pin  # The first command's.
         auto = auto | state.info.auto  # The run's config.yaml has no `auto`, and must not erase these.
         was_open = state.info.hyperparameters.get("trainer.precision", "") is None
         if was_open and state.info.precision == command.info.precision:  # That file names the precision, too.
@@ -249,7 +252,7 @@ def next_run_info(state: FolderState, command: Command) -> RunInfo:
     # Going back within a branch does not make it forget which run it came from.
     if requested and command.ckpt_path != "last" and (requested.is_foreign or not origin.get("foreign")):
         origin = {"path": state.requested_as, "step": requested.step, "foreign": requested.is_foreign}
-    return replace(command.info, origin=origin, auto=auto, hyperparameters=hyperparameters)
+    return replace(command.info, origin=origin, auto=auto, hyperparameters=hyperparameters, pin=pin)
 
 
 def _is_branch(checkpoint: Checkpoint, command: Command) -> bool:

@@ -136,6 +136,9 @@ _OTHER_TRAINERS = {
     "gradient_checkpointing": "model.grad_cp",
     "max_grad_norm": "trainer.gradient_clip_val",
     "max_seq_length": "data.ctx_len",
+    "dataset_name": "data.path",
+    "dataset_config": "data.subset",
+    "load_in_4bit": "model.frozen_dtype",
 }
 
 _FIT_HELP = """\
@@ -144,7 +147,7 @@ usage: lm-modules fit --config FILE [--name value] ...
 What to train:
   --config FILE                        A path, or a bundled name such as rwkv.yaml. Files apply in order, then flags
   --weights SOURCE                     Start from a run, a weight file, a transformers folder or a hub name
-  --model CLASS                        RWKV, LLaMA, NanoGPT, HuggingFaceLM, or an import path
+  --model CLASS                        RWKV, LLaMA, Qwen35, NanoGPT, HuggingFaceLM, or an import path
   --model.n_layer N                    The number of blocks
   --model.n_embd N                     The width
   --model.grad_cp true                 Activation checkpointing, to save memory
@@ -167,7 +170,7 @@ Optimisation:
   --lr.final X                         The learning rate of the last update
   --lr.warmup_steps N                  Updates of linear warm-up
   --lr.decay KIND                      cosine, linear, exp, wsd or constant
-  --optimizer NAME                     adamw, muon, or a class of torch.optim. Its arguments go in --optimizer.NAME
+  --optimizer NAME                     adamw, adamw8bit, muon, or a class of torch.optim, with --optimizer.NAME
   --objective NAME                     lm, dpo, or the import path of your own. Its arguments go in --objective.NAME
   --trainer.accumulate_grad_batches N  Micro-batches in an update
 

@@ -11,11 +11,13 @@ from typing import Any
 from ..callbacks.storage.checkpoints import BEST, has_checksums, peek, step_of
 from ..callbacks.storage.files import local_folder
 from ..callbacks.storage.run_dir import RunDir
+from ..data.files.hub import hub_dataset
 from ..data.tokenizers.choice import WeightsVocabulary
 from ..errors import UserError
 from ..models.config import Affects
 from ..models.module import RECORD_KEY, LanguageModel
 from ..weights.hub import hub_name
+from ..weights.model_card import data_paths
 from .command_line import CommandLine
 from .config import Config
 from .resume import Checkpoint, Command, FolderState, RunInfo, Settings, checkpoint_requested, digest
@@ -171,7 +173,8 @@ def recipe_name(config: Config) -> str | None:
 
 def command_digest(config: Config) -> str:
     """Enough of a command to find its run in `runs/` before the weights, which name its folder, are opened."""
-    return digest([recipe_name(config), str(config.data["path"]), config.seed_everything])
+    part = [config.data[name] for name in ("subset", "split") if config.data[name]]
+    return digest([recipe_name(config), str(config.data["path"]), config.seed_everything, *part])
 
 
 def pinned_weights(config: Config, weights: str) -> str:
@@ -183,6 +186,17 @@ def pinned_weights(config: Config, weights: str) -> str:
         if is_same_model and (config.named_folder or info.pin["command"] == command_digest(config)):
             return info.pin["weights"]
     return weights
+
+
+def pinned_revisions(config: Config) -> dict[str, str]:
+    """The commit at which this command's run first read each data set of the hub."""
+    if not any(map(hub_dataset, data_paths([config.data["path"], config.data["val_path"]]))):
+        return {}
+    for folder, info in candidate_runs(config):
+        is_ours = folder is None or config.named_folder or info.pin.get("command") == command_digest(config)
+        if is_ours and "data" in info.pin:
+            return info.pin["data"]
+    return {}
 
 
 def newest_rwkv_weights(folder: Path) -> tuple[Path, int] | None:

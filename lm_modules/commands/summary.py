@@ -8,6 +8,7 @@ import torch
 
 from ..callbacks.storage.secrets import without_secrets
 from ..data.batches.auto import MOST_TEXT_TOKENS, PASSES
+from ..models import lora
 from ..models.config import Affects
 from ..ops import cpu
 from ..strategies.select import bytes_per_device, sharding_of
@@ -92,6 +93,8 @@ def _weights(run: Run, checkpoint: Path | None) -> str:
 def _parameters(run: Run) -> str:
     trainable = sum(weight.numel() for weight in run.model.parameters() if weight.requires_grad)
     counts = f"{trainable:,} trainable, {run.parameters - trainable:,} frozen"
+    if run.model.config.lora_rank and (left_out := lora.left_without_adapters(run.model.network)):
+        counts += f"\nno adapter on {left_out}"
     ids = run.model.config.lora_tokens
     if ids in ("auto", []):
         return counts

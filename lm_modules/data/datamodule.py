@@ -33,7 +33,8 @@ class TokenData(SafeLoading, LightningDataModule):
     """Batches from text, records or token files. Each is a `Batch`, which unpacks as (inputs, targets).
 
     Args:
-        path: A file, a folder, a glob, a binidx prefix, a URL (http, s3, gs, ...), or a list of them.
+        path: A file, a folder, a glob, a binidx prefix, a URL (http, s3, gs, ...), a data set of the hub as owner/name,
+            or a list of them.
         val_path: Validation data, in place of a part of `path`. With {NAME: path}, each set has a loss of its own.
         format: auto, text, jsonl, csv, tsv, parquet, arrow, numpy, binidx, llmc, uint8, uint16, uint32, or
             RWKV-LM's utf-8 and utf-16le.
@@ -69,6 +70,8 @@ class TokenData(SafeLoading, LightningDataModule):
             held out at its end.
         holdout_seed: The seed of that hash, where it should not be `seed`.
         reading: 1 reads files as version 0.2 did. A run that began then has it by itself.
+        subset: For a data set of the hub that has several, the subset (config) to read.
+        split: For a data set of the hub, the split to train on. By default `train`.
     """
 
     def __init__(
@@ -104,6 +107,8 @@ class TokenData(SafeLoading, LightningDataModule):
         holdout_seed: int | None = None,
         reading: int = 2,
         ignore_keys: list[str] | None = None,
+        subset: str | None = None,
+        split: str | None = None,
     ) -> None:
         if seed is None:
             seed = int(os.environ.get("PL_GLOBAL_SEED", 42))
@@ -122,10 +127,12 @@ class TokenData(SafeLoading, LightningDataModule):
         self._overfit_batches = 0
 
     @classmethod
-    def for_command(cls, arguments: Mapping[str, Any], **further: Any) -> "TokenData":
+    def for_command(
+        cls, arguments: Mapping[str, Any], revisions: Mapping[str, str] | None = None, **further: Any
+    ) -> "TokenData":
         """`TokenData(**arguments)`, with the fields of `DataSettings` that a command works out and no user gives."""
         data = cls(**arguments)
-        data.settings = replace(data.settings, **further)
+        data.settings = replace(data.settings, hub=replace(data.settings.hub, revisions=revisions or {}), **further)
         return data
 
     @property
@@ -240,6 +247,7 @@ class TokenData(SafeLoading, LightningDataModule):
             "fingerprint": self.fingerprint,
             "date": self.tokenizer.date if self.tokenizer else None,
             "branched": self._branched,
+            "revisions": self.corpus.revisions,
             **rules_of(self.settings),
             "auto": self.auto_values | {"data": self.open().unpacked_fingerprint},
         }
@@ -266,6 +274,10 @@ class TokenData(SafeLoading, LightningDataModule):
 
     def _take_rules_and_row_format(self, state: dict[str, Any]) -> None:
         """If this is the checkpoint's data, a run keeps the defaults and the `auto` values that it began with."""
+        revisions = state.get("revisions", {})
+        if not self._may_branch and any(revisions.get(name, now) != now for name, now in self.corpus.revisions.items()):
+            self.settings = replace(self.settings, hub=replace(self.settings.hub, revisions=revisions))
+            self._corpus = self._splits = None
         if not self._may_branch:
             reopened = reopen_as_saved(self.settings, self._row_format, state)
             if reopened:

@@ -17,9 +17,9 @@ _SPAN_COUNT = 40  # Span n holds the context lengths above 2ⁿ⁻¹, up to 2ⁿ
 
 def read_any_length(model: LanguageModel, chunk_len: int) -> None:
     """Let a recurrent model score rows of any length, in chunks of `chunk_len` tokens unless it has its own size."""
-    if not model.network.is_recurrent:
+    if not model.network.takes_chunks:
         raise UserError(
-            f"Only RWKV has a state to carry through whole documents, and this is a {type(model).__name__}. "
+            f"Only RWKV and Qwen35 have a state to carry through whole documents, and this is a {type(model).__name__}. "
             "For longer windows, raise --data.ctx_len."
         )
     model.network.chunk_len = model.network.chunk_len or chunk_len

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..models.frozen import upcast_output
+from ..models.layers.quantized import NF4Matrix
 from ..models.network import Network, State
 from ..ops.cpu.recording import Recording
 from ..ops.numerics import TOLERANCE, warn_of_fallback
@@ -84,6 +85,8 @@ class Decoder:
         if dist.is_available() and dist.is_initialized():
             return False
         for module in self._network.modules():
+            if device.type == "cpu" and isinstance(module, NF4Matrix):  # A recording would keep it unpacked.
+                return False
             if module._forward_pre_hooks or set(module._forward_hooks.values()) - {upcast_output}:
                 return False
         return True

@@ -106,7 +106,7 @@ def run_requests(
 
     def fit(batch: list[Request]) -> bool:
         # Left padding works by starting a new document, which would also forget a prefix.
-        can_pad = model.network.separates_documents and prefix_state is None
+        can_pad = model.network.pads_left and prefix_state is None
         return can_pad or len(batch[-1].context) == len(batch[0].context)
 
     # A request that overflows the context window needs another round, to be prefilled from its new start.
@@ -185,7 +185,7 @@ def prefill(model: LanguageModel, prompts: Sequence[Sequence[int]], state: State
     """Run the prompts into `state`, and return the logits [rows, vocab] of the token that follows each.
 
     Shorter prompts are padded on the left. The padding is a document of its own, which the prompt cannot attend to.
-    So prompts of unequal length need a network that `separates_documents`, and an empty state.
+    So prompts of unequal length need a network that `pads_left`, and an empty state.
     """
     device = device_of(model)
     width = max(map(len, prompts))

@@ -53,7 +53,7 @@ def log_likelihoods(
 
     def contexts_fit(contexts: list[tuple[int, ...]]) -> bool:
         width = len(contexts[0])
-        if len(contexts[-1]) < width and not model.network.separates_documents:  # It cannot be padded on the left.
+        if len(contexts[-1]) < width and not model.network.pads_left:
             return False
         longest = max(len(pair.continuation) for context in contexts for pair in by_context[context])
         if model.context_window and width + longest - 1 > model.context_window:  # Padding takes up positions too.

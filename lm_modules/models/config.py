@@ -79,8 +79,8 @@ class ModelConfig:
     adam_eps: NotNegative = setting(1e-8, "Adam's epsilon.", TRAINING)
     optimizer: str | dict[str, Any] = setting(
         "adamw",
-        "`adamw`; `muon`, for the blocks' matrices beside AdamW for the rest; or any optimiser's `class_path` and "
-        "`init_args`.",
+        "`adamw`; `adamw8bit`, with its state in 8 bits; `muon`, for the blocks' matrices beside AdamW for the rest; "
+        "or any optimiser's `class_path` and `init_args`.",
         TRAINING,
     )
     grad_cp: bool = setting(False, "Activation checkpointing: recompute each block in the backward pass.", SPEED)
@@ -93,8 +93,11 @@ class ModelConfig:
         None, "The projections that get adapters, by the ends of their names. By default, all in the blocks."
     )
     lora_dropout: Share = run_setting(0.0, "The share of an adapter's input that training drops.")
-    frozen_dtype: Literal["bfloat16"] = run_setting(
-        None, "`bfloat16` also stores the blocks' frozen matrices rounded: on the host, in FSDP's shards and in files."
+    frozen_dtype: Literal["bfloat16", "nf4"] = run_setting(
+        None, "Store the blocks' frozen matrices rounded: as `bfloat16`, or in 4 bits as `nf4`, which is QLoRA."
+    )
+    frozen_rank: CountOrOff = run_setting(
+        0, "With `nf4`, the rank of the earlier stages of LoRA that stay beside the matrices. The weights set it."
     )
     added_tokens: list[str] | None = run_setting(
         None, "Strings to add to the tokenizer of the weights, each as one token with an embedding of its own."
@@ -121,7 +124,9 @@ class ModelConfig:
                 _check_range(each.name, value, hints[each.name])
         if len(self.betas) != 2 or not all(0 <= beta < 1 for beta in self.betas):
             raise UserError(f"betas must be two numbers from 0 up to 1, not {list(self.betas)}.")
-        given = [name for name in ("lora_targets", "lora_dropout", "frozen_dtype") if getattr(self, name)]
+        given = [
+            name for name in ("lora_targets", "lora_dropout", "frozen_dtype", "frozen_rank") if getattr(self, name)
+        ]
         ids, size = self.lora_tokens, self.vocab_size
         if ids not in ("auto", []):
             given.append("lora_tokens")
@@ -221,18 +226,18 @@ def constructor_parameters(init: Callable[..., None]) -> list[Parameter]:
 
 
 def check_optimizer(value: Any) -> str | dict[str, Any]:
-    """The `optimizer` setting in its one form: `adamw`, `muon`, or a class path with its arguments."""
-    if value in ("adamw", "muon"):
+    """The `optimizer` setting in its one form: a name of ours, or a class path with its arguments."""
+    if value in ("adamw", "adamw8bit", "muon"):
         return value
     choice = dict(value) if isinstance(value, Mapping) else {"class_path": value}
     path = choice.pop("class_path", None)
     arguments = choice.pop("init_args", None) or {}
     if choice or not isinstance(path, str) or not isinstance(arguments, Mapping):
-        raise UserError(f"optimizer must be adamw, muon, or a class_path with its init_args, not {value!r}.")
+        raise UserError(f"optimizer must be adamw, adamw8bit, muon, or a class_path with its init_args, not {value!r}.")
     if "." not in path:
         if path.lower() not in _TORCH_OPTIMIZERS:
             raise UserError(
-                f"There is no optimizer {path}. Choose adamw, muon, one of torch.optim, or give a class path."
+                f"There is no optimizer {path}. Choose adamw, adamw8bit, muon, one of torch.optim, or give a class path."
             )
         path = f"torch.optim.{_TORCH_OPTIMIZERS[path.lower()]}"
     name = path.rpartition(".")[2]

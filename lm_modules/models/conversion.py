@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
 from ..errors import UserError
@@ -12,6 +13,41 @@ Settings = Mapping[str, Any]
 Tensors = Mapping[str, Tensor]
 Transform = Callable[[Tensor], Tensor]
 GGUFMetadata = dict[str, int | float | list[int]]
+
+# For the networks that name their layers as LLaMA does.
+TRANSFORMER_HF_NAMES = {
+    "emb": "model.embed_tokens",
+    "blocks": "model.layers",
+    "norm": "model.norm",
+    "head": "lm_head",
+    "att_norm": "input_layernorm",
+    "ffn_norm": "post_attention_layernorm",
+    "att.query": "self_attn.q_proj",
+    "att.key": "self_attn.k_proj",
+    "att.value": "self_attn.v_proj",
+    "att.output": "self_attn.o_proj",
+    "att.query_norm": "self_attn.q_norm",
+    "att.key_norm": "self_attn.k_norm",
+    "ffn.gate": "mlp.gate_proj",
+    "ffn.up": "mlp.up_proj",
+    "ffn.down": "mlp.down_proj",
+}
+TRANSFORMER_GGUF_NAMES = {
+    "emb": "token_embd",
+    "blocks": "blk",
+    "norm": "output_norm",
+    "head": "output",
+    "att_norm": "attn_norm",
+    "att.query": "attn_q",
+    "att.key": "attn_k",
+    "att.value": "attn_v",
+    "att.output": "attn_output",
+    "att.query_norm": "attn_q_norm",
+    "att.key_norm": "attn_k_norm",
+    "ffn.gate": "ffn_gate",
+    "ffn.up": "ffn_up",
+    "ffn.down": "ffn_down",
+}
 
 
 class Unsupported(UserError):
@@ -35,6 +71,7 @@ class Converter:
     hf_settings: ClassVar[Mapping[str, str]] = {}
     hf_allowed: ClassVar[Mapping[str, tuple[Any, ...]]] = {}  # Keys of the config, with the values that we implement.
     hf_names: ClassVar[Mapping[str, str]] = {}
+    hf_passthrough: ClassVar[tuple[str, ...]] = ()  # The prefixes of tensors that only go from a source to its export.
     hf_transposes: ClassVar[bool] = False  # Whether it stores the blocks' matrices as [in, out].
     tokenizer_by_model_type: ClassVar[Mapping[str, str]] = {}  # The built-in tokenizer that a tokenizer.json may copy.
 
@@ -83,7 +120,7 @@ class Converter:
     def from_hf(self, config: Settings, tensors: Tensors) -> tuple[dict[str, Any], dict[str, Tensor]]:
         """Our settings and state dict for transformers' config and tensors. Raises `Unsupported`."""
         config = {**self.hf_defaults[config["model_type"]], **config}
-        require_values(config, self.hf_allowed)
+        require_values(config, {"is_causal": (True,), "per_layer_config": (None, {}), **self.hf_allowed})
         settings = {ours: config[theirs] for ours, theirs in self.hf_settings.items()}
         return settings, renamed(tensors, inverted(self.hf_names))
 
@@ -94,6 +131,19 @@ class Converter:
         config = {theirs: settings[ours] for ours, theirs in self.hf_settings.items()}
         config["model_type"] = next(iter(self.hf_defaults))
         return config, renamed(tensors, self.hf_names)
+
+    def untied(self, settings: Settings, tensors: Tensors) -> tuple[dict[str, Any], Tensors]:
+        """The same model, with its tied matrix as an embedding and a head of their own. Raises `Unsupported`."""
+        if "tie_head" not in settings:
+            raise Unsupported("an embedding and a head that differ")
+        return {**settings, "tie_head": False}, with_tensors(tensors, {"emb.weight": tensors["head.weight"]})
+
+    def passthrough_to_gguf(self, settings: Settings, passthrough: Tensors) -> dict[str, str]:
+        """For the passthrough tensors that GGUF has a place for, the names under which `to_gguf` is to get them.
+
+        If there are any, the settings that the next two methods get have `gguf_passthrough`.
+        """
+        return {}
 
     def gguf_metadata(self, settings: Settings) -> tuple[str, GGUFMetadata]:
         """llama.cpp's name for the architecture, and the keys that go under that name. Raises `Unsupported`."""
@@ -174,6 +224,16 @@ def with_base_prefix(tensors: Tensors, prefix: str) -> dict[str, Tensor]:
             name = prefix + name
         named[name] = tensor
     return named
+
+
+def tie_head(settings: dict[str, Any], tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Leave a tied matrix as `head.weight` alone. If there are two that differ, untie them, as transformers does."""
+    if settings["tie_head"] and "emb.weight" in tensors:
+        if "head.weight" not in tensors or torch.equal(tensors["head.weight"], tensors["emb.weight"]):
+            tensors["head.weight"] = tensors.pop("emb.weight")
+        else:
+            settings["tie_head"] = False
+    return tensors
 
 
 def split_by_prefix(tensors: Tensors, prefix: str) -> tuple[dict[str, Tensor], dict[str, Tensor]]:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from .layers.heads import Head, TiedHead
-from .lora import is_projection
+from .lora import holds_matrix
 from .network import Network
 
 COMPUTE_TYPES = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}  # By Lightning's names for precisions.
@@ -20,8 +20,9 @@ COMPUTE_TYPES = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}  # By 
 
 def frozen_projections(network: Network) -> list[nn.Module]:
     """The frozen float32 layers whose weights only ever enter a matmul."""
-    layers: list[nn.Module] = [layer for layer in network.blocks.modules() if is_projection(layer)]
-    if type(network.head) is Head:
+    layers: list[nn.Module] = [layer for layer in network.blocks.modules() if holds_matrix(layer)]
+    uses = sum(weight is network.head.weight for _, weight in network.named_parameters(remove_duplicate=False))
+    if isinstance(network.head, Head) and not isinstance(network.head, TiedHead) and uses == 1:  # No embedding's too.
         layers.append(network.head)
     return list(filter(_is_frozen, layers))
 

@@ -2,6 +2,7 @@
 
 import math
 import re
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -11,11 +12,14 @@ from torch import Tensor, nn
 
 from ..errors import UserError
 from ..ops.loss import add_to_logits
+from . import quantizing
 from .config import ModelConfig
 from .conversion import LazyTensors
-from .layers.adapter import LoRALinear, is_transposed
+from .layers.adapter import LoRALinear, fold, is_transposed
+from .layers.experts import ComputedExperts, LoRAStack, Stack, stack_names
 from .layers.heads import TokenRows, embed_changes
-from .network import Network
+from .layers.quantized import EARLIER_DOWN, EARLIER_UP, PACKED, NF4Matrix
+from .network import Network, whole_shape
 
 # The ends of the tensors' names: peft's, under the projection, and ours, under an embedding or a head.
 DOWN, UP = ".lora_A.default.weight", ".lora_B.default.weight"
@@ -37,6 +41,7 @@ _ALIASES = {
     "ffn.key": ["feed_forward.key"],
     "ffn.value": ["feed_forward.value"],
     "ffn.receptance": ["feed_forward.receptance"],
+    "experts.gate_up_proj": ["experts.gate_proj", "experts.up_proj"],
 }
 
 
@@ -48,8 +53,12 @@ def apply_lora(network: Network, config: ModelConfig) -> None:
     if config.added_tokens:
         for weight in vocabulary_matrices(network).values():
             weight.requires_grad_(True)
-    if config.frozen_dtype:
-        for layer in filter(is_projection, network.blocks.modules()):
+    if config.frozen_dtype == "nf4":
+        for name in _expert_stacks(network):
+            _as_module(network, name)
+        quantizing.quantize_layers(network, lambda name: network.calls(plain_name(f"{name}.")[:-1]), config.frozen_rank)
+    elif config.frozen_dtype:
+        for layer in filter(holds_matrix, network.blocks.modules()):
             if not layer.weight.requires_grad:
                 layer.to(torch.bfloat16)
 
@@ -57,25 +66,73 @@ def apply_lora(network: Network, config: ModelConfig) -> None:
 def add_adapters(
     network: Network, rank: int, alpha: float, targets: Sequence[str] | None = None, dropout: float = 0.0
 ) -> None:
-    """Wrap the blocks' projections, or those whose names end in one of `targets`, and freeze all but the adapters."""
+    """Wrap the blocks' projections, or those that `targets` choose, and freeze all but the adapters."""
     network.requires_grad_(False)
-    for name, projection in _projections(network, targets).items():
-        network.set_submodule(name, LoRALinear(projection, rank, alpha / rank, dropout))
-
-
-def _projections(network: Network, targets: Sequence[str] | None) -> dict[str, nn.Module]:
-    """The projections that `targets` name, in a network that has no adapters yet."""
     in_blocks = set(filter(is_projection, network.blocks.modules()))
-    found = {name: module for name, module in network.named_modules() if module in in_blocks}
-    if targets is None or "all-linear" in targets:  # peft's word for all of them.
-        return found
+    projections = [name for name, module in network.named_modules() if module in in_blocks]
+    stacks = _expert_stacks(network)
+    if targets == "auto":
+        projections = list(filter(network.calls, projections))
+    else:
+        projections, stacks = _chosen(projections, stacks, targets)
+        if idle := _listed([name for name in projections if not network.calls(name)]):
+            warnings.warn(f"Adapters on {idle} may have no effect. Leave lora_targets out, to skip them.", stacklevel=2)
+    if stacks and dropout:
+        raise UserError("lora_dropout cannot act on the adapters of experts. Set it to 0, or name other lora_targets.")
+    for name in projections:
+        network.set_submodule(name, LoRALinear(network.get_submodule(name), rank, alpha / rank, dropout))
+    for name in stacks:
+        name = _as_module(network, name)
+        network.set_submodule(name, LoRAStack(network.get_submodule(name), rank, alpha / rank))
+
+
+def _expert_stacks(network: Network) -> list[str]:
+    """The names of the parameters that hold a matrix for each expert, and have no module of their own."""
+    in_blocks = set(network.blocks.modules())
+    owners = {name: module for name, module in network.named_modules() if module in in_blocks}
+    return [f"{owner}.{name}" for owner, module in owners.items() for name in stack_names(module)]
+
+
+def _as_module(network: Network, stack: str) -> str:
+    """Give a stack a module of its own, and return that module's name."""
+    owner, _, leaf = stack.rpartition(".")
+    if not isinstance(network.get_submodule(owner), ComputedExperts):
+        network.set_submodule(owner, ComputedExperts(network.get_submodule(owner)))
+    return f"{owner}.stacks.{leaf}"
+
+
+def _chosen(projections: list[str], stacks: list[str], targets: Sequence[str] | None) -> tuple[list[str], list[str]]:
+    """The projections and the stacks that `targets` name. A name that a projection has means no stack."""
+    if targets is None or "all-linear" in targets:  # peft's word for all projections.
+        return projections, stacks if "experts" in (targets or ()) else []
     if isinstance(targets, str) or not targets:
         raise UserError(f"lora_targets must be a list of names, such as [query, value], not {targets!r}.")
+    chosen: set[str] = set()
     for target in targets:
-        if not any(_matches(name, target) for name in found):
-            choices = ", ".join(dict.fromkeys(re.sub(r"^.*?\.\d+\.", "", name) for name in found))
+        found = [name for name in projections if _matches(name, target)]
+        found = found or [name for name in stacks if target == "experts" or _matches(name, target)]
+        if not found:
+            choices = _listed(projections + stacks)
             raise UserError(f"lora_targets names {target}, which is no projection in this model's blocks: {choices}.")
-    return {name: module for name, module in found.items() if any(_matches(name, target) for target in targets)}
+        chosen.update(found)
+    return [name for name in projections if name in chosen], [name for name in stacks if name in chosen]
+
+
+def _listed(names: list[str]) -> str:
+    """The names within a block, each once."""
+    return ", ".join(dict.fromkeys(re.sub(r"^.*?\.\d+\.", "", name) for name in names))
+
+
+def left_without_adapters(network: Network) -> str:
+    """The names of the blocks' large matrices that have no adapter, for the start-up summary."""
+    adapted = {
+        plain_name(name.removesuffix(UP) + ".weight") for name in network.blocks.state_dict() if name.endswith(UP)
+    }
+    sizes = {name: shape.numel() for name, shape in plain_shapes(network.blocks).items() if len(shape) > 1}
+    large = max(sizes.values(), default=0) / 4
+    return _listed(
+        [f".{name}".removesuffix(".weight") for name in sizes if name not in adapted and sizes[name] > large]
+    )
 
 
 def _matches(name: str, target: str) -> bool:
@@ -85,7 +142,12 @@ def _matches(name: str, target: str) -> bool:
 
 
 def is_projection(module: nn.Module) -> bool:
-    return isinstance(module, nn.Linear) or is_transposed(module)
+    return isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D"
+
+
+def holds_matrix(module: nn.Module) -> bool:
+    """Whether this layer's `weight` only ever enters a matmul."""
+    return is_projection(module) or isinstance(module, Stack)
 
 
 def vocabulary_matrices(network: Network) -> dict[str, nn.Parameter]:
@@ -132,7 +194,7 @@ def initial_value(name: str, shape: torch.Size, generator: torch.Generator) -> T
     """An adapter's first value: a Linear's going down and zeros going up, so training starts from the frozen model."""
     if name.endswith((UP, ROWS)):
         return torch.zeros(shape)
-    bound = shape[1] ** -0.5
+    bound = shape[-1] ** -0.5
     return torch.empty(shape).uniform_(-bound, bound, generator=generator)
 
 
@@ -142,7 +204,7 @@ def without_adapters(network: Network) -> Iterator[None]:
 
     The adapters still run, scaled by zero, since ZeRO-3 has recorded the order of the calls to fetch weights ahead.
     """
-    modules = [module for module in network.modules() if isinstance(module, LoRALinear | TokenRows)]
+    modules = [module for module in network.modules() if isinstance(module, LoRALinear | LoRAStack | TokenRows)]
     for module in modules:
         module.set_strength(0.0)
     try:
@@ -154,16 +216,41 @@ def without_adapters(network: Network) -> Iterator[None]:
 
 def is_adapter(name: str) -> bool:
     """Whether LoRA added the tensor of this name."""
-    return name.endswith((DOWN, UP, ROWS, ROW_SCALE))
+    return name.endswith((DOWN, UP, ROWS, ROW_SCALE, EARLIER_DOWN, EARLIER_UP))
 
 
 def plain_name(name: str) -> str:
     """A frozen tensor's name in the network without adapters."""
-    return name.replace(".base_layer.", ".")
+    name = name.replace(".base_layer.", ".")
+    if name.endswith(PACKED):
+        name = name.removesuffix(PACKED) + ".weight"
+    return re.sub(r"\.stacks\.(\w+)\.weight$", r".\1", name)
+
+
+def plain_shapes(network: nn.Module) -> dict[str, torch.Size]:
+    """The shape of each tensor in the network's state dict, as it would be without adapters and quantisation."""
+    shapes = {}
+    for name, tensor in network.state_dict(keep_vars=True).items():
+        layer = network.get_submodule(name.rpartition(".")[0])
+        if isinstance(layer, NF4Matrix) and name.endswith(PACKED):
+            shapes[plain_name(name)] = layer.shape
+        elif not is_adapter(name):
+            shapes[plain_name(name)] = whole_shape(tensor)
+    return shapes
+
+
+def packed_shapes(module: nn.Module) -> dict[Tensor, torch.Size]:
+    """For each parameter in NF4, the shape of the matrix that it holds."""
+    return {layer.nf4: layer.shape for layer in module.modules() if isinstance(layer, NF4Matrix)}
+
+
+def holds_transposed(network: Network, name: str) -> bool:
+    """Whether the matrix of this name, in a network without adapters, is [in, out]."""
+    return is_transposed(network.get_submodule(name.rpartition(".")[0]))
 
 
 class Merged(LazyTensors):
-    """Weights into which their adapters are merged as they are read."""
+    """Weights that are computed as they are read: their adapters are merged in, or they are unpacked from NF4."""
 
 
 def merged(network: Network, tensors: Mapping[str, Tensor], scale: float) -> Merged:
@@ -173,18 +260,16 @@ def merged(network: Network, tensors: Mapping[str, Tensor], scale: float) -> Mer
         if name.endswith(UP):
             owner = name.removesuffix(UP)
             transposed = is_transposed(network.get_submodule(f"{owner}.base_layer"))
-            changes[f"{owner}.weight"] = partial(fold, tensors[owner + DOWN], tensor, scale, transposed)
+            changes[plain_name(f"{owner}.weight")] = partial(fold, tensors[owner + DOWN], tensor, scale, transposed)
         elif name.endswith(ROWS):
             owner = name.removesuffix(ROWS)
             ids = network.get_buffer(f"{owner}.token_rows.ids").cpu()
             changes[f"{owner}.weight"] = partial(fold_rows, ids, tensor, tensors[owner + ROW_SCALE])
-    return Merged({plain_name(name): tensor for name, tensor in tensors.items() if not is_adapter(name)}, changes)
-
-
-def fold(down: Tensor, up: Tensor, scale: float, transposed: bool, weight: Tensor) -> Tensor:
-    """The weight with its adapter merged in. In float32, since half precision would round a small change away."""
-    change = scale * up.float() @ down.float()
-    return weight.float() + (change.T if transposed else change)
+    frozen = {plain_name(name): tensor for name, tensor in tensors.items() if not is_adapter(name)}
+    unpacking = {}
+    for name, (placeholder, transform) in quantizing.unpacked(network, tensors).items():
+        frozen[plain_name(name)], unpacking[plain_name(name)] = placeholder, transform
+    return Merged(Merged(frozen, unpacking) if unpacking else frozen, changes)
 
 
 def fold_rows(ids: Tensor, rows: Tensor, scale: Tensor, matrix: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ..batch import Batch
 from ..errors import UserError
 from ..safe_loading import SafeLoading
-from . import lora
+from . import lora, quantizing
 from .compiling import compile_blocks
 from .config import Affects, ModelConfig, constructor_parameters, records_arguments, takes_settings
 from .filling import Values, materialize, seeded_value, stays_empty
@@ -27,6 +27,7 @@ from .steps import OwnsGradients, Steps, in_batch_context
 FORMAT_VERSION = 1
 RECORD_KEY = "lm_modules"  # A checkpoint's key for the result of `record`.
 STAGES_KEY = "lora_stages"  # Its key for `earlier_stages`.
+PASSTHROUGH = "passthrough."  # In a checkpoint's state dict and among plain weights, this prefix marks those tensors.
 OWN = "own."  # Among plain weights, this prefix marks a subclass's own tensors.
 
 
@@ -77,6 +78,8 @@ class LanguageModel(SafeLoading, Steps):
         self.tokenizer_record: dict[str, Any] | None = None
         self.generation: dict[str, Any] = {}  # As in transformers' generation_config.json.
         self.source: Mapping[str, Tensor] | None = None  # Weights to start from, by the names of `plain_weights`.
+        # What the weights came with that no network uses, such as a vision tower. It stays on the host, for an export.
+        self.passthrough: dict[str, Tensor] = {}
         self.earlier_stages: dict[str, Any] | None = None  # Under LoRA: the base model, and adapters merged into it.
         self.seed = int(torch.randint(2**62, (), device="cpu"))
         self._build_settings: dict[str, Any] = {}
@@ -168,12 +171,22 @@ class LanguageModel(SafeLoading, Steps):
         if name.endswith(lora.ROW_SCALE):
             matrix = name.removesuffix(lora.ROW_SCALE) + ".weight"
             return lora.row_scale(self.initial_tensor(matrix, whole_shape(self.network.get_parameter(matrix))))
+        if name.endswith(quantizing.NF4_NAMES):
+            return self._initial_nf4(name)
         if lora.is_adapter(name):
             return seeded_value(lora.initial_value, self.seed, name, shape)
         name = lora.plain_name(name)
         if self.source is not None and name in self.source:
             return self.source[name]
         return seeded_value(self.network.initial_value, self.seed, name, shape)
+
+    def _initial_nf4(self, name: str) -> Tensor:
+        owner = name.rpartition(".")[0]
+        layer: Any = self.network.get_submodule(owner)
+        matrix = lora.plain_name(f"{owner}.weight")
+        adapter = (self.earlier_stages or {}).get("adapter")
+        earlier = (*adapter["pairs"][matrix], adapter["scale"]) if adapter and matrix in adapter["pairs"] else None
+        return quantizing.initial_value(layer, name, lambda: self.initial_tensor(matrix, layer.shape), earlier)
 
     def networks(self) -> list[tuple[Network, Values]]:
         """Every network in this module, such as a frozen teacher's, with the source of its first values."""
@@ -236,6 +249,13 @@ class LanguageModel(SafeLoading, Steps):
         for name, tensor in self._own_tensors().items():
             if OWN + name in self.source:
                 tensor.detach().copy_(self.source[OWN + name])
+        for (
+            network,
+            value_of,
+        ) in self.networks():  # Some of torch's functions make a real tensor on the meta device too.
+            for name, tensor in network.state_dict(keep_vars=True).items():
+                if not tensor.is_meta and value_of == self.initial_tensor and lora.plain_name(name) in self.source:
+                    tensor.detach().copy_(value_of(name, tensor.shape))
 
     # Computing.
 
@@ -271,9 +291,11 @@ class LanguageModel(SafeLoading, Steps):
     def flops_per_token(self, ctx_len: int) -> int:
         """Training operations: 6 for each weight in a matmul (4 if it is frozen), and those of attention."""
         flops = self.network.attention_flops(ctx_len)
-        matrices = [weight for weight in self.network.blocks.parameters() if _is_matrix(weight)]
-        for weight in [self.network.head.weight, *matrices]:
-            flops += whole_shape(weight).numel() * (6 if weight.requires_grad else 4)
+        packed = lora.packed_shapes(self.network)
+        for weight in [self.network.head.weight, *self.network.blocks.parameters()]:
+            shape = packed.get(weight, whole_shape(weight))
+            if sum(size > 1 for size in shape) > 1:
+                flops += shape.numel() * (6 if weight.requires_grad else 4)
         return flops
 
     # Lightning's hooks.
@@ -283,7 +305,7 @@ class LanguageModel(SafeLoading, Steps):
         self._restore_weights()  # An exception may have kept the last Trainer from it.
         if not self.tokenizer_record:
             self._take_tokenizer()
-        if self.config.frozen_dtype and not str(trainer.precision).startswith("bf16"):
+        if self.config.frozen_dtype == "bfloat16" and not str(trainer.precision).startswith("bf16"):
             raise UserError(f"frozen_dtype bfloat16 needs --trainer.precision bf16-mixed, not {trainer.precision}.")
         replica = trainer.distributed_sampler_kwargs
         if stage == "fit" and replica:
@@ -359,7 +381,11 @@ class LanguageModel(SafeLoading, Steps):
             tensors |= {name: tensor.float() for name, tensor in tensors.items() if tensor.is_floating_point()}
         if self.config.lora_rank:
             tensors = dict(lora.merged(self.network, tensors, self.config.lora_alpha / self.config.lora_rank))
-        return self.spec.converter.to_flat(self.settings, tensors | own)
+        return self.spec.converter.to_flat(self.settings, tensors | own) | self.constant_tensors()
+
+    def constant_tensors(self) -> dict[str, Tensor]:
+        """The tensors that checkpoints hold beside the module's own state. They never change."""
+        return {PASSTHROUGH + name: tensor for name, tensor in self.passthrough.items()}
 
     def record(self) -> dict[str, Any]:
         """All that is needed beside the weights to rebuild and use this model, as plain data."""
@@ -375,6 +401,8 @@ class LanguageModel(SafeLoading, Steps):
 
     def _add_record(self, checkpoint: dict[str, Any]) -> None:
         checkpoint[RECORD_KEY] = self.record()
+        if self.passthrough and "state_dict" in checkpoint:
+            checkpoint["state_dict"].update(self.constant_tensors())
         if self.earlier_stages:
             checkpoint[STAGES_KEY] = self.earlier_stages
         arguments = {**self.hparams, **self.shareable_settings()}  # What `load_from_checkpoint` gives the class.
@@ -393,10 +421,8 @@ class LanguageModel(SafeLoading, Steps):
                 f"This checkpoint has format version {version}, and this lm-modules reads up to {FORMAT_VERSION}. "
                 "Upgrade lm-modules."
             )
+        for name in [name for name in checkpoint.get("state_dict", ()) if name.startswith(PASSTHROUGH)]:
+            self.passthrough.setdefault(name.removeprefix(PASSTHROUGH), checkpoint["state_dict"].pop(name).cpu())
         self.tokenizer_record = self.tokenizer_record or record.get("tokenizer")
         self.earlier_stages = checkpoint.get(STAGES_KEY, self.earlier_stages)  # Its frozen weights replace ours.
         self.generation = self.generation or record.get("generation") or {}
-
-
-def _is_matrix(parameter: Tensor) -> bool:
-    return sum(size > 1 for size in whole_shape(parameter)) > 1

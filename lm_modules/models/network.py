@@ -26,7 +26,8 @@ class Network(nn.Module):
     is_compiled = False  # Whether its blocks run through `torch.compile`.
     max_positions: int | None = None  # The longest sequence that it can read, if there is a limit.
     separates_documents = False  # Whether `features` takes `positions`, and lets no document see the one before.
-    is_recurrent = False  # Whether its state has a fixed size, and it honours `chunk_len`.
+    is_recurrent = False  # Whether its state has a fixed size.
+    takes_chunks = False  # Whether it honours `chunk_len`.
     is_capturable = False  # Whether a decoding step, with `State.slot`, can be recorded and replayed.
     chunk_len = 0  # If not 0, a longer sequence is read in chunks of this many tokens.
     compute_type: torch.dtype | None = None  # Set while matrices are cast to it. Every pass is then under autocast.
@@ -70,6 +71,16 @@ class Network(nn.Module):
             state.slot = None if state.slot is None else state.slot + 1
         return result
 
+    @property
+    def pads_left(self) -> bool:
+        """Whether a state can go on from rows whose padding was read as a document before the prompt."""
+        return self.separates_documents
+
+    @property
+    def holds_logits(self) -> bool:
+        """Whether its loss needs all of a batch's logits at once."""
+        return not isinstance(self.head, Head)
+
     def outputs(
         self,
         tokens: Tensor,
@@ -92,6 +103,10 @@ class Network(nn.Module):
     def initial_value(self, name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
         """A fresh value, on the CPU, for the parameter or buffer `name`. All randomness comes from `generator`."""
         raise NotImplementedError
+
+    def calls(self, name: str) -> bool:
+        """Whether the output depends on calls of this projection, so that an adapter around it has an effect."""
+        return True
 
     def decays(self, name: str, shape: torch.Size) -> bool:
         """Whether weight decay reaches this parameter."""

@@ -11,6 +11,7 @@ from torch import nn
 from torch.optim import AdamW, Optimizer
 
 from ..errors import UserError
+from ..ops.nf4 import bitsandbytes
 from .config import ModelConfig
 from .lora import plain_name
 from .muon import Muon
@@ -54,6 +55,11 @@ def build_optimizer(
     adam: dict[str, Any] = {"betas": config.betas, "eps": config.adam_eps}
     if not isinstance(config.optimizer, str):
         return _named_optimizer(config.optimizer["class_path"], groups, _init_args(config), adam)
+    if config.optimizer == "adamw8bit":
+        bitsandbytes("The optimizer adamw8bit")
+        from .adamw8bit import AdamW8bit
+
+        return AdamW8bit(groups, **adam)
     parts: list[Optimizer] = []
     if muon_groups:
         parts.append(Muon(muon_groups))

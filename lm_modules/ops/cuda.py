@@ -36,6 +36,11 @@ def check_supported(device: Device) -> None:
         )
 
 
+def compute_type(device: torch.device, otherwise: torch.dtype) -> torch.dtype:
+    """The type of autocast on any kind of device, if that is on."""
+    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else otherwise
+
+
 def to_compute_type(x: Tensor) -> Tensor:
     """`x` in the type of CUDA's autocast, if that is on. Autocast itself would make and keep a copy for each matmul."""
     if x.is_cuda and torch.is_autocast_enabled("cuda") and x.dtype != torch.float64:

@@ -127,6 +127,25 @@ def _head_norm(y: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return torch.addcmul(bias.view(y.shape[2:]), normalised, weight.view(y.shape[2:])).to(y.dtype)
 
 
+# Gated DeltaNet.
+
+
+@_with_cpu_kernel("convolution")
+def causal_conv_silu(x: Tensor, weight: Tensor, reach: Tensor) -> Tensor:
+    """The SiLU of a causal convolution of each channel, [B, T, C].
+
+    Args:
+        x: [B, K - 1 + T, C]: what came before, and then the tokens.
+        weight: [K, C]. The last row is for the token itself.
+        reach: [B, T, K], in float32: 1 where that row of the weight falls within the token's document, and else 0.
+    """
+    time = reach.shape[1]
+    total = upcast(x[:, -time:]) * weight[-1]
+    for tap in range(len(weight) - 1):
+        total = torch.addcmul(total, x[:, tap : tap + time] * reach[..., tap, None].to(x.dtype), weight[tap])
+    return F.silu(total.to(x.dtype))
+
+
 # Transformers.
 
 

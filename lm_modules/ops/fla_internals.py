@@ -7,6 +7,8 @@ differently on each rank and each start. With one variant of each kernel, the ch
 import logging
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -38,6 +40,11 @@ class FlaKernels(NamedTuple):
     recurrent_rwkv7: Recurrence
 
 
+class DeltaRuleKernels(NamedTuple):
+    chunked: Recurrence
+    recurrent: Recurrence
+
+
 # For each result of `cu_seqlens_on`, by its memory, the same on the host.
 _host_cu_seqlens: WeakKeyDictionary[torch.UntypedStorage, Tensor] = WeakKeyDictionary()
 
@@ -49,21 +56,35 @@ def cu_seqlens_on(device: torch.device, on_host: Tensor) -> Tensor:
     return on_device
 
 
-@cache
-def fla_kernels() -> FlaKernels:
-    """fla-core's recurrences. The first call imports and patches them."""
-    # On import fla recommends newer versions of Python and Triton. The check on first use tells whether these will do.
+@contextmanager
+def _quiet_import() -> Iterator[None]:
+    """On import fla recommends newer versions of Python and Triton. The check on first use tells if these will do."""
     logger = logging.getLogger("fla")
     level = logger.level
     logger.setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            from fla.ops.rwkv4 import fused_recurrent_rwkv4
-            from fla.ops.rwkv6 import chunk_rwkv6, fused_recurrent_rwkv6
-            from fla.ops.rwkv7 import chunk_rwkv7, fused_recurrent_rwkv7
+            yield
     finally:
         logger.setLevel(level)
+
+
+@cache
+def delta_rule_kernels() -> DeltaRuleKernels:
+    """These keep fla's own tuning, since it rules out the launch settings that are wrong on some cards."""
+    with _quiet_import():
+        from fla.ops.gated_delta_rule import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
+    return DeltaRuleKernels(chunk_gated_delta_rule, fused_recurrent_gated_delta_rule)
+
+
+@cache
+def fla_kernels() -> FlaKernels:
+    """fla-core's recurrences for RWKV. The first call imports and patches them."""
+    with _quiet_import():
+        from fla.ops.rwkv4 import fused_recurrent_rwkv4
+        from fla.ops.rwkv6 import chunk_rwkv6, fused_recurrent_rwkv6
+        from fla.ops.rwkv7 import chunk_rwkv7, fused_recurrent_rwkv7
     for name, autotuner in _autotuners().items():
         tile, warps = LAUNCH.get(name, DEFAULT_LAUNCH)
         autotuner.configs = [_nearest_config(autotuner.configs, tile, warps)]

@@ -1,7 +1,7 @@
 """The cross-entropy of a language model, with RWKV's logit penalty.
 
 `cross_entropy` and `token_losses` are the naive versions, which take logits. The two `linear_` functions take the
-head's input and weight instead, and hold only one chunk of logits at a time. A target of IGNORE is masked.
+head's input and weights instead, and hold only one chunk of logits at a time. A target of IGNORE is masked.
 """
 
 import math
@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ..batch import IGNORE
+from .cuda import compute_type
 from .linear import linear, matmul_into
 from .numerics import TOLERANCE, Comparison, check_kernel, is_fake, upcast
 
@@ -40,6 +41,26 @@ def add_to_logits(logits: Tensor, hidden: Tensor, changes: RowChanges | None) ->
     return logits.index_add(-1, changes.ids, F.linear(hidden, changes.values).to(logits.dtype))
 
 
+class HeadWeights(NamedTuple):
+    """What turns hidden states into logits.
+
+    Attributes:
+        weight: [vocabulary, C].
+        changes: To some of its rows.
+        bias: [vocabulary].
+        softcap: If not 0, each logit x becomes softcap × tanh(x / softcap), as in Gemma.
+    """
+
+    weight: Tensor
+    changes: RowChanges | None = None
+    bias: Tensor | None = None
+    softcap: float = 0.0
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits = add_to_logits(linear(hidden, self.weight, self.bias), hidden, self.changes)
+        return self.softcap * torch.tanh(logits / self.softcap) if self.softcap else logits
+
+
 def cross_entropy(logits: Tensor, targets: Tensor, penalty: float = 0.0) -> Tensor:
     """The sum of the cross-entropy over the targets that are not masked.
 
@@ -59,31 +80,27 @@ def token_losses(logits: Tensor, targets: Tensor) -> Tensor:
     return losses.view(targets.shape)
 
 
-def linear_cross_entropy(
-    hidden: Tensor, weight: Tensor, targets: Tensor, penalty: float = 0.0, changes: RowChanges | None = None
-) -> Tensor:
-    """`cross_entropy` of the logits `hidden @ weight.T`."""
+def linear_cross_entropy(hidden: Tensor, head: HeadWeights, targets: Tensor, penalty: float = 0.0) -> Tensor:
+    """`cross_entropy` of `head.logits(hidden)`."""
     hidden, targets = hidden.flatten(0, -2), targets.flatten()
-    if hidden.is_cpu and len(hidden) * len(weight) <= CPU_CHUNK:  # For one chunk, a CPU gains nothing by fusing.
-        return cross_entropy(add_to_logits(linear(hidden, weight), hidden, changes), targets, penalty)
-    ids, values = changes or (None, None)
-    dtype = _matmul_dtype(weight)
-    if dtype == torch.float16:
+    if hidden.is_cpu and len(hidden) * len(head.weight) <= CPU_CHUNK:  # For one chunk, a CPU gains nothing by fusing.
+        return cross_entropy(head.logits(hidden), targets, penalty)
+    arguments = _arguments(hidden, head, targets, penalty)
+    if arguments[-1] == torch.float16:
         # Its gradients are in range only once the loss scale is in them, so they must wait for the backward pass.
-        return _FusedTokenLosses.apply(hidden, weight, values, ids, targets, penalty, dtype).sum()
-    return _FusedCrossEntropy.apply(hidden, weight, values, ids, targets, penalty, dtype)
+        return _FusedTokenLosses.apply(*arguments).sum()
+    return _FusedCrossEntropy.apply(*arguments)
 
 
 def linear_token_losses(
-    hidden: Tensor, weight: Tensor, targets: Tensor, changes: RowChanges | None = None, scored: Tensor | None = None
+    hidden: Tensor, head: HeadWeights, targets: Tensor, scored: Tensor | None = None
 ) -> tuple[Tensor, Tensor | None]:
-    """`token_losses` of the logits `hidden @ weight.T`, and, with gradients off, the likeliest token at each target.
+    """`token_losses` of `head.logits(hidden)`, and, with gradients off, the likeliest token at each target.
 
     Only scored positions get logits, and the backward pass computes them again. `scored` is as in `scored_rows`.
     """
     hidden, scored_targets, scored = scored_rows(hidden, targets, scored)
-    ids, values = changes or (None, None)
-    arguments = hidden, weight, values, ids, scored_targets, 0.0, _matmul_dtype(weight)
+    arguments = _arguments(hidden, head, scored_targets, 0.0)
 
     def shaped_like_targets(rows: Tensor, where_masked: int) -> Tensor:
         if scored is not None:
@@ -119,9 +136,11 @@ def scored_rows(hidden: Tensor, targets: Tensor, scored: Tensor | None = None) -
     return hidden.index_select(0, scored), targets[scored], scored
 
 
-def _matmul_dtype(weight: Tensor) -> torch.dtype:
-    device_type = weight.device.type
-    return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else weight.dtype
+def _arguments(hidden: Tensor, head: HeadWeights, targets: Tensor, penalty: float) -> tuple[Any, ...]:
+    """Those of `_ChunkedHead`, flat as autograd needs them: four tensors with gradients, two without, three others."""
+    ids, values = head.changes or (None, None)
+    dtype = compute_type(head.weight.device, head.weight.dtype)
+    return hidden, head.weight, values, head.bias, ids, targets, penalty, head.softcap, dtype
 
 
 def _chunk_rows(hidden: Tensor, vocab_size: int, adds_dweight: bool) -> int:
@@ -187,17 +206,20 @@ class _ChunkedHead:
         self,
         hidden: Tensor,  # [tokens, C]
         weight: Tensor,  # [vocabulary, C]
-        values: Tensor | None,  # These two are the `RowChanges`.
+        values: Tensor | None,  # With `ids`, the `RowChanges`.
+        bias: Tensor | None,
         ids: Any,
         targets: Tensor,  # [tokens]
         penalty: float,
+        softcap: float,
         dtype: torch.dtype,  # Of the matmuls.
     ) -> None:
         self.is_scored = (targets != IGNORE)[:, None]
         self.targets = targets[:, None].where(self.is_scored, 0)
         self.hidden = hidden.to(dtype).where(self.is_scored, 0)  # So masked rows add nothing to `dweight`.
         self.values = None if values is None else values.to(dtype)
-        self.ids, self.penalty, self.vocab_size = ids, penalty, len(weight)
+        self.bias = None if bias is None else bias.to(dtype)
+        self.ids, self.penalty, self.softcap, self.vocab_size = ids, penalty, softcap, len(weight)
         self.weight = weight.to(dtype)
         if dtype.itemsize == 2 and self.vocab_size % _VOCAB_MULTIPLE:
             self.weight = F.pad(self.weight, (0, 0, 0, -self.vocab_size % _VOCAB_MULTIPLE))
@@ -219,7 +241,7 @@ class _ChunkedHead:
         return losses.where(self.is_scored, 0)[:, 0]
 
     def loss_and_gradients(self, needs: Sequence[bool], scales: Tensor | None = None) -> tuple[Tensor, list[Any]]:
-        """The summed loss, and the gradients of `hidden`, `weight` and `values`, of which `needs` may spare two.
+        """The summed loss, and the gradients of `hidden`, `weight`, `values` and `bias`, as `needs` asks.
 
         `scales` [tokens, 1] weights each token's share of the gradients.
         """
@@ -228,11 +250,21 @@ class _ChunkedHead:
         dhidden = torch.empty_like(hidden) if needs[0] else None
         dweight = losses.new_zeros(weight.shape) if needs[1] else None
         dvalues = None if values is None else losses.new_zeros(values.shape)
+        dbias = losses.new_zeros(self.vocab_size) if needs[3] else None
         with torch.autocast(hidden.device.type, enabled=False):
             for chunk, logits in self._logits(adds_dweight=needs[1]):
                 own_scales = None if scales is None else scales[chunk]
+                # The cap's derivative, 1 - tanh². The kernel overwrites the logits that it comes from.
+                slope = (
+                    logits[:, : self.vocab_size].div(self.softcap).square_().neg_().add_(1) if self.softcap else None
+                )
                 losses[chunk] = self.kernel(logits, self.targets[chunk], self.penalty, own_scales)
                 dlogits = logits
+                if slope is not None:
+                    dlogits[:, : self.vocab_size] *= slope
+                    del slope
+                if dbias is not None:
+                    dbias += (self.is_scored[chunk].T.to(dlogits.dtype) @ dlogits)[0, : self.vocab_size]
                 if dhidden is not None:
                     matmul_into(dhidden[chunk], dlogits, weight)
                 if dweight is not None:
@@ -245,7 +277,7 @@ class _ChunkedHead:
             dhidden = upcast(dhidden) * self.is_scored
         if dweight is not None:
             dweight = dweight[: self.vocab_size]
-        return losses.where(self.is_scored, 0).sum(), [dhidden, dweight, dvalues]
+        return losses.where(self.is_scored, 0).sum(), [dhidden, dweight, dvalues, dbias]
 
     def _logits(self, adds_dweight: bool = False) -> Iterator[tuple[slice, Tensor]]:
         rows = _chunk_rows(self.hidden, self.vocab_size, adds_dweight)
@@ -254,9 +286,13 @@ class _ChunkedHead:
             chunk = slice(start, start + rows)
             inputs = self.hidden[chunk]
             logits = matmul_into(buffer[: len(inputs)], inputs, self.weight.T)
-            logits[:, self.vocab_size :] = -torch.inf
             if self.values is not None:
                 logits.index_add_(1, self.ids, inputs @ self.values.T)
+            if self.bias is not None:
+                logits[:, : self.vocab_size] += self.bias
+            if self.softcap:
+                logits.div_(self.softcap).tanh_().mul_(self.softcap)
+            logits[:, self.vocab_size :] = -torch.inf
             yield chunk, logits
 
 
@@ -273,7 +309,7 @@ class _FusedCrossEntropy(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, dloss: Tensor) -> tuple[Tensor | None, ...]:
         gradients = [None if gradient is None else gradient * dloss for gradient in ctx.saved_tensors]
-        return *gradients, None, None, None, None
+        return *gradients, None, None, None, None, None
 
 
 class _FusedTokenLosses(torch.autograd.Function):
@@ -281,13 +317,13 @@ class _FusedTokenLosses(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
-        *tensors, ctx.penalty, ctx.dtype = arguments
-        ctx.save_for_backward(*tensors)
+        ctx.save_for_backward(*arguments[:6])
+        ctx.others = arguments[6:]
         return _ChunkedHead(*arguments).losses()
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dlosses: Tensor) -> tuple[Tensor | None, ...]:
-        head = _ChunkedHead(*ctx.saved_tensors, ctx.penalty, ctx.dtype)  # type: ignore[call-arg]
+        head = _ChunkedHead(*ctx.saved_tensors, *ctx.others)
         _, gradients = head.loss_and_gradients(ctx.needs_input_grad, dlosses[:, None])
-        return *gradients, None, None, None, None
+        return *gradients, None, None, None, None, None

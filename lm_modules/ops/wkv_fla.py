@@ -1,4 +1,4 @@
-"""The CUDA backend of `wkv`: fla-core's Triton kernels.
+"""The CUDA backend of `wkv` and `delta_rule`: fla-core's Triton kernels.
 
 bfloat16 runs on tensor cores. Every other dtype runs in float32, since in float16 the kernels would round the state.
 """
@@ -15,14 +15,17 @@ from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 
 from . import cuda
 from .custom_op import CustomOp, Outputs, Pullback, Recurrence, autograd_inside_op, register_recurrence
-from .fla_internals import cu_seqlens_on, fla_kernels
+from .fla_internals import cu_seqlens_on, delta_rule_kernels, fla_kernels
 from .wkv_chunked import run_packed
 
 # RWKV-6's kernels subtract running sums of log decays. A decay below this is zero in float32, and would swamp the sums.
 WKV6_MIN_LOG_DECAY = -20.0
 # RWKV-7's kernels divide by the decay of half a chunk, which overflows not far below this. The model stays above -0.61.
 WKV7_MIN_LOG_DECAY = -2.0
+# Those of the delta rule subtract such sums too. What this leaves of a state is far below float32's rounding.
+DELTA_MIN_LOG_DECAY = -30.0
 _HEAD_MULTIPLE = 16  # Triton's smallest matmul.
+_DELTA_OPTIONS: dict[str, Any] = {"use_qk_l2norm_in_kernel": True, "state_v_first": True, "output_final_state": True}
 
 
 def run(op: str, inputs: list[Tensor], state: Tensor, cu_seqlens: Tensor | None) -> Outputs:
@@ -58,6 +61,17 @@ def run_recurrent(op: str, inputs: list[Tensor], state: Tensor, cu_seqlens: None
         r, w, k, a, b, v = inputs
         y, state = fla_kernels().recurrent_rwkv7(r, w, k, v, a, b, initial_state=state.mT, **options)
     return y, state.mT
+
+
+def run_delta_rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor, recurrent: bool) -> Outputs:
+    """Run `gated_delta_rule`. The `recurrent` kernel takes token after token, and gives no gradient."""
+    dtype = kernel_dtype(v)
+    q, k, v, beta = (x.to(dtype) for x in (q, k, v, beta))
+    g = g.float().clamp(min=DELTA_MIN_LOG_DECAY)
+    if not recurrent:
+        return _delta_rule_op([q, k, g, beta, v, state], None)
+    with torch.autocast(state.device.type, enabled=False):
+        return delta_rule_kernels().recurrent(q, k, v, g=g, beta=beta, initial_state=state, **_DELTA_OPTIONS)
 
 
 def kernel_dtype(v: Tensor) -> torch.dtype:
@@ -100,11 +114,22 @@ def _fla_wkv7(
         return fla_kernels().rwkv7(r, w, k, v, a, b, lower_bound=WKV7_MIN_LOG_DECAY, disable_recompute=True, **options)
 
 
+def _fla_delta_rule(
+    q: Tensor, k: Tensor, g: Tensor, beta: Tensor, v: Tensor, state: Tensor, cu_seqlens: None
+) -> Outputs:
+    options = _DELTA_OPTIONS | {"initial_state": state, "chunk_size": _chunk_size(v)}
+    with _without_tf32(v.dtype):
+        return delta_rule_kernels().chunked(q, k, v, g=g, beta=beta, **options)
+
+
+def _chunk_size(v: Tensor) -> int:
+    """Triton's cache of compiled kernels ignores `_without_tf32`, so the two dtypes must never share a chunk size."""
+    return 64 if v.dtype == torch.bfloat16 else 16
+
+
 def _common_options(v: Tensor, state: Tensor, cu_seqlens: list[int] | None) -> dict[str, Any]:
     """The keyword arguments that fla's `chunk_rwkv6` and `chunk_rwkv7` share."""
-    # Triton's cache of compiled kernels ignores `_without_tf32`, so the two dtypes must never share a chunk size.
-    chunk_size = 64 if v.dtype == torch.bfloat16 else 16
-    options = {"scale": 1.0, "initial_state": state, "output_final_state": True, "chunk_size": chunk_size}
+    options = {"scale": 1.0, "initial_state": state, "output_final_state": True, "chunk_size": _chunk_size(v)}
     if cu_seqlens is not None:
         on_host = torch.tensor(cu_seqlens, device="cpu")
         options["cu_seqlens"] = cu_seqlens_on(v.device, on_host)
@@ -158,3 +183,4 @@ def _vjp(recurrence: Recurrence, inputs: list[Tensor]) -> tuple[Outputs, Pullbac
 _wkv4_op = register_recurrence("fla_wkv4", _fla_wkv4, _vjp)
 _wkv6_op = register_recurrence("fla_wkv6", _fla_wkv6, _vjp)
 _wkv7_op = register_recurrence("fla_wkv7", _fla_wkv7, _vjp)
+_delta_rule_op = register_recurrence("fla_delta_rule", _fla_delta_rule, _vjp)

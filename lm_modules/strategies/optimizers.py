@@ -30,6 +30,11 @@ def check_shardable(name: str, engine: str) -> None:
     """Refuse the torch optimiser of this name if it would be wrong on the shards of `engine`: FSDP or ZeRO."""
     if name == "Rprop" and engine == "FSDP":
         raise UserError("torch's Rprop fails on FSDP's sharded tensors. Use --trainer.strategy ddp or deepspeed.")
+    if "8bit" in name:
+        raise UserError(
+            f"{name} keeps its state in quantised blocks, which {engine} cannot shard. "
+            "Use --optimizer adamw, or --trainer.strategy ddp."
+        )
     if name in _WHOLE_MATRIX:
         hint = "muon with --trainer.strategy fsdp or ddp" if name == "Muon" else "adamw, or --trainer.strategy ddp"
         raise UserError(
@@ -49,14 +54,14 @@ def check_for_zero(optimizer: Optimizer, allow_untested: bool) -> None:
         )
 
 
-def moment_counts(model: LanguageModel) -> dict[nn.Parameter, int]:
+def moment_counts(model: LanguageModel) -> dict[nn.Parameter, float]:
     """For each weight, how many tensors of its size the model's optimiser will keep."""
     optimizer, network = model.config.optimizer, model.network
     if not isinstance(optimizer, str):
         count = _MOMENTS.get(optimizer["class_path"].rpartition(".")[2], 2)
         count += sum(bool(optimizer["init_args"].get(option)) for option in ("momentum", "centered", "amsgrad"))
         return dict.fromkeys(model.parameters(), count)
-    counts = dict.fromkeys(model.parameters(), 2)
+    counts = dict.fromkeys(model.parameters(), 0.5 if optimizer == "adamw8bit" else 2)
     if optimizer == "muon":
         for name, weight in network.blocks.named_parameters("blocks"):
             shape = whole_shape(weight)

@@ -14,7 +14,7 @@ from ..models.frozen import COMPUTE_TYPES, frozen_projections
 from ..models.module import LanguageModel
 from ..models.network import whole_shape
 from ..models.optimizer import check_trained_dtype
-from ..ops import cuda
+from ..ops import cuda, nf4
 from . import deepspeed_config
 from .checkpoints import WholeCheckpointIO
 from .ddp import DDP
@@ -90,6 +90,8 @@ def checked_layout(settings: dict[str, Any], model: LanguageModel, training: boo
         raise UserError(
             f"This strategy runs on one device, and there are {layout.world_size}. Use --trainer.strategy ddp."
         )
+    if training and model.config.optimizer == "adamw8bit":
+        nf4.bitsandbytes("The optimizer adamw8bit")
     if layout.engine in ("fsdp", "deepspeed"):
         _check_sharding(layout, settings, model, training)
     if layout.engine == "deepspeed":
@@ -116,6 +118,8 @@ def _check_sharding(layout: Layout, settings: dict[str, Any], model: LanguageMod
     optimizer = model.config.optimizer
     if not isinstance(optimizer, str):
         check_shardable(optimizer["class_path"].rpartition(".")[2], engine)
+    elif optimizer == "adamw8bit":
+        check_shardable(optimizer, engine)
     elif optimizer == "muon" and engine == "ZeRO":  # Under FSDP, our Muon gives each matrix to one rank.
         check_shardable("Muon", engine)
 
@@ -129,6 +133,8 @@ def _check_deepspeed(layout: Layout, settings: dict[str, Any], model: LanguageMo
             "ZeRO-3's hooks break torch.compile's graph at every layer. "
             "Use --model.compile false, or --trainer.strategy fsdp."
         )
+    if model.config.frozen_dtype == "nf4" and layout.zero_stage == 3:
+        raise UserError("ZeRO-3 cannot partition the bytes of frozen_dtype nf4. Use --trainer.strategy fsdp.")
     if settings.get("gradient_clip_algorithm") == "value":
         raise UserError("DeepSpeed clips by norm only. Use --trainer.gradient_clip_algorithm norm.")
     # This raises if the user's config contradicts the Trainer.
@@ -195,7 +201,7 @@ def bytes_per_device(model: LanguageModel, layout: Layout, accumulates: bool = F
             sizes["gradients"] += count * 4
         if weight in in_networks:
             count /= sharding.shards
-        nbytes = count * (2 if weight.dtype == torch.bfloat16 or weight in cast else itemsize)
+        nbytes = count * (2 if weight in cast else weight.itemsize if weight.itemsize < 4 else itemsize)
         sizes["weights"] += nbytes / replicas if stage == 3 and weight in in_networks else nbytes
         if not weight.requires_grad:
             continue

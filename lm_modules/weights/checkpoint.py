@@ -29,7 +29,7 @@ class Adapter:
     """What LoRA has changed in a model, by the names of the network's tensors.
 
     Attributes:
-        pairs: For each adapted matrix, LoRA's A [rank, inputs] and B [outputs, rank].
+        pairs: For each adapted matrix, LoRA's A [rank, inputs] and B [outputs, rank]. For experts, stacks of them.
         scale: The factor on every product B A.
         rows: For an embedding or a head, the ids of the trained rows. Their values are in the merged weights.
         whole: The names of the tensors that were trained whole. Their values are in the merged weights.
@@ -47,8 +47,8 @@ class Adapter:
         pairs = {}
         for name in earlier.pairs | self.pairs:
             stages = [stage for stage in (earlier, self) if name in stage.pairs]
-            down = torch.cat([stage.pairs[name][0].float() for stage in stages])
-            up = torch.cat([stage.scale * stage.pairs[name][1].float() for stage in stages], 1)
+            down = torch.cat([stage.pairs[name][0].float() for stage in stages], -2)
+            up = torch.cat([stage.scale * stage.pairs[name][1].float() for stage in stages], -1)
             pairs[name] = down, up
         rows = {}
         for name in earlier.rows | self.rows:
@@ -111,6 +111,8 @@ class LoadedCheckpoint:
         own_settings: The names of the settings that a user's subclass added.
         extra_tensors: A subclass's tensors outside the network, trained or frozen, by their names in the module.
         own_weights: The names of the `extra_tensors` that were trained.
+        passthrough: What the weights came with that the network does not use, such as a vision tower.
+        merged_into_nf4: Whether the blocks' matrices are a QLoRA run's: NF4's values, with adapters merged in.
     """
 
     path: Path
@@ -129,6 +131,8 @@ class LoadedCheckpoint:
     own_settings: frozenset[str] = frozenset()
     extra_tensors: Tensors = field(default_factory=dict)
     own_weights: frozenset[str] = frozenset()
+    passthrough: Tensors = field(default_factory=dict)
+    merged_into_nf4: bool = False
 
     @property
     def vocabulary(self) -> WeightsVocabulary:
@@ -175,6 +179,8 @@ class LoadedCheckpoint:
             overrides: Settings that complete or replace the file's. One that contradicts the weights is refused.
         """
         self._check_overrides(overrides, partial)
+        if overrides.get("frozen_dtype") == "nf4" and overrides.get("lora_rank"):
+            overrides["frozen_rank"] = self._rank_beside_nf4()
         with empty():
             model = self.model_class(**{**self.settings, **overrides})
         self._check_network(model, partial)
@@ -185,6 +191,7 @@ class LoadedCheckpoint:
         model.source = with_tensors(self.tensors, {OWN + name: tensor for name, tensor in extra.items()})
         model.tokenizer_record = self.vocabulary.default_record
         model.generation = dict(self.generation)
+        model.passthrough = dict(self.passthrough)
         if self.all_stages and model.config.lora_rank:
             model.earlier_stages = self.all_stages.to_dict()
         parts = {name: part for name, part in model.named_modules() if isinstance(part, LanguageModel)}
@@ -198,6 +205,18 @@ class LoadedCheckpoint:
                 part.materialize()
                 part.source = None  # Unmaps the file.
         return model
+
+    def _rank_beside_nf4(self) -> int:
+        """The rank of all stages of LoRA so far. Quantising the merged weights would round those away."""
+        adapter = self.all_stages and self.all_stages.adapter
+        if adapter:
+            return max((up.shape[-1] for _, up in adapter.pairs.values()), default=0)
+        if self.merged_into_nf4:
+            raise UserError(
+                f"{self.path} is a QLoRA run that was merged, and frozen_dtype nf4 would round its training away. "
+                "Give that run's folder, a checkpoint or its peft adapter, or use lora.yaml."
+            )
+        return 0
 
     def _check_overrides(self, overrides: Mapping[str, Any], partial: bool) -> None:
         unknown = overrides.keys() - self.model_class.defaults().keys()
@@ -215,7 +234,7 @@ class LoadedCheckpoint:
     def _check_network(self, model: LanguageModel, partial: bool) -> None:
         """Refuse weights that would leave a tensor at its initial value, or have one reshaped or dropped."""
         state = model.network.state_dict()
-        wanted = {lora.plain_name(name): tensor for name, tensor in state.items() if not lora.is_adapter(name)}
+        wanted = lora.plain_shapes(model.network)
         stored = stored_tensors(self.tensors)
         faults = []
         for name in wanted:
@@ -225,9 +244,9 @@ class LoadedCheckpoint:
             is_plain_float = tensor.is_floating_point() and tensor.element_size() > 1
             if name not in wanted:
                 faults.append(f"its {name} has no place")
-            elif tensor.shape != wanted[name].shape:
-                faults.append(f"its {name} is {list(tensor.shape)}, not {list(wanted[name].shape)}")
-            elif wanted[name].is_floating_point() and not is_plain_float:
+            elif tensor.shape != wanted[name]:
+                faults.append(f"its {name} is {list(tensor.shape)}, not {list(wanted[name])}")
+            elif (name not in state or state[name].is_floating_point()) and not is_plain_float:
                 faults.append(f"its {name} is quantized ({tensor.dtype})")
         if faults:
             more = f", and {len(faults) - 1} more tensors are wrong" if len(faults) > 1 else ""

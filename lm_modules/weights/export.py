@@ -19,7 +19,7 @@ from ..models.conversion import LazyTensors, Tensors
 from ..models.module import LanguageModel
 from .checkpoint import Adapter, BaseModel, LoadedCheckpoint
 from .gguf_file import write_gguf
-from .hf_folder import write_hf_folder
+from .hf_export import write_hf_folder
 from .loading import (
     BaseModelChanged,
     as_base_model,
@@ -29,7 +29,7 @@ from .loading import (
     open_like,
 )
 from .model_card import write_model_card
-from .peft_adapter import write_peft_folder
+from .peft_export import write_peft_folder
 from .resolve import is_local, read_run_config, shareable_name
 from .rounding import warn_of_rounding
 from .tensor_files import cast
@@ -52,16 +52,17 @@ def export_checkpoint(
         dtype = "float32"  # Merged matrices are float32. A reader would round them to the type of the frozen ones.
     tokenizer = from_record(model.tokenizer_record) if model.tokenizer_record else None
     converter = model.spec.converter
-    tensors, torch_dtype = checkpoint.tensors, None
+    tensors, passthrough, torch_dtype = checkpoint.tensors, checkpoint.passthrough, None
     if dtype is not None and format != "gguf":  # GGUF has a type for each tensor.
         torch_dtype = getattr(torch, dtype)
         tensors = LazyTensors(tensors, {name: partial(cast, name, torch_dtype) for name in tensors})
+        passthrough = LazyTensors(passthrough, {name: partial(cast, name, torch_dtype) for name in passthrough})
 
     with _writing(target) as path:
         if format == "gguf":
-            write_gguf(model, tensors, tokenizer, dtype, path)
+            write_gguf(model, tensors, passthrough, tokenizer, dtype, path)
         elif format == "hf":
-            write_hf_folder(model, tensors, tokenizer, path)
+            write_hf_folder(model, tensors, tokenizer, path, passthrough, checkpoint.merged_into_nf4)
             write_model_card(checkpoint, model, base or _origin_name(checkpoint), "transformers", path)
         elif format == "peft":
             adapter, base_model = _adapter_and_base(checkpoint, base, target)

@@ -21,11 +21,13 @@ from ..data.tokenizers.builtin import ByteTokenizer, CharTokenizer, WorldTokeniz
 from ..data.tokenizers.sentencepiece import SentencePieceTokenizer
 from ..data.tokenizers.tokenizer import ExtendedTokenizer
 from ..errors import UserError
-from ..models.conversion import Settings, Tensors, Unsupported, stored_tensors
+from ..models.conversion import Settings, Tensors, Unsupported, stored_tensors, with_tensors
 from ..models.huggingface import HuggingFaceLM
 from ..models.module import LanguageModel
 from .checkpoint import build_on_meta
-from .hf_folder import generation_as_trained, native_class, stop_ids, to_hf
+from .generation_config import generation_as_trained, stop_ids
+from .hf_export import to_hf
+from .hf_folder import PROCESSOR_FILES, native_class
 from .tensor_files import cast
 
 # The `gguf` package's names for the type of a tensor, and for that of a file.
@@ -42,6 +44,7 @@ _BYTE_TOKENS = [f"<0x{value:02X}>" for value in range(256)]
 _QWEN_SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+_QWEN35_SPLIT = _QWEN_SPLIT.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")
 _LLAMA3_SPLIT = _QWEN_SPLIT.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
 _TEKKEN_SPLIT = (
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
@@ -53,6 +56,7 @@ _PRE_TOKENIZERS = {
     (("gpt-2",), False): "gpt-2",
     (("digits", "gpt-2"), False): "smollm",
     ((_QWEN_SPLIT,), False): "qwen2",
+    ((_QWEN35_SPLIT,), False): "qwen35",
     ((_LLAMA3_SPLIT,), True): "llama-bpe",
     ((_LLAMA3_SPLIT,), False): "dbrx",
     ((_TEKKEN_SPLIT,), True): "tekken",
@@ -60,7 +64,12 @@ _PRE_TOKENIZERS = {
 
 
 def write_gguf(
-    model: LanguageModel, tensors: Tensors, tokenizer: Tokenizer | None, dtype: str | None, path: Path
+    model: LanguageModel,
+    tensors: Tensors,
+    passthrough: Tensors,
+    tokenizer: Tokenizer | None,
+    dtype: str | None,
+    path: Path,
 ) -> None:
     """Write the network's `tensors`, one at a time. `model` may be empty. Without a `dtype`, the head's is taken."""
     try:
@@ -73,11 +82,14 @@ def write_gguf(
     if isinstance(model, HuggingFaceLM):
         model, tensors = _unwrap(model, tensors)
     converter = model.spec.converter
+    placed = converter.passthrough_to_gguf(model.settings, passthrough)
+    tensors = with_tensors(tensors, {new: passthrough[name] for name, new in placed.items()})
+    settings = model.settings | {"gguf_passthrough": bool(placed)}
     try:
-        architecture, metadata = converter.gguf_metadata(model.settings)
+        architecture, metadata = converter.gguf_metadata(settings)
         # The header lists every tensor, so the shapes alone go through the converter first.
         on_meta = {name: tensor.to("meta") for name, tensor in stored_tensors(tensors).items()}
-        shapes = {name: tensor.shape for name, tensor in converter.to_gguf(model.settings, on_meta)}
+        shapes = {name: tensor.shape for name, tensor in converter.to_gguf(settings, on_meta)}
     except Unsupported as error:
         raise UserError(f"This {type(model).__name__} cannot be exported: llama.cpp cannot run {error}.") from error
 
@@ -93,9 +105,15 @@ def write_gguf(
     _add_tokenizer(writer, tokenizer, model.vocab_size, stop_ids(generation))
     _add_sampling(writer, generation)
     try:
-        _write_tensors(writer, shapes, dtypes, converter.to_gguf(model.settings, tensors))
+        _write_tensors(writer, shapes, dtypes, converter.to_gguf(settings, tensors))
     finally:
         writer.close()
+    if left_out := passthrough.keys() - placed.keys() - set(PROCESSOR_FILES):
+        warnings.warn(
+            f"The file has no place for {len(left_out):,} tensors that training did not change, such as {max(left_out)}. "
+            "llama.cpp takes a vision tower as a second file, and the base model's (--mmproj) still fits.",
+            stacklevel=2,
+        )
 
 
 def _unwrap(model: HuggingFaceLM, tensors: Tensors) -> tuple[LanguageModel, Tensors]:

@@ -5,18 +5,13 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import NamedTuple
 
-from ..data.files.remote import NotOnHub, download_from_hub
+from ..data.files.remote import HUB_REPOSITORY, NotOnHub, download_from_hub
 from ..errors import UserError
 from .tensor_files import SUFFIXES, record_names
 
 PTH_SUFFIXES = (".pth", ".pt")
 
-_HUB_NAME = re.compile(
-    r"(?P<repository>(?![^/]*/?[^/@]*(--|\.\.))\w([\w.-]*\w)?/\w([\w.-]{0,94}\w)?)"  # As the hub allows them.
-    r"(/(?P<file>[^@]+))?"
-    r"(@(?P<revision>[\w./-]+))?",
-    re.ASCII,
-)
+_HUB_NAME = re.compile(rf"{HUB_REPOSITORY}(/(?P<file>[^@]+))?(@(?P<revision>[\w./-]+))?", re.ASCII)
 _IN_CACHE = re.compile(
     r".*/models--(?P<owner>[^/]+?)--(?P<name>[^/]+)/snapshots/(?P<commit>[0-9a-f]{40})(?P<file>/[^/]+\.pth)?"
 )
@@ -96,7 +91,8 @@ def model_files(names: list[str], repository: str, file: str = "") -> list[str]:
         for pattern in _WEIGHTS_PATTERNS:
             if _matching(top, pattern):
                 templates = _matching(names, "additional_chat_templates/*.jinja")
-                return _matching(top, pattern, *_COMPANION_PATTERNS) + templates
+                adapter = _matching(top, "adapter_model.safetensors") or _matching(top, "adapter_model.bin")
+                return list(dict.fromkeys(_matching(top, pattern, *_COMPANION_PATTERNS) + adapter + templates))
 
     choices = [name for name in names if name.endswith(PTH_SUFFIXES)]
     if not choices:

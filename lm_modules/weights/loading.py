@@ -15,10 +15,11 @@ from ..data.files.cache import cache_folder, digest
 from ..data.files.remote import cached_snapshot
 from ..errors import UserError
 from ..local_paths import absolute, find_relative
+from ..models.conversion import Unsupported
 from ..models.huggingface import HuggingFaceLM
 from ..models.module import LanguageModel
 from .checkpoint import BaseModel, LoadedCheckpoint, LoraStages, architectures
-from .hf_folder import open_hf_folder
+from .hf_folder import has_weights, open_hf_folder
 from .hub import hub_name
 from .peft_adapter import ADAPTER_CONFIG, PeftFolder, merge_peft_folder, read_peft_folder
 from .resolve import is_local, read_run_config, resolve, shareable_name
@@ -72,20 +73,36 @@ def _open_any_format(
     path = resolve(source)
     trust_remote_code = overrides.get("trust_remote_code") is True
     if not path.is_dir():
-        checkpoint = open_single_file(path, model_class, trust_remote_code, overrides.get("n_head"))
-    elif (path / "config.json").is_file():
+        return replace(
+            open_single_file(path, model_class, trust_remote_code, overrides.get("n_head")), source=str(source)
+        )
+
+    def open_model_here(model_class: type[LanguageModel] | None) -> LoadedCheckpoint:
         names = {name.partition(".")[0] for name in overrides}
-        if model_class is None and names & {"config", "trust_remote_code"}:
+        if model_class is None and names & {"config", "trust_remote_code", "multimodal"}:
             model_class = HuggingFaceLM
-        checkpoint = open_hf_folder(path, source, model_class, trust_remote_code)
-    else:
-        if path.resolve() in adapters_above:
-            raise UserError(f"The adapter in {path} names itself as its base model.")
-        peft = read_peft_folder(path)
-        open_base = partial(_open_any_format, overrides=overrides, adapters_above=(*adapters_above, path.resolve()))
-        base = _open_base_model(peft, model_class, open_base)
-        checkpoint = replace(merge_peft_folder(base, peft), earlier_stages=_all_stages(base))
-    return replace(checkpoint, source=str(source))
+        checkpoint = open_hf_folder(path, source, model_class, trust_remote_code, overrides.get("multimodal"))
+        return replace(checkpoint, source=str(source))
+
+    # As in transformers, an adapter goes on the model in its own folder, if there is one.
+    is_base = has_weights(path)
+    if not (path / ADAPTER_CONFIG).is_file():
+        return open_model_here(model_class)
+    if path.resolve() in adapters_above:
+        raise UserError(f"The adapter in {path} names itself as its base model.")
+    peft = read_peft_folder(path, str(source) if is_base else None)
+    open_named = partial(_open_any_format, overrides=overrides, adapters_above=(*adapters_above, path.resolve()))
+    open_base = open_model_here if is_base else partial(_open_base_model, peft, open_base=open_named)
+    base = open_base(model_class)
+    try:
+        merged = merge_peft_folder(base, peft)
+    except Unsupported as error:
+        if model_class is not None or not base.path.is_dir():
+            raise UserError(f"{path} gives its base {error}, which {base.model_class.__name__} cannot hold.") from error
+        base = open_base(HuggingFaceLM)
+        merged = merge_peft_folder(base, peft)
+    # The folder's name stands for both together, so it cannot name the base.
+    return replace(merged, earlier_stages=None if is_base else _all_stages(base), source=str(source))
 
 
 def _open_base_model(

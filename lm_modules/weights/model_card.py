@@ -14,6 +14,7 @@ from urllib.parse import urlsplit
 import yaml
 
 from ..callbacks.storage.secrets import short_url
+from ..data.files.hub import hub_dataset
 from ..models.module import LanguageModel
 from ..version import __version__
 from .checkpoint import LoadedCheckpoint
@@ -21,12 +22,14 @@ from .hub import hub_name
 from .resolve import read_run_config
 
 _MODEL_SETTINGS = ("version", "n_layer", "n_embd", "n_head", "vocab_size", "optimizer", "weight_decay", "dropout")
-_LORA_SETTINGS = ("lora_rank", "lora_alpha", "lora_dropout", "lora_targets")
+_LORA_SETTINGS = ("lora_rank", "lora_alpha", "lora_dropout", "lora_targets", "frozen_dtype")
 _RUN_SETTINGS = {
-    "data": ("ctx_len", "micro_bsz", "pack"),
+    "data": ("subset", "split", "ctx_len", "micro_bsz", "pack"),
     "lr": ("init", "final", "warmup_steps", "decay"),
     "trainer": ("accumulate_grad_batches", "gradient_clip_val", "precision"),
 }
+MERGED_INTO_NF4 = "The adapters are merged into the base as training had it: rounded to NF4, and not the original."
+PEFT_ON_NF4 = "It was trained on the base rounded to NF4, which `load_in_4bit` with the quant type `nf4` gives."
 _SCORES = ("train/loss", "val/", "test/", "benchmark/")
 
 
@@ -48,11 +51,16 @@ def write_model_card(
 
     run = read_run_config(checkpoint.run_dir)
     metrics = _metrics_up_to(checkpoint)
+    on_the_hub = map(hub_dataset, data_paths((run.get("data") or {}).get("path")))
+    if datasets := [match["repository"] for match in on_the_hub if match and match["revision"]]:  # A run adds that.
+        header["datasets"] = datasets
     lines = [
         f"---\n{yaml.safe_dump(header, sort_keys=False)}---\n",
         f"# {title}\n",
         f"{origin} with lm-modules {__version__}. The model has {parameters:,} parameters.",
     ]
+    if checkpoint.merged_into_nf4:
+        lines.append(f"\n{PEFT_ON_NF4 if library == 'peft' else MERGED_INTO_NF4}")
     lines += _table("Data", ("Use", "Files"), _data_rows(run))
     lines += _table("Settings", ("Setting", "Value"), _settings_rows(checkpoint, model, run, metrics))
     lines += _table("Scores", ("Metric", "Value", "Measured at update"), _score_rows(metrics))
@@ -64,7 +72,7 @@ def _data_rows(run: Mapping[str, Any]) -> list[tuple[str, ...]]:
     rows: list[tuple[str, ...]] = []
     for use, key in (("Training", "path"), ("Validation", "val_path")):
         if data.get(key):
-            rows.append((use, ", ".join(_as_code(_file_name(path)) for path in _data_paths(data[key]))))
+            rows.append((use, ", ".join(_as_code(_file_name(path)) for path in data_paths(data[key]))))
     return rows
 
 
@@ -126,7 +134,7 @@ def _metrics_up_to(checkpoint: LoadedCheckpoint) -> list[dict[str, Any]]:
     return rows
 
 
-def _data_paths(setting: Any) -> list[str]:
+def data_paths(setting: Any) -> list[str]:
     """The paths in a data setting: one path, a list, a mix of paths with their weights, or named sets of those."""
     if isinstance(setting, Mapping):
         setting = [key if isinstance(item, int | float) else item for key, item in setting.items()]
@@ -134,7 +142,7 @@ def _data_paths(setting: Any) -> list[str]:
         return [str(setting)]
     paths = []
     for item in setting:
-        paths += _data_paths(item)
+        paths += data_paths(item)
     return paths
 
 

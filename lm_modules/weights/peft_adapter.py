@@ -1,4 +1,4 @@
-"""Read, merge and write a peft folder: a LoRA adapter alone, which names the base model that it belongs on.
+"""Read and merge a peft folder: a LoRA adapter alone, which names the base model that it belongs on.
 
 peft names its tensors as transformers does. Here a `layer` is a module under such a name, and a `name` is that of a
 tensor in our network.
@@ -7,43 +7,43 @@ tensor in our network.
 import json
 import math
 import re
-from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from safetensors import safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
-from ..data.tokenizers import Tokenizer, read_json
+from ..data.tokenizers import read_json
 from ..errors import UserError
 from ..models import lora
-from ..models.conversion import Tensors, Transform, stored_tensors, with_tensors
-from ..models.layers.adapter import is_transposed
+from ..models.conversion import Transform, stored_tensors, with_tensors
+from ..models.layers.adapter import fold
 from ..models.module import LanguageModel
 from .checkpoint import Adapter, BaseModel, LoadedCheckpoint
-from .hf_folder import finish_folder, generation_as_trained, to_hf, with_tokenizer_and_generation
+from .hf_export import to_hf
+from .hf_folder import with_tokenizer_and_generation
 from .hub import hub_name
-from .tensor_files import cast, read_state_dict
+from .tensor_files import read_state_dict
 
 ADAPTER_CONFIG = "adapter_config.json"
-_SAFETENSORS = "adapter_model.safetensors"
-_PREFIX = "base_model.model."
-_LORA_A = ".lora_A.weight"
-_LORA_B = ".lora_B.weight"
-_TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"  # Despite its name it holds the rows, and not their change.
-_BASE_KEY = "lm_modules_base"  # In the tensors' metadata, since peft warns of unknown keys in its config.
+SAFETENSORS = "adapter_model.safetensors"
+PREFIX = "base_model.model."
+LORA_A = ".lora_A.weight"
+LORA_B = ".lora_B.weight"
+TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"  # Despite its name it holds the rows, and not their change.
+_EMBEDDING_A, _EMBEDDING_B = ".lora_embedding_A", ".lora_embedding_B"
+BASE_KEY = "lm_modules_base"  # In the tensors' metadata, since peft warns of unknown keys in its config.
 
 # The keys of the config that are honoured, or that only chose where and how the stored tensors were trained.
 _KNOWN_KEYS = """
     peft_type peft_version task_type auto_mapping inference_mode base_model_name_or_path revision r lora_alpha
     rank_pattern alpha_pattern use_rslora fan_in_fan_out bias target_modules exclude_modules layers_to_transform
     layers_pattern modules_to_save ensure_weight_tying lora_dropout init_lora_weights eva_config megatron_core
-    qalora_group_size trainable_token_indices
+    qalora_group_size trainable_token_indices target_parameters
 """.split()  # noqa: SIM905
 _PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")  # The others change the base model's weights too.
 
@@ -55,7 +55,7 @@ class PeftFolder:
     Attributes:
         path: The folder.
         config: Its adapter_config.json.
-        tensors: Its tensors, by transformers' names.
+        tensors: Its tensors, by transformers' names. A wrapped layer's own are under `base_layer`.
         base_name: The path, hub name or URL of the base model.
         base: The base model's fingerprint, if we exported the adapter and its config still names the same model.
     """
@@ -66,14 +66,35 @@ class PeftFolder:
     base_name: str
     base: BaseModel | None
 
-    def lora_pair(self, layer: str, shape: torch.Size) -> tuple[Tensor, Tensor]:
-        """LoRA's A and B for a layer whose matrix is [outputs, inputs]."""
-        down = self.tensors.get(layer + _LORA_A, torch.empty(0))
-        up = self.tensors.get(layer + _LORA_B, torch.empty(0))
-        if down.ndim != 2 or down.shape[1] != shape[1] or up.shape != (shape[0], len(down)):
+    def lora_pair(self, layer: str, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+        """LoRA's A and B for a layer whose matrix is [outputs, inputs], or for a stack of such matrices."""
+        down = self.tensors.get(layer + LORA_A, torch.empty(0))
+        up = self.tensors.get(layer + LORA_B, torch.empty(0))
+        *stack, outputs, inputs = shape
+        fits = down.ndim == 2 and down.shape[1] == inputs and up.shape == (outputs, len(down))
+        if not fits or not len(down) or len(stack) > 1 or len(down) % math.prod(stack):
             sizes = f"{list(up.shape)} times {list(down.shape)}"
             raise self.misfit(f"its {layer} is {sizes}, where the model has {list(shape)}")
+        if stack:
+            down, up = down.unflatten(0, (*stack, -1)), up.unflatten(1, (-1, *stack)).permute(2, 0, 1)
         return down.float(), up.float()
+
+    def matrix_of(self, wrapper: str, matrices: Iterable[str]) -> str | None:
+        """The one of these that the adapter under this name changes.
+
+        For `target_parameters`, peft wraps a module once for each parameter, with the first innermost.
+        """
+        layer, depth = re.subn(r"\.base_layer", "", wrapper)
+        own = [name for name in matrices if name.rpartition(".")[0] == layer]
+        if f"{layer}.weight" in own and not depth:
+            return f"{layer}.weight"
+        endings = tuple(f".{target}" for target in self.config.get("target_parameters") or ())
+        targeted = [name for name in own if f".{name}".endswith(endings)]
+        return targeted[-1 - depth] if depth < len(targeted) else None
+
+    def has_own_copy(self, layer: str) -> bool:
+        """Whether peft trained a copy of this layer, which is then tied to no other."""
+        return f"{layer}.weight" in self.tensors and layer.endswith(tuple(self.config.get("modules_to_save") or ()))
 
     def scale(self, layer: str, rank: int) -> float:
         """The factor on a layer's product B A."""
@@ -96,7 +117,7 @@ class PeftFolder:
             ids = next((listed for ending, listed in ids.items() if layer.endswith(ending)), None)
         if not (isinstance(ids, list) and all(type(token) is int and 0 <= token < shape[0] for token in ids)):
             raise self.misfit(f"its trainable_token_indices are not ids of the {shape[0]:,} rows of {layer}")
-        rows = self.tensors[layer + _TOKEN_ROWS]
+        rows = self.tensors[layer + TOKEN_ROWS]
         if rows.shape != (len(ids), shape[1]):
             raise self.misfit(f"its rows of {layer} are {list(rows.shape)}, not {[len(ids), shape[1]]}")
         return ids, rows
@@ -105,8 +126,8 @@ class PeftFolder:
         return UserError(f"{self.path} does not fit {self.base_name}: {fault}.")
 
 
-def read_peft_folder(folder: Path) -> PeftFolder:
-    """Read a plain LoRA adapter. Any variant, such as DoRA, is refused by the name of its setting."""
+def read_peft_folder(folder: Path, base_name: str | None = None) -> PeftFolder:
+    """Read a plain LoRA adapter, for the base model that it names or for this one. Variants, such as DoRA, are refused."""
     config = read_json(folder / ADAPTER_CONFIG)
     unsupported = []
     if config.get("peft_type") != "LORA":
@@ -119,7 +140,7 @@ def read_peft_folder(folder: Path) -> PeftFolder:
             f"{folder} has {unsupported[0]} = {config.get(unsupported[0])!r}, and only plain LoRA adapters load here. "
             "Merge it with peft's merge_and_unload, and give the folder that that saves."
         )
-    base_name = config.get("base_model_name_or_path")
+    base_name = base_name or config.get("base_model_name_or_path")
     if not base_name or not isinstance(base_name, str):
         raise UserError(
             f"{folder / ADAPTER_CONFIG} does not name the model that it belongs on. Set base_model_name_or_path."
@@ -127,10 +148,10 @@ def read_peft_folder(folder: Path) -> PeftFolder:
     if config.get("revision") and hub_name(base_name):
         base_name = f"{base_name}@{config['revision']}"
 
-    file = folder / _SAFETENSORS
+    file = folder / SAFETENSORS
     if not file.is_file() and (folder / "adapter_model.bin").is_file():
         file = folder / "adapter_model.bin"
-    tensors = {lora.plain_name(key.removeprefix(_PREFIX)): tensor for key, tensor in read_state_dict(file).items()}
+    tensors = {key.removeprefix(PREFIX): tensor for key, tensor in read_state_dict(file).items()}
     base = _read_base_model(file)
     if base is not None and base.name != base_name:
         base = None
@@ -138,10 +159,10 @@ def read_peft_folder(folder: Path) -> PeftFolder:
 
 
 def _read_base_model(file: Path) -> BaseModel | None:
-    if file.name != _SAFETENSORS:
+    if file.name != SAFETENSORS:
         return None
     with safe_open(file, "pt") as opened:
-        text = (opened.metadata() or {}).get(_BASE_KEY)
+        text = (opened.metadata() or {}).get(BASE_KEY)
     try:
         return BaseModel(**json.loads(text)) if text else None
     except (ValueError, TypeError) as error:
@@ -149,40 +170,64 @@ def _read_base_model(file: Path) -> BaseModel | None:
 
 
 def merge_peft_folder(base: LoadedCheckpoint, peft: PeftFolder) -> LoadedCheckpoint:
-    """The base model with the adapter merged in, and with any tokenizer in the adapter's folder."""
+    """The base model with the adapter merged in, and with any tokenizer in the adapter's folder.
+
+    Raises `Unsupported` if it unties an embedding and a head that the base's class cannot hold apart.
+    """
     model = base.meta_model()
-    names = {theirs: name for theirs, name in _network_names(model).items() if name in base.tensors}
+    names = {theirs: name for theirs, name in network_names(model).items() if name in base.tensors}
+    peft = _under_language_model(peft, names)
+    whole: dict[str, Tensor] = {}
+    tied = _tied_layers(model, names)
+    if tied:
+        peft = _with_both_sides(peft, tied)
+    if tied and _changes_one_side(peft, tied):
+        settings, tensors = model.spec.converter.untied(base.settings, base.tensors)
+        base = replace(base, settings=settings, tensors=tensors)
+        model = base.meta_model()
+        names = {theirs: name for theirs, name in network_names(model).items() if name in base.tensors}
+        # As whole tensors, they untie the base again when a later stage is exported.
+        whole = {names[f"{layer}.weight"]: base.tensors[names[f"{layer}.weight"]] for layer in tied}
     vocabulary = lora.vocabulary_matrices(model.network)
-    whole = _whole_tensors(peft, names, set(vocabulary))
-    tensors = with_tensors(base.tensors, whole)
-    shapes = {name: tensor.shape for name, tensor in stored_tensors(tensors).items()}
+    passthrough = dict(base.passthrough)
+    names |= {name: name for name in passthrough}
+    whole |= _whole_tensors(peft, names, {*vocabulary, *passthrough})
+    for layer in [key.removesuffix(_EMBEDDING_A) for key in peft.tensors if key.endswith(_EMBEDDING_A)]:
+        name = names.get(f"{layer}.weight", "")
+        if name not in vocabulary:
+            raise peft.misfit(f"its {layer}{_EMBEDDING_A} has no place there")
+        whole[name] = _with_embedding_adapter(peft, layer, whole[name] if name in whole else base.tensors[name])
+    tensors = with_tensors(base.tensors, {name: x for name, x in whole.items() if name not in passthrough})
+    shapes = {name: tensor.shape for name, tensor in {**stored_tensors(tensors), **passthrough}.items()}
     transforms: dict[str, Transform] = {}
 
     pairs = {}
-    uses = Counter(names.values())
-    for key in peft.tensors:
-        if not key.endswith((_LORA_A, _LORA_B)):
-            continue
-        layer = key.removesuffix(_LORA_A).removesuffix(_LORA_B)
-        name = names.get(f"{layer}.weight")
-        if name is None or uses[name] > 1:  # An adapter on one side of a tied matrix cannot be merged.
-            raise peft.misfit(f"its {key} has no place there")
-        if name in pairs:
-            continue
-        transposed = is_transposed(model.network.get_submodule(name.removesuffix(".weight")))
-        down, up = peft.lora_pair(layer, shapes[name][::-1] if transposed else shapes[name])
-        scale = peft.scale(layer, len(down))
-        pairs[name] = down, scale * up
-        transforms[name] = partial(lora.fold, down, up, scale, transposed)
+    adapted = [key.removesuffix(LORA_A).removesuffix(LORA_B) for key in peft.tensors if key.endswith((LORA_A, LORA_B))]
+    for layer in dict.fromkeys(adapted):
+        theirs = peft.matrix_of(layer, names)
+        if theirs is None or len(shapes[names[theirs]]) < 2:
+            raise peft.misfit(f"its {layer}{LORA_A} has no place there")
+        name = names[theirs]
+        transposed = name not in passthrough and lora.holds_transposed(model.network, name)
+        shape = shapes[name]
+        down, up = peft.lora_pair(layer, (*shape[:-2], shape[-1], shape[-2]) if transposed else shape)
+        is_parameter = any(map(theirs.endswith, peft.config.get("target_parameters") or ()))
+        scale = peft.scale(theirs if is_parameter else layer, up.shape[-1])
+        if name not in passthrough:
+            pairs[name] = down, scale * up
+            transforms[name] = partial(fold, down, up, scale, transposed)
+        elif up.any():  # Training on text leaves a vision tower's adapters at zero.
+            whole[name] = fold(down, up, scale, False, passthrough[name])
+    passthrough |= {name: tensor for name, tensor in whole.items() if name in passthrough}
 
     rows = {}
-    vocabulary_layers = _vocabulary_layers(model, names)
-    for key in sorted(key for key in peft.tensors if key.endswith(_TOKEN_ROWS)):
-        layer = key.removesuffix(_TOKEN_ROWS)
-        if layer not in vocabulary_layers:
+    layers = vocabulary_layers(model, names)
+    for key in sorted(key for key in peft.tensors if key.endswith(TOKEN_ROWS)):
+        layer = key.removesuffix(TOKEN_ROWS)
+        if layer not in layers:
             raise peft.misfit(f"its {key} has no place there")
-        ids, values = peft.token_rows(layer, shapes[vocabulary_layers[layer][0]])
-        for name in vocabulary_layers[layer]:
+        ids, values = peft.token_rows(layer, shapes[layers[layer][0]])
+        for name in layers[layer]:
             rows[name] = ids
             transforms[name] = partial(_with_rows, ids, values)
 
@@ -192,128 +237,72 @@ def merge_peft_folder(base: LoadedCheckpoint, peft: PeftFolder) -> LoadedCheckpo
     merged = LoadedCheckpoint(peft.path, base.model_class, settings, lora.Merged(tensors, transforms))
     adapter = Adapter(pairs, 1.0, rows, list(whole))
     merged = replace(merged, adapter=adapter, tokenizer_record=base.tokenizer_record, generation=base.generation)
+    merged = replace(merged, passthrough=passthrough, merged_into_nf4=base.merged_into_nf4)
     return with_tokenizer_and_generation(merged, peft.path)
 
 
-def _whole_tensors(peft: PeftFolder, names: dict[str, str], vocabulary: set[str]) -> dict[str, Tensor]:
-    """What peft trained besides the adapters, and so stores whole: biases, norms, the embedding and the head."""
+def _under_language_model(peft: PeftFolder, names: dict[str, str]) -> PeftFolder:
+    """`AutoModelForCausalLM` opens some multimodal models without the part of the names that says `language_model`."""
+    is_multimodal = any(name.startswith("model.language_model.") for name in names)
+    if not is_multimodal or any("language_model." in key for key in peft.tensors):
+        return peft
+    text = r"^model\.(?=layers\.|embed_tokens\.|norm\.)"
+    return replace(peft, tensors={re.sub(text, "model.language_model.", key): x for key, x in peft.tensors.items()})
+
+
+def _tied_layers(model: LanguageModel, names: dict[str, str]) -> list[str]:
+    """transformers' embedding and head, if they are one matrix."""
+    matrices = lora.vocabulary_matrices(model.network)
+    head = model.network.head.weight
+    layers = [theirs.removesuffix(".weight") for theirs, name in names.items() if matrices.get(name) is head]
+    return layers if len(layers) > 1 else []
+
+
+def _with_both_sides(peft: PeftFolder, tied: list[str]) -> PeftFolder:
+    """peft may store the tied matrix itself, as after a resize, under one side's name. It is the other side's too."""
+    tensors = dict(peft.tensors)
+    for layer in tied:
+        matrix = tensors.pop(f"{layer}.base_layer.weight", tensors.get(f"{layer}.weight"))
+        if matrix is not None and (peft.config.get("ensure_weight_tying") or not peft.has_own_copy(layer)):
+            tensors = {f"{side}.weight": matrix for side in tied} | tensors
+    return replace(peft, tensors=tensors)
+
+
+def _changes_one_side(peft: PeftFolder, tied: list[str]) -> bool:
+    if any(f"{layer}{ending}" in peft.tensors for layer in tied for ending in (LORA_A, _EMBEDDING_A)):
+        return True
+    stored = [peft.tensors[f"{layer}.weight"] for layer in tied if f"{layer}.weight" in peft.tensors]
+    return bool(stored) and not (len(stored) == len(tied) and all(torch.equal(x, stored[0]) for x in stored))
+
+
+def _whole_tensors(peft: PeftFolder, names: dict[str, str], matrices: set[str]) -> dict[str, Tensor]:
+    """What peft trained besides the adapters, and so stores whole: biases, norms, and any of these `matrices`."""
     whole: dict[str, Tensor] = {}
     for key, tensor in peft.tensors.items():
-        if key.endswith((_LORA_A, _LORA_B, _TOKEN_ROWS)):
+        if key.endswith((LORA_A, LORA_B, _EMBEDDING_A, _EMBEDDING_B, TOKEN_ROWS)):
             continue
-        if key not in names:
+        name = names.get(lora.plain_name(key))
+        if name is None:
             raise peft.misfit(f"its {key} has no place there")
-        if names[key] not in vocabulary and tensor.ndim > 1:
+        if name not in matrices and tensor.ndim > 1:
             raise UserError(f"{peft.path} holds all of {key}, and only an embedding or a head loads so.")
-        if not torch.equal(whole.setdefault(names[key], tensor), tensor):
-            raise UserError(f"{peft.path} has an embedding and a head that differ, where the model ties them.")
+        whole[name] = tensor
     return whole
+
+
+def _with_embedding_adapter(peft: PeftFolder, layer: str, matrix: Tensor) -> Tensor:
+    """An embedding is a projection of one-hot vectors, whose matrix is [inputs, outputs]."""
+    pair = {layer + LORA_A: peft.tensors[layer + _EMBEDDING_A]}
+    pair[layer + LORA_B] = peft.tensors.get(layer + _EMBEDDING_B, torch.empty(0))
+    down, up = replace(peft, tensors=pair).lora_pair(layer, matrix.shape[::-1])
+    return fold(down, up, peft.scale(layer, len(down)), True, matrix)
 
 
 def _with_rows(ids: list[int], rows: Tensor, matrix: Tensor) -> Tensor:
     return matrix.float().index_copy(0, torch.tensor(ids, device="cpu"), rows.float())
 
 
-def write_peft_folder(
-    checkpoint: LoadedCheckpoint,
-    model: LanguageModel,
-    tokenizer: Tokenizer | None,
-    adapter: Adapter,
-    base: BaseModel | str | None,
-    dtype: torch.dtype | None,
-    folder: Path,
-) -> None:
-    """Write the adapter that turns `base` into `checkpoint`. `model` is the checkpoint's, and may be empty."""
-    tensors, config = _to_peft(model, adapter, checkpoint.tensors)
-    metadata = {"format": "pt"}
-    if isinstance(base, BaseModel):
-        metadata[_BASE_KEY] = json.dumps(vars(base))
-        base = base.name
-    repository, revision = hub_name(base) or (base, None)
-    config |= {
-        "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
-        "inference_mode": True,
-        "base_model_name_or_path": repository,
-        "revision": revision,
-        "lora_dropout": checkpoint.saved_settings.get("lora_dropout", 0.0),
-    }
-    stored = {}
-    for key, tensor in tensors.items():
-        stored[_PREFIX + key] = cast(key, dtype or tensor.dtype, tensor).clone(memory_format=torch.contiguous_format)
-    folder.mkdir(exist_ok=True)
-    save_file(stored, folder / _SAFETENSORS, metadata=metadata)
-    finish_folder(folder / ADAPTER_CONFIG, config, generation_as_trained(model.generation, tokenizer), tokenizer)
-
-
-def _to_peft(model: LanguageModel, adapter: Adapter, merged: Tensors) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """An adapter's tensors under peft's names, and the keys of the config that describe them."""
-    names = _network_names(model)
-    lost = {*adapter.pairs, *adapter.rows, *adapter.whole} - set(names.values())
-    if lost:
-        raise UserError(f"An adapter has no place for the trained {min(lost)}. Use --format hf.")
-    # peft changes a layer in only one way, so a matrix with both a LoRA pair and trained rows is stored whole.
-    whole = set(adapter.whole) | (adapter.rows.keys() & adapter.pairs.keys())
-    pairs = {}
-    for theirs, name in names.items():
-        if name in adapter.pairs and name not in whole:
-            pairs[theirs.removesuffix(".weight")] = adapter.pairs[name]
-
-    tensors = {}
-    rank = max((len(down) for down, _ in pairs.values()), default=1)
-    for layer, (down, up) in pairs.items():  # Padded with zeros, since some servers take only one rank for all layers.
-        tensors[layer + _LORA_A] = F.pad(down, (0, 0, 0, rank - len(down)))
-        tensors[layer + _LORA_B] = F.pad(up, (0, rank - len(down)))
-
-    token_ids = {}
-    for layer, tied_names in _vocabulary_layers(model, names).items():
-        name = tied_names[0]
-        if name in adapter.rows and name not in whole:
-            token_ids[layer] = adapter.rows[name]
-            tensors[layer + _TOKEN_ROWS] = merged[name][adapter.rows[name]]
-
-    modules_to_save = set()
-    bias = "none"
-    vocabulary = lora.vocabulary_matrices(model.network)
-    for theirs, name in names.items():
-        if name not in whole:
-            continue
-        layer, _, leaf = theirs.rpartition(".")
-        if name in vocabulary:
-            modules_to_save.add(_last_part(layer))
-        elif leaf == "bias":
-            bias = "all"
-        else:
-            modules_to_save.add(layer)
-        if layer in pairs:
-            theirs = f"{layer}.base_layer.{leaf}"
-        tensors[theirs] = merged[name]
-
-    config = {
-        "r": rank,
-        "lora_alpha": round(adapter.scale * rank, 12),
-        "target_modules": _target_modules(list(pairs), [theirs.rpartition(".")[0] for theirs in names]),
-        "modules_to_save": sorted(modules_to_save) or None,
-        "fan_in_fan_out": model.spec.converter.hf_transposes or any(map(is_transposed, model.network.modules())),
-        "bias": bias,
-    }
-    if token_ids:
-        config["trainable_token_indices"] = token_ids
-    return tensors, config
-
-
-def _target_modules(adapted: list[str], layers: list[str]) -> list[str]:
-    """The adapted layers by the last parts of their names, or by their whole names if those would match others too."""
-    endings = sorted({_last_part(layer) for layer in adapted})
-    matched = {layer for layer in layers if _last_part(layer) in endings}
-    return endings if matched == set(adapted) else adapted
-
-
-def _last_part(layer: str) -> str:
-    return layer.rpartition(".")[2]
-
-
-def _vocabulary_layers(model: LanguageModel, names: dict[str, str]) -> dict[str, list[str]]:
+def vocabulary_layers(model: LanguageModel, names: dict[str, str]) -> dict[str, list[str]]:
     """The network's names for the matrix of transformers' embedding and head. A tied one counts as the embedding's."""
     matrices = {name: matrix for name, matrix in lora.vocabulary_matrices(model.network).items() if matrix.ndim == 2}
     layers: dict[str, list[str]] = {}
@@ -325,7 +314,7 @@ def _vocabulary_layers(model: LanguageModel, names: dict[str, str]) -> dict[str,
     return layers
 
 
-def _network_names(model: LanguageModel) -> dict[str, str]:
+def network_names(model: LanguageModel) -> dict[str, str]:
     """The name in the network for each of transformers' tensors.
 
     The converter is given tensors that are each filled with their own number, and its results are traced back by that.

@@ -17,7 +17,7 @@ from ..local_paths import find_relative
 from ..models import lora
 from ..models.config import check_sizes
 from ..models.conversion import Settings, Tensors, split_by_prefix
-from ..models.module import FORMAT_VERSION, OWN, RECORD_KEY, STAGES_KEY, LanguageModel
+from ..models.module import FORMAT_VERSION, OWN, PASSTHROUGH, RECORD_KEY, STAGES_KEY, LanguageModel
 from .checkpoint import Adapter, LoadedCheckpoint, LoraStages, architectures, build_on_meta
 from .tensor_files import as_state_dict, read_tensor_file, record_names
 
@@ -105,6 +105,7 @@ def _open_recorded(
         settings["config"] = _with_code_folder(settings["config"], path)
 
     adapter = None
+    passthrough, tensors = split_by_prefix(tensors, PASSTHROUGH)
     try:
         if any(name.startswith("network.") for name in tensors):
             tensors, extra = split_by_prefix(tensors, "network.")
@@ -130,6 +131,8 @@ def _open_recorded(
         own_settings=own_settings,
         extra_tensors=extra,
         own_weights=own_weights,
+        passthrough=passthrough,
+        merged_into_nf4=saved.get("frozen_dtype") == "nf4",
     )
 
 
@@ -161,7 +164,7 @@ def _merge_lora(
     known = builtin.defaults()
     settings = {name: value for name, value in inherited.items() if name in known}
     for name in known.keys() & saved.keys():
-        if name.startswith("lora_") or name in ("frozen_dtype", "added_tokens"):  # They shaped the run's layers.
+        if name.startswith(("lora_", "frozen_")) or name == "added_tokens":  # They shaped the run's layers.
             settings[name] = saved[name]
     network = build_on_meta(builtin, settings).network  # This also refuses settings of the wrong type.
     if not saved["lora_rank"]:
@@ -171,7 +174,7 @@ def _merge_lora(
     for name, weight in network.named_parameters(remove_duplicate=False):
         if name.endswith(lora.UP):
             layer = name.removesuffix(lora.UP)
-            pairs[f"{layer}.weight"] = tensors[layer + lora.DOWN], tensors[layer + lora.UP]
+            pairs[lora.plain_name(f"{layer}.weight")] = tensors[layer + lora.DOWN], tensors[layer + lora.UP]
         elif name.endswith(lora.ROWS):
             layer = name.removesuffix(lora.ROWS)
             rows[f"{layer}.weight"] = list(saved["lora_tokens"])

@@ -11,7 +11,7 @@ from ..errors import UserError
 from ..models import lora
 from ..models.conversion import with_tensors
 from .checkpoint import LoadedCheckpoint
-from .hf_folder import stop_ids
+from .generation_config import stop_ids
 
 # Two rows count as the same within this share of a typical row's distance from the mean row. In SmolLM2-135M, unseen
 # tokens lie within 0.03 of each other, those that only its instruction tuning saw 0.17 apart, and all others over 0.3.

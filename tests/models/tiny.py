@@ -3,14 +3,16 @@
 import pytest
 import torch
 
-from lm_modules import RWKV, Batch, LLaMA, NanoGPT
+from lm_modules import RWKV, Batch, LLaMA, NanoGPT, Qwen35
 from tests.harness import History, loader, quiet_trainer, shifted
 
 SIZES = {"vocab_size": 23, "n_layer": 2, "n_embd": 32, "ctx_len": 19}
+HYBRID = {"n_head": 2, "n_kv_head": 1, "delta_value_heads": 4, "layer_types": ["linear_attention", "full_attention"]}
 MODELS = {
     "rwkv4": lambda **more: RWKV(version=4, **SIZES | more),
     "rwkv7": lambda **more: RWKV(version=7, head_size=16, **SIZES | more),
     "llama": lambda **more: LLaMA(n_head=2, **SIZES | more),
+    "qwen35": lambda **more: Qwen35(**HYBRID | SIZES | more),
     "nanogpt": lambda **more: NanoGPT(n_head=2, **SIZES | more),
 }
 every_model = pytest.mark.parametrize("make", MODELS.values(), ids=MODELS)
@@ -22,6 +24,7 @@ NETWORKS = {
     **{f"rwkv{version}": (RWKV, {"version": version, "head_size": 16}) for version in (5, 6, 7)},
     "llama": (LLaMA, {"n_head": 2, "n_kv_head": 1}),
     "windowed": (LLaMA, {"n_head": 2, "sliding_window": 5, "qk_norm": True, "qkv_bias": True, "head_size": 8}),
+    "qwen35": (Qwen35, HYBRID),
     "nanogpt": (NanoGPT, {"n_head": 2}),
 }
 

@@ -125,7 +125,7 @@ def fused_loss():
             mock.patch.multiple(loss, _can_use_triton=lambda x: fused, CPU_CHUNK=4 * size),
             torch.autocast("cpu", enabled=dtype == torch.bfloat16),
         ):
-            value = loss.linear_cross_entropy(hidden, weight, targets, 0.05)
+            value = loss.linear_cross_entropy(hidden, loss.HeadWeights(weight), targets, 0.05)
         return value, *torch.autograd.grad(value, (hidden, weight))
 
     found, rest = {}, (targets.clamp(min=0)[:, None], 0.05, torch.randn(7, 1))

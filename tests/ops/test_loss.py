@@ -37,7 +37,7 @@ def test_value_and_gradients(device, penalty, dtype, limit, autocast):
     hidden, weight, targets = example(device)
     with torch.autocast(device, dtype, enabled=True) if autocast and dtype != torch.float32 else torch.enable_grad():
         inputs = (hidden, weight) if autocast else (hidden.to(dtype), weight.to(dtype))
-        value = loss.linear_cross_entropy(*inputs, targets, penalty)
+        value = loss.linear_cross_entropy(inputs[0], loss.HeadWeights(inputs[1]), targets, penalty)
     assert value.dtype == torch.float32
     ours = value, *torch.autograd.grad(0.3 * value, (hidden, weight))
     for x, y in zip(ours, wanted(hidden, weight, targets, penalty, 0.3), strict=True):
@@ -56,13 +56,13 @@ def test_either_input_may_be_frozen(frozen):
     *inputs, targets = example()
     grad = wanted(*inputs, targets, 0.05, 1)[2 - frozen]
     inputs[frozen].requires_grad_(False)
-    loss.linear_cross_entropy(*inputs, targets, 0.05).backward()
+    loss.linear_cross_entropy(inputs[0], loss.HeadWeights(inputs[1]), targets, 0.05).backward()
     torch.testing.assert_close(inputs[1 - frozen].grad, grad, atol=1e-4, rtol=1e-5)
 
 
 def test_a_batch_without_targets_gives_zeros():
     hidden, weight, targets = example()
-    value = loss.linear_cross_entropy(hidden, weight, torch.full_like(targets, -100), 0.05)
+    value = loss.linear_cross_entropy(hidden, loss.HeadWeights(weight), torch.full_like(targets, -100), 0.05)
     assert not any(x.any() for x in (value, *torch.autograd.grad(value, (hidden, weight))))
 
 
@@ -73,7 +73,7 @@ def test_each_tokens_loss_takes_its_own_weight_in_the_gradient(device, dtype, li
     ids, values = torch.tensor([3, 500], device=device), torch.randn(2, 8, device=device, requires_grad=True)
     weights, leaves = torch.randn(targets.shape, device=device), (hidden, weight, values)
     with torch.autocast(device, dtype, enabled=dtype != torch.float32):
-        losses, _ = loss.linear_token_losses(hidden, weight, targets, loss.RowChanges(ids, values))
+        losses, _ = loss.linear_token_losses(hidden, loss.HeadWeights(weight, loss.RowChanges(ids, values)), targets)
     logits = hidden.double() @ weight.double().index_add(0, ids, values.double()).T
     exact = F.cross_entropy(logits.mT, targets, reduction="none")
     ours, theirs = ((x, *torch.autograd.grad((x * weights).sum(), leaves)) for x in (losses, exact))
@@ -83,10 +83,27 @@ def test_each_tokens_loss_takes_its_own_weight_in_the_gradient(device, dtype, li
     torch.testing.assert_close(ours[3], ours[2][ids], atol=1e-5, rtol=max(limit, 1e-5))
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.standin])])
+@pytest.mark.parametrize(("dtype", "limit"), [(torch.float32, 1e-6), (torch.bfloat16, 2e-2)])
+@pytest.mark.parametrize("per_token", [False, True])
+def test_a_bias_and_a_cap(device, dtype, limit, per_token):
+    hidden, weight, targets = example(device)
+    bias = torch.randn(VOCAB, device=device, requires_grad=True)
+    head = loss.HeadWeights(weight, bias=bias, softcap=4.0)
+    with torch.autocast(device, dtype, enabled=dtype != torch.float32):
+        function = loss.linear_token_losses if per_token else lambda *given: [loss.linear_cross_entropy(*given)]
+        value = function(hidden, head, targets)[0].sum()
+    logits = 4 * torch.tanh((hidden.double() @ weight.double().T + bias) / 4)
+    exact = F.cross_entropy(logits.mT, targets, reduction="sum")
+    ours, theirs = ((x, *torch.autograd.grad(x, (hidden, weight, bias))) for x in (value, exact))
+    for x, y in zip(ours, theirs, strict=True):
+        assert (x - y).norm() <= limit * y.norm()
+
+
 @torch.no_grad()
 def test_scores():
     hidden, weight, targets = example()
-    value, predictions = loss.linear_token_losses(hidden, weight, targets)
+    value, predictions = loss.linear_token_losses(hidden, loss.HeadWeights(weight), targets)
     logits = hidden @ weight.T
     torch.testing.assert_close(value, F.cross_entropy(logits.mT, targets, reduction="none"))
     assert torch.equal(predictions, logits.argmax(-1).where(targets != -100, -100))
@@ -98,8 +115,10 @@ def test_scored_places_that_are_given_change_nothing(keep):
     hidden, weight, targets = example()
     scored = torch.randperm(57)[:keep].sort().values
     targets = torch.full((57,), -100).index_fill(0, scored, 7).view(targets.shape)
-    given = loss.linear_token_losses(hidden, weight, targets, scored=scored)
-    torch.testing.assert_close(given, loss.linear_token_losses(hidden, weight, targets), rtol=0, atol=0)
+    given = loss.linear_token_losses(hidden, loss.HeadWeights(weight), targets, scored=scored)
+    torch.testing.assert_close(
+        given, loss.linear_token_losses(hidden, loss.HeadWeights(weight), targets), rtol=0, atol=0
+    )
 
 
 def test_no_tensor_is_larger_than_a_chunk():
@@ -111,7 +130,8 @@ def test_no_tensor_is_larger_than_a_chunk():
             sizes.extend(x.numel() for x in tree_leaves(result) if isinstance(x, torch.Tensor))
             return result
 
-    inputs = example()
+    hidden, weight, targets = example()
+    inputs = hidden, loss.HeadWeights(weight), targets
     with Watch():
         loss.linear_cross_entropy(*inputs, 0.05).backward()
         loss.linear_token_losses(*inputs)[0].sum().backward()
@@ -121,7 +141,9 @@ def test_no_tensor_is_larger_than_a_chunk():
 @pytest.mark.slow
 def test_compiles_to_one_graph():
     hidden, weight, targets = example()
-    value = torch.compile(loss.linear_cross_entropy, backend="aot_eager", fullgraph=True)(hidden, weight, targets, 0.05)
+    value = torch.compile(loss.linear_cross_entropy, backend="aot_eager", fullgraph=True)(
+        hidden, loss.HeadWeights(weight), targets, 0.05
+    )
     ours = value, *torch.autograd.grad(value, (hidden, weight))
     torch.testing.assert_close(ours, wanted(hidden, weight, targets, 0.05, 1), atol=1e-4, rtol=1e-5, check_dtype=False)
 

@@ -12,7 +12,8 @@ from lm_modules.data.tokenizers import from_record
 from lm_modules.data.tokenizers.choice import choose_tokenizer
 from lm_modules.errors import UserError
 from lm_modules.inference.generation import generate
-from lm_modules.weights.hf_folder import native_class, write_hf_folder
+from lm_modules.weights.hf_export import write_hf_folder
+from lm_modules.weights.hf_folder import native_class
 from lm_modules.weights.loading import open_weights
 from tests.capped import refusal
 from tests.harness import cli

@@ -15,6 +15,7 @@ import numpy as np
 from ...callbacks.storage.secrets import short_url
 from ...errors import UserError
 from ..files.cache import digest
+from ..files.hub import HubChoice, hub_dataset
 from ..files.locate import SplitFiles, locate
 from ..files.source import Source
 from ..files.stream import TokenFile, TokenStream
@@ -38,6 +39,7 @@ class Corpus:
     Attributes:
         paths: The files that `data.path` stands for.
         files_left_out: How many other files its folders and globs have.
+        revisions: The commit at which each data set of the hub was read.
         train: One entry for each corpus of a mix.
         val, test: An entry for each corpus or named set. One that has both documents and examples gives two.
         all_rows: The entries of all three splits.
@@ -47,16 +49,23 @@ class Corpus:
         settings.check()
         self.settings = settings
         # The one place where paths become local files. This downloads what is remote.
-        find = partial(locate, reading=settings.records.reading)
+        find = partial(locate, reading=settings.records.reading, hub=settings.hub)
         if settings.score_all:
             corpora = [find(settings.paths, scoring=True)]
             val_sets: dict[str | None, list[Path]] = {None: corpora[0].all}
-            val_files = []
+            val_files, found = [], {}
         else:
-            val_sets = {name: find(paths, scoring=True).all for name, paths in settings.val_paths.items()}
+            found = {
+                name: find(paths, scoring=True, hub=_hub_part(paths, settings))
+                for name, paths in settings.val_paths.items()
+            }
+            val_sets = {name: files.all for name, files in found.items()}
             val_files = list(chain.from_iterable(val_sets.values()))
             groups = [[path] for path in settings.paths] if settings.mix else [settings.paths]
             corpora = [find(paths, held_out=val_files) for paths in groups]
+        self.revisions = {
+            name: commit for files in (*found.values(), *corpora) for name, commit in files.revisions.items()
+        }
         self.files_left_out = sum(files.left_out for files in corpora)
         if val_files:
             corpora = [_without(files, val_files) for files in corpora]
@@ -210,7 +219,14 @@ def _without(files: SplitFiles, val_files: Sequence[Path]) -> SplitFiles:
     train = [path for path in files.train if path.resolve() not in taken]
     if not train:
         raise UserError(f"data.path and data.val_path are both {name_files(files.train)}. Leave data.val_path out.")
-    return SplitFiles(train, [], files.test)
+    return replace(files, train=train, val=[])
+
+
+def _hub_part(val_paths: Sequence[str], settings: DataSettings) -> HubChoice:
+    """For a set of `data.val_path`: its own held-out split, and `data.subset` only if it is also trained on."""
+    trained = {match["repository"] for match in map(hub_dataset, settings.paths) if match}
+    is_trained = any(match["repository"] in trained for match in map(hub_dataset, val_paths) if match)
+    return HubChoice(settings.hub.subset if is_trained else None, None, settings.hub.revisions)
 
 
 def _mix_names(paths: Sequence[str]) -> list[str | None]:
@@ -218,7 +234,8 @@ def _mix_names(paths: Sequence[str]) -> list[str | None]:
     names = []
     for path in paths:
         name = "corpus"
-        for part in PurePath(short_url(path)).parts:
+        on_hub = hub_dataset(path)
+        for part in PurePath(on_hub["repository"] if on_hub else short_url(path)).parts:
             stem = part.partition(".")[0]
             if stem not in ("", "/", "train", "data") and not re.search(r"[*?]", part):
                 name = re.sub(r"[^\w-]+", "_", stem)

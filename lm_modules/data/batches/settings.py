@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 from ...errors import UserError, require_positive
 from ..examples.settings import RecordSettings, label_key
 from ..files.formats import check_format
+from ..files.hub import HubChoice, hub_dataset
 from ..tokenizers.choice import WeightsVocabulary
 
 DEFAULT_CTX_LEN = 1024
@@ -42,6 +43,7 @@ class DataSettings:
 
     Attributes:
         val_paths: The validation sets by name. A single set without a name is under None.
+        hub: Which part of a data set of the hub is read, and at which commit.
         records: How records become documents or examples.
         weights: The vocabulary of the weights that the command starts from.
         added_tokens: Strings to add to the tokenizer, each as one token.
@@ -55,6 +57,7 @@ class DataSettings:
     # Which files, and how they are read.
     paths: list[str]
     val_paths: dict[str | None, list[str]] = field(default_factory=dict)
+    hub: HubChoice = field(default_factory=HubChoice)
     mix: list[float] | None = None
     format: str = "auto"
     encoding: str | None = None
@@ -93,6 +96,7 @@ class DataSettings:
             **given,
             "paths": _path_list(given["path"]),
             "val_paths": val_paths,
+            "hub": HubChoice(given["subset"], given["split"]),
             "format": (given["format"] or "auto").lower(),
             "tokenizer": given["tokenizer"] and str(given["tokenizer"]),
             "chat_template": given["chat_template"] and str(given["chat_template"]),
@@ -123,6 +127,12 @@ class DataSettings:
         """Refuse values that are out of range or contradict each other."""
         if not self.paths:
             raise UserError("There is no data. Set --data.path to a file, a folder, a glob or a URL.")
+        for name in ("subset", "split"):
+            if getattr(self.hub, name) is not None and not any(map(hub_dataset, self.paths)):
+                raise UserError(
+                    f"data.{name} is for a data set of the hub, and data.path names none. owner/name counts as a path "
+                    "if a folder `owner` exists. For files, give data.path only those that are wanted."
+                )
         check_format(self.format, self.encoding)
         self.records.check()
         if self.ctx_len != "auto":

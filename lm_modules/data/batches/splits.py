@@ -201,6 +201,7 @@ class Splits:
             counts.append(f"{corpus.records_left_out:,} records left out (no text, answer or label)")
         lines = [
             f"{self._describe_files()}: {', '.join(counts)}; vocabulary {corpus.vocab_size:,}",
+            ", ".join(f"{name} at commit {commit[:10]}" for name, commit in corpus.revisions.items()),
             "; ".join(corpus.remarks("notes")),
             self.dropped_note,
         ]

@@ -1,4 +1,4 @@
-"""From the paths, globs and URLs that the user gives to the local files of each split."""
+"""From the paths, globs, URLs and hub names that the user gives to the local files of each split."""
 
 import glob
 import os
@@ -12,6 +12,7 @@ from ...errors import UserError
 from . import folders
 from .cache import CacheEntry, cache_folder, digest
 from .folders import AnyPath, ListFolder
+from .hub import HubChoice, HubDataset, hub_dataset
 from .remote import RemoteData
 from .token_files import sibling
 
@@ -26,6 +27,7 @@ class SplitFiles:
     val: list[Path] = field(default_factory=list)
     test: list[Path] = field(default_factory=list)
     left_out: int = 0  # How many other files of its folders might have been data.
+    revisions: dict[str, str] = field(default_factory=dict)  # The commit of each data set of the hub.
 
     @property
     def all(self) -> list[Path]:
@@ -33,17 +35,23 @@ class SplitFiles:
 
 
 def locate(
-    names: Iterable[str], reading: int = 2, scoring: bool = False, held_out: Collection[Path] = ()
+    names: Iterable[str],
+    reading: int = 2,
+    scoring: bool = False,
+    held_out: Collection[Path] = (),
+    hub: HubChoice | None = None,
 ) -> SplitFiles:
     """Find the files of a corpus, and download those that are at a URL.
 
     Args:
-        names: Each is a file, a binidx prefix, a folder or a glob, on the disk or at a URL, or `builtin`.
+        names: Each is a file, a binidx prefix, a folder or a glob, on the disk or at a URL, a data set of the hub, or
+            `builtin`.
         reading: `data.reading`.
         scoring: Whether all the files will be scored, so that their splits need not be clear.
         held_out: The files of `data.val_path`. They may lie in a folder without being named for a split.
+        hub: Which part of a data set of the hub to read.
     """
-    finder = _Finder(reading, strict=reading > 1 and not scoring, held_out={path.resolve() for path in held_out})
+    finder = _Finder(reading, scoring, {path.resolve() for path in held_out}, hub or HubChoice())
     for name in names:
         try:
             finder.add(name.removeprefix("file://"))
@@ -63,9 +71,15 @@ class _Finder:
     """Gathers `files` from one name after another."""
 
     reading: int
-    strict: bool  # Whether to refuse a layout in which held-out data might be trained on.
+    scoring: bool
     held_out: set[Path]
+    hub: HubChoice
     files: SplitFiles = field(default_factory=SplitFiles)
+
+    @property
+    def strict(self) -> bool:
+        """Whether to refuse a layout in which held-out data might be trained on."""
+        return self.reading > 1 and not self.scoring
 
     def add(self, name: str) -> None:
         if not name.strip():
@@ -75,6 +89,12 @@ class _Finder:
             self._add_file(_builtin_corpus())
         elif is_url(name):
             self._add_remote(RemoteData(name))
+        elif hub_dataset(name):
+            dataset = HubDataset(name, self.hub)
+            self.files.revisions[dataset.repository] = dataset.commit
+            for split, paths in dataset.files(self.scoring).items():
+                for file in paths:
+                    self._add_file(file, split)
         elif path.is_file() and path.suffix.lower() == ".idx":
             tokens = sibling(path, path.stem + ".bin")
             if tokens is None:

@@ -17,7 +17,8 @@ from ...callbacks.storage.store import Store, check_url, download, is_on_web, sp
 from ...errors import UserError
 from .cache import CacheEntry, cache_folder, digest
 
-_HUB_TIMEOUT = 15  # Seconds.
+HUB_TIMEOUT = 15  # Seconds.
+HUB_REPOSITORY = r"(?P<repository>(?![^/]*/?[^/@]*(--|\.\.))\w([\w.-]*\w)?/\w([\w.-]{0,94}\w)?)"  # As the hub allows.
 
 
 class RemoteData:
@@ -156,11 +157,11 @@ def download_from_hub(name: str, revision: str | None, choose: Callable[[list[st
     cached = cached_snapshot(name, revision)
     try:
         # One request, without the minutes of retries that a download makes.
-        info = HfApi().model_info(name, revision=revision, timeout=_HUB_TIMEOUT)
+        info = HfApi().model_info(name, revision=revision, timeout=HUB_TIMEOUT)
     except Exception as error:  # The HTTP library beneath differs between versions, and so do its errors.
         if cached:
             return cached
-        if _http_status(error) in (401, 403, 404):
+        if http_status(error) in (401, 403, 404):
             what = "model or revision" if revision else "model"
             raise NotOnHub(f"has no such {what} that is open to you") from error
         raise NotOnHub("cannot be reached") from error
@@ -178,7 +179,7 @@ def download_from_hub(name: str, revision: str | None, choose: Callable[[list[st
             snapshots = set(threads.map(download_to_snapshot, wanted))
     except Exception as error:
         cause = (str(error).strip() or type(error).__name__).splitlines()[0]
-        advice = "If it is gated, run `hf auth login`." if _http_status(error) in (401, 403) else "Run again."
+        advice = "If it is gated, run `hf auth login`." if http_status(error) in (401, 403) else "Run again."
         raise UserError(f"{name} could not be downloaded. {advice} ({cause})") from error
     if len(snapshots) != 1:
         raise UserError(f"{name} changed on the hub while it was downloaded. Run again.")
@@ -195,6 +196,6 @@ def cached_snapshot(name: str, revision: str | None) -> Path | None:
         return None
 
 
-def _http_status(error: Exception) -> int | None:
+def http_status(error: Exception) -> int | None:
     response = getattr(error, "response", None)
     return getattr(response, "status_code", None)

@@ -10,8 +10,14 @@ from ...ops.lora import lora_linear
 
 
 def is_transposed(module: nn.Module) -> bool:
-    """Whether this is the projection of transformers' GPT-2, which holds its matrix as [in, out]."""
-    return type(module).__name__ == "Conv1D"
+    """Whether it holds its matrix as [in, out], as do transformers' GPT-2 and some of its experts."""
+    return type(module).__name__ == "Conv1D" or getattr(module, "is_transposed", False)
+
+
+def fold(down: Tensor, up: Tensor, scale: float, transposed: bool, weight: Tensor) -> Tensor:
+    """The weight with its adapter merged in. In float32, since half precision would round a small change away."""
+    change = scale * up.float() @ down.float()
+    return weight.float() + (change.mT if transposed else change)
 
 
 class LoRALinear(nn.Module):

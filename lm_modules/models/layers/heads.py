@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ...batch import current_context
 from ...ops.linear import Linear
 from ...ops.loss import (
+    HeadWeights,
     RowChanges,
     add_to_logits,
     cross_entropy,
@@ -81,14 +82,17 @@ class Head(Linear):
         changes = None if self.token_rows is None else self.token_rows()
         if targets is None:
             return add_to_logits(super().forward(hidden), hidden, changes)
+        return self.score(hidden, HeadWeights(self.weight, changes), targets, per_token)
+
+    def score(self, hidden: Tensor, weights: HeadWeights, targets: Tensor, per_token: bool) -> Scores:
         context = current_context()
         scored = context.scored if context.describes(targets) else None
         if per_token or not torch.is_grad_enabled():
-            losses, predictions = linear_token_losses(hidden, self.weight, targets, changes, scored)
+            losses, predictions = linear_token_losses(hidden, weights, targets, scored)
             return Scores(losses if per_token else losses.sum(), predictions)
         if not torch.compiler.is_compiling():  # Masked targets need no logits.
             hidden, targets, _ = scored_rows(hidden, targets, scored)
-        return Scores(linear_cross_entropy(hidden, self.weight, targets, self.logit_penalty, changes))
+        return Scores(linear_cross_entropy(hidden, weights, targets, self.logit_penalty))
 
 
 class TiedHead(Head):

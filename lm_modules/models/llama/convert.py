@@ -10,6 +10,8 @@ from torch import Tensor
 
 from ...errors import UserError
 from ..conversion import (
+    TRANSFORMER_GGUF_NAMES,
+    TRANSFORMER_HF_NAMES,
     Converter,
     GGUFMetadata,
     LazyTensors,
@@ -22,6 +24,7 @@ from ..conversion import (
     renamed,
     require_heads,
     require_values,
+    tie_head,
     with_base_prefix,
 )
 from ..layers.rope import LLAMA3_SCALING, rope_cos_sin
@@ -91,23 +94,7 @@ class LLaMAConverter(Converter):
         "dropout": "attention_dropout",
     }
     hf_allowed = {"hidden_act": ("silu", "swish"), "mlp_bias": (False,), "partial_rotary_factor": (None, 1)}
-    hf_names = {
-        "emb": "model.embed_tokens",
-        "blocks": "model.layers",
-        "norm": "model.norm",
-        "head": "lm_head",
-        "att_norm": "input_layernorm",
-        "ffn_norm": "post_attention_layernorm",
-        "att.query": "self_attn.q_proj",
-        "att.key": "self_attn.k_proj",
-        "att.value": "self_attn.v_proj",
-        "att.output": "self_attn.o_proj",
-        "att.query_norm": "self_attn.q_norm",
-        "att.key_norm": "self_attn.k_norm",
-        "ffn.gate": "mlp.gate_proj",
-        "ffn.up": "mlp.up_proj",
-        "ffn.down": "mlp.down_proj",
-    }
+    hf_names = TRANSFORMER_HF_NAMES
 
     gguf_architecture = "llama"
     gguf_settings = {
@@ -117,22 +104,7 @@ class LLaMAConverter(Converter):
         "n_head": "attention.head_count",
         "n_kv_head": "attention.head_count_kv",
     }
-    gguf_names = {
-        "emb": "token_embd",
-        "blocks": "blk",
-        "norm": "output_norm",
-        "head": "output",
-        "att_norm": "attn_norm",
-        "att.query": "attn_q",
-        "att.key": "attn_k",
-        "att.value": "attn_v",
-        "att.output": "attn_output",
-        "att.query_norm": "attn_q_norm",
-        "att.key_norm": "attn_k_norm",
-        "ffn.gate": "ffn_gate",
-        "ffn.up": "ffn_up",
-        "ffn.down": "ffn_down",
-    }
+    gguf_names = TRANSFORMER_GGUF_NAMES
 
     def recognizes(self, tensors: Tensors) -> bool:
         return "transformer.h.0.rms_1.scale" in tensors or "blocks.0.att_norm.weight" in tensors
@@ -196,12 +168,7 @@ class LLaMAConverter(Converter):
             "sliding_window": _window_from_hf(config),
             "model_type": "mistral" if model_type == "mistral" else None,
         }
-        if settings["tie_head"] and "emb.weight" in ours:
-            if "head.weight" not in ours or torch.equal(ours["head.weight"], ours["emb.weight"]):
-                ours["head.weight"] = ours.pop("emb.weight")
-            else:
-                settings["tie_head"] = False  # transformers too keeps two matrices that differ.
-        return settings, ours
+        return settings, tie_head(settings, ours)
 
     def to_hf(self, settings: Settings, tensors: Tensors) -> tuple[dict[str, Any], dict[str, Tensor]]:
         if settings["qkv_bias"] and settings["qk_norm"]:

@@ -16,9 +16,10 @@ from ...ops.elementwise import sigmoid_gate, squared_relu
 from ...ops.linear import Linear, matmul, stacked_matmul
 from ...ops.numerics import HEAD_NORM_EPS, upcast
 from ...ops.wkv import empty_state, kernel_name, wkv4, wkv6, wkv7
+from ..chunks import outputs_in_chunks
+from ..compiling import with_gradient
 from ..layers.heads import Head, score_logits
 from ..network import Network, State
-from .chunks import outputs_in_chunks, uniform_memory
 from .config import RWKVConfig
 from .initial import initial_value
 
@@ -330,9 +331,29 @@ class Block(nn.Module):
         return x, v_first, None if memory is None else new
 
 
+def uniform_memory(memory: dict[str, Any] | None, x: Tensor, config: RWKVConfig, has_wkv: bool) -> dict[str, Any]:
+    """A block's state in one form for the first chunk and for the others, so that one compiled graph serves them all.
+
+    Before the first chunk it is zeros, with the flag `is_blank`, at which the block takes any tuned state instead.
+    """
+    is_blank = torch.full((), not memory, device=x.device)
+    if not memory:
+        memory = {name: {"x": x.new_zeros(len(x), x.shape[2])} for name in ("att", "ffn")}
+        if has_wkv:
+            memory["att"]["wkv"] = empty_state(x if config.version == 4 else x.unflatten(2, (-1, config.head_size)))
+    uniform = {}
+    for name, tensors in memory.items():
+        copies = {key: upcast(value).clone(memory_format=torch.contiguous_format) for key, value in tensors.items()}
+        uniform[name] = {key: with_gradient(value) for key, value in copies.items()}
+    if has_wkv:
+        uniform["att"]["is_blank"] = is_blank
+    return uniform
+
+
 class RWKVNetwork(Network):
     separates_documents = True
     is_recurrent = True
+    takes_chunks = True
 
     def __init__(self, config: RWKVConfig) -> None:
         super().__init__()

@@ -52,7 +52,7 @@ def test_dropout_repeats_when_a_chunk_is_recomputed(monkeypatch):
         return loss_and_gradients(model, model.loss(BATCH).loss)
 
     ours = found()
-    monkeypatch.setattr("lm_modules.models.rwkv.chunks.checkpointed", lambda function, *inputs: function(*inputs))
+    monkeypatch.setattr("lm_modules.models.chunks.checkpointed", lambda function, *inputs: function(*inputs))
     assert_same_gradients(ours, found(), 1e-5)
 
 

@@ -16,13 +16,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ...batch import IGNORE, BatchContext, current_context
-from ...ops.numerics import upcast
-from ...ops.wkv import empty_state
-from ..compiling import prefer_oldest_graph, with_gradient
-from ..network import Scores
-from ..state import State, checkpointed
-from .config import RWKVConfig
+from ..batch import IGNORE, BatchContext, current_context
+from .compiling import prefer_oldest_graph
+from .network import Scores
+from .state import State, checkpointed
 
 TRIM_EVERY = 4  # Chunks. Memory that is handed back must be mapped again, which is too slow for every chunk.
 
@@ -38,7 +35,10 @@ def outputs_in_chunks(
     positions: Tensor | None,
     per_token: bool,
 ) -> Any:
-    """What `outputs` gives for the arguments from `tokens` on, which are those of `Network.outputs`."""
+    """What `outputs` gives for the arguments from `tokens` on, which are those of `Network.outputs`.
+
+    It must replace each block's entry of the state, and change none in place.
+    """
     own_count = math.ceil(tokens.shape[1] / chunk_len)
     count = _count_on_all_ranks(own_count, block, tokens.device)
     if count <= 1:
@@ -52,7 +52,9 @@ def outputs_in_chunks(
         # A checkpoint keeps its inputs. If they held its results too, that cycle would never be freed.
         after = replace(before, memory=copy.copy(before.memory))
         with chunk:
-            return outputs(chunk_tokens, chunk.targets, after, last_only, chunk.positions, per_token), after
+            result = outputs(chunk_tokens, chunk.targets, after, last_only, chunk.positions, per_token)
+        after.position += chunk_tokens.shape[1]
+        return result, after
 
     chunks = []
     for begin in range(0, tokens.shape[1], chunk_len):
@@ -71,25 +73,6 @@ def outputs_in_chunks(
             state.memory = carried.memory
     first = own_count - 1 if last_only else 0
     return _join(results, range(first, own_count), per_token)
-
-
-def uniform_memory(memory: dict[str, Any] | None, x: Tensor, config: RWKVConfig, has_wkv: bool) -> dict[str, Any]:
-    """A block's state in one form for the first chunk and for the others, so that one compiled graph serves them all.
-
-    Before the first chunk it is zeros, with the flag `is_blank`, at which the block takes any tuned state instead.
-    """
-    is_blank = torch.full((), not memory, device=x.device)
-    if not memory:
-        memory = {name: {"x": x.new_zeros(len(x), x.shape[2])} for name in ("att", "ffn")}
-        if has_wkv:
-            memory["att"]["wkv"] = empty_state(x if config.version == 4 else x.unflatten(2, (-1, config.head_size)))
-    uniform = {}
-    for name, tensors in memory.items():
-        copies = {key: upcast(value).clone(memory_format=torch.contiguous_format) for key, value in tensors.items()}
-        uniform[name] = {key: with_gradient(value) for key, value in copies.items()}
-    if has_wkv:
-        uniform["att"]["is_blank"] = is_blank
-    return uniform
 
 
 def _join(results: list[Any], kept: range, per_token: bool) -> Any:
