@@ -7,6 +7,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
+from unittest import mock
 
 import standin
 import torch
@@ -29,6 +30,8 @@ def install() -> None:
     kernels = FlaKernels(_rwkv4, _rwkv6, _rwkv7, _rwkv6, _rwkv7)
     wkv_fla.fla_kernels = lambda: kernels
     wkv_fla.delta_rule_kernels = lambda: DeltaRuleKernels(_delta_rule, _delta_rule)
+    with mock.patch.object(torch.cuda, "is_available", lambda: False):  # Its CUDA code cannot be imported here.
+        nf4.import_bitsandbytes()
     nf4.dequantize.register_kernel("cuda", _on_host(_dequantize))
     torch.cuda.CUDAGraph, torch.cuda.graph = Graph, _capture
 

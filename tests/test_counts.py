@@ -10,7 +10,7 @@ from .conftest import ROOT
 
 pytestmark = pytest.mark.slow
 
-NATIVE = ["rwkv4", "rwkv5", "rwkv6", "rwkv7", "llama", "windowed", "nanogpt"]
+NATIVE = ["rwkv4", "rwkv5", "rwkv6", "rwkv7", "llama", "windowed", "qwen35", "nanogpt"]
 
 
 def run(script, *arguments):
@@ -33,7 +33,7 @@ def waits(count, models):
 
 def test_an_update_that_is_not_logged_never_waits(shared):
     for model, ways in waits("updates", [*NATIVE, "wrapped"]).items():
-        assert {"text", "lora", "dpo", "fp16", "muon"} | ({"packed"} if model in NATIVE else set()) <= ways.keys()
+        assert {"text", "packed", "lora", "dpo", "fp16", "muon"} <= ways.keys()
         assert not any(ways.values()), (model, ways)
 
 
@@ -50,7 +50,8 @@ def test_a_whole_run_compiles_four_graphs_at_most_and_no_block_runs_eagerly(shar
     for model, ways in waits("graphs", NATIVE).items():
         assert {"text", "packed", "lora", "dpo"} <= ways.keys()
         for way, found in ways.items():
-            assert 1 <= found["graphs"] <= 4 and found["calls"] > 20, (model, way, found)
+            most = 8 if (model, way) == ("qwen35", "chunks") else 4  # Its first chunk has no KV cache yet.
+            assert 1 <= found["graphs"] <= most and found["calls"] > 20, (model, way, found)
             assert found["eager"] == found["waits"] == 0, (model, way, found)
 
 
@@ -67,7 +68,15 @@ def test_lora_at_one_and_a_half_billion_weights(counts):
     assert counts["lora"]["operators"] <= 5522 * 2 / 3  # peft's layers under autocast take 5,522.
 
 
-@pytest.mark.parametrize("kind", ["nanogpt", "rwkv7", "lora", "few tokens", "fp16", "dpo"])
+def test_qlora_at_seven_billion_weights(counts):
+    assert counts["qlora, 7B"]["peak GB"] + counts["qlora, 7B"]["AdamW GB"] < 10
+
+
+def test_a_wrapped_model_takes_about_the_memory_of_a_native_one(counts):
+    assert counts["wrapped"]["peak GB"] <= 1.2 * counts["native"]["peak GB"]
+
+
+@pytest.mark.parametrize("kind", ["wrapped", "qwen35", "nanogpt", "rwkv7", "lora", "few tokens", "fp16", "dpo"])
 def test_the_loss_is_always_fused(counts, kind):
     assert counts[kind]["fused loss"] > 0 and counts[kind]["softmax"] == 0
 
@@ -78,7 +87,7 @@ def test_muon_works_in_batches_and_on_each_ranks_share(counts):
     assert sharded["TFLOP"] == pytest.approx(sharded["torch's TFLOP"] / 8, abs=0.1)
 
 
-@pytest.mark.parametrize("kind", ["llama", "rwkv7", "a long row"])
+@pytest.mark.parametrize("kind", ["llama", "rwkv7", "qwen35", "a long row"])
 def test_the_settings_that_are_advised_do_fit(counts, kind):
     found = counts[f"advice for {kind}"]
     assert found["GB before"] > found["GB"] > found["GB after"] > found["GB"] / 4

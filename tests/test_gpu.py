@@ -13,7 +13,7 @@ import torch
 import yaml
 from pytorch_lightning import Callback
 
-from lm_modules import RWKV, HuggingFaceLM, LLaMA, NanoGPT, load
+from lm_modules import RWKV, HuggingFaceLM, LLaMA, NanoGPT, Qwen35, load
 
 from .conftest import ROOT
 from .harness import History, cli, loader, quiet_trainer, read_rows, shifted
@@ -26,6 +26,7 @@ SIZE = {"n_layer": 2, "n_embd": 128}  # Two heads of 64 everywhere, so that Trit
 GPTJ = {"model_type": "gptj", "n_head": 2, "rotary_dim": 16, "n_positions": 128, "bos_token_id": 0, "eos_token_id": 0}
 MODELS = {f"rwkv{version}": (RWKV, SIZE | {"version": version}) for version in (4, 5, 6, 7)} | {
     "llama": (LLaMA, SIZE | {"n_head": 2, "n_kv_head": 1}),
+    "qwen35": (Qwen35, SIZE | {"n_head": 2, "layer_types": ["linear_attention", "full_attention"]}),
     "nanogpt": (NanoGPT, SIZE | {"n_head": 2}),
     "huggingface": (HuggingFaceLM, {"config": SIZE | GPTJ | {"vocab_size": VOCAB}}),
 }

@@ -41,7 +41,7 @@ CONSTANTS = {
     "Seconds for which a store": "callbacks.storage.retries:PATIENCE",
     "Tries": ("callbacks.storage.retries:RETRY_WAITS", lambda waits: len(waits) + 1),
     "Bytes a second": "callbacks.storage.retries:SLOWEST",
-    "Seconds for the hub": "data.files.remote:_HUB_TIMEOUT",
+    "Seconds for the hub": "data.files.remote:HUB_TIMEOUT",
     "Curves": "callbacks.loss_plot:MAX_METRICS",
     "Points": "callbacks.loss_plot:MAX_POINTS",
 }

@@ -246,6 +246,8 @@ def _check_model(config: Config, model: LanguageModel) -> None:
             "With data.pairs, this model would learn the rejected answers like the chosen ones. "
             "Add --model.objective dpo, or leave data.pairs out to train on the chosen ones."
         )
+    if config.data["pack"] is True and not model.network.separates_documents:
+        raise UserError("This model would let the documents of a packed row see each other. Turn data.pack off.")
     width = config.rwkv_lm.dim_att
     if width not in (0, model.settings.get("n_embd")):
         raise UserError(f"--dim_att is {width}, and the time mix is always as wide as n_embd. Give 0.")

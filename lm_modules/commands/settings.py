@@ -136,9 +136,6 @@ _OTHER_TRAINERS = {
     "gradient_checkpointing": "model.grad_cp",
     "max_grad_norm": "trainer.gradient_clip_val",
     "max_seq_length": "data.ctx_len",
-    "dataset_name": "data.path",
-    "dataset_config": "data.subset",
-    "load_in_4bit": "model.frozen_dtype",
 }
 
 _FIT_HELP = """\

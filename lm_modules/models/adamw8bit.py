@@ -4,10 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from bitsandbytes import optim
+
+from ..ops.nf4 import import_bitsandbytes
+
+_Base: Any = import_bitsandbytes().optim.AdamW8bit
 
 
-class AdamW8bit(optim.AdamW8bit):
+class AdamW8bit(_Base):
     """bitsandbytes' optimiser, whose own step waits for the GPU after every weight, for the sake of paged state."""
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:

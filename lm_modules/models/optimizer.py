@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim import AdamW, Optimizer
 
 from ..errors import UserError
-from ..ops.nf4 import bitsandbytes
+from ..ops.nf4 import require_bitsandbytes
 from .config import ModelConfig
 from .lora import plain_name
 from .muon import Muon
@@ -56,7 +56,7 @@ def build_optimizer(
     if not isinstance(config.optimizer, str):
         return _named_optimizer(config.optimizer["class_path"], groups, _init_args(config), adam)
     if config.optimizer == "adamw8bit":
-        bitsandbytes("The optimizer adamw8bit")
+        require_bitsandbytes("The optimizer adamw8bit")
         from .adamw8bit import AdamW8bit
 
         return AdamW8bit(groups, **adam)

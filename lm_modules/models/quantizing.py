@@ -21,7 +21,6 @@ NF4_NAMES = (PACKED, EARLIER_DOWN, EARLIER_UP)
 
 def quantize_layers(network: Network, is_wanted: Callable[[str], bool], earlier_rank: int) -> None:
     """Replace the frozen projections and stacks in the blocks, by their names, with empty ones in NF4."""
-    nf4.bitsandbytes("frozen_dtype nf4")
     in_blocks = set(network.blocks.modules())
     for name, layer in list(network.named_modules()):
         # A subclass may compute more than a matmul.

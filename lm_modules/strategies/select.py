@@ -91,7 +91,9 @@ def checked_layout(settings: dict[str, Any], model: LanguageModel, training: boo
             f"This strategy runs on one device, and there are {layout.world_size}. Use --trainer.strategy ddp."
         )
     if training and model.config.optimizer == "adamw8bit":
-        nf4.bitsandbytes("The optimizer adamw8bit")
+        nf4.require_bitsandbytes("The optimizer adamw8bit")
+    if training and model.config.frozen_dtype == "nf4":
+        nf4.require_bitsandbytes("frozen_dtype nf4")
     if layout.engine in ("fsdp", "deepspeed"):
         _check_sharding(layout, settings, model, training)
     if layout.engine == "deepspeed":

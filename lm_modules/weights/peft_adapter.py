@@ -263,7 +263,7 @@ def _with_both_sides(peft: PeftFolder, tied: list[str]) -> PeftFolder:
     tensors = dict(peft.tensors)
     for layer in tied:
         matrix = tensors.pop(f"{layer}.base_layer.weight", tensors.get(f"{layer}.weight"))
-        if matrix is not None and (peft.config.get("ensure_weight_tying") or not peft.has_own_copy(layer)):
+        if matrix is not None and not peft.has_own_copy(layer):
             tensors = {f"{side}.weight": matrix for side in tied} | tensors
     return replace(peft, tensors=tensors)
 

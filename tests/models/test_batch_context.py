@@ -78,7 +78,7 @@ def assert_apart(model, rows):
 
 
 @pytest.mark.parametrize("base", [Editing, EditingInPlace, Rebatching, Replacing, Checkpointing, OnFeatures, OwnStep])
-@pytest.mark.parametrize("name", ["rwkv7", "llama", "nanogpt"])
+@pytest.mark.parametrize("name", ["rwkv7", "llama", "qwen35", "nanogpt"])
 def test_a_loss_that_edits_its_inputs_keeps_examples_apart(name, base):
     assert_apart(noisy(name, base, grad_cp=base is Editing), masked_rows(6))
 

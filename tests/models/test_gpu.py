@@ -86,7 +86,7 @@ def test_a_t4_repeats_grouped_heads_and_runs_rwkv_in_float32(monkeypatch):
     assert wkv_fla.kernel_dtype(torch.zeros(1, dtype=torch.bfloat16, device="cuda")) == torch.float32
 
 
-@pytest.mark.parametrize("name", ["windowed", "nanogpt", "rwkv7"])
+@pytest.mark.parametrize("name", ["windowed", "nanogpt", "rwkv7", "qwen35"])
 @pytest.mark.parametrize(("dtype", "limit"), [(None, 1e-4), (torch.float16, 1e-2)], ids=["fp32", "fp16"])
 def test_the_fused_adapters(name, dtype, limit):
     model, batch = noisy(name, lora_rank=3, lora_alpha=5), packed(masked_rows(6))

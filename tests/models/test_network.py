@@ -84,12 +84,10 @@ def test_accuracy_counts_each_example_of_a_packed_row():
     assert metrics["val/accuracy"] == pytest.approx(2 / 3)
 
 
-def test_a_transformers_model_keeps_its_rotary_frequencies_in_half_precision_and_refuses_packing():
+def test_a_transformers_model_keeps_its_rotary_frequencies_in_half_precision():
     config = {"model_type": "olmo", "num_hidden_layers": 1, "hidden_size": 16, "num_attention_heads": 2}
     model = HuggingFaceLM(config | {"intermediate_size": 16}, vocab_size=23, allow_bf16_true=True)
     before = {name: buffer.clone() for name, buffer in model.named_buffers()}
     quiet_trainer(max_steps=1, precision="bf16-true").fit(model, loader([padded(masked_rows(2))]))
     assert before and model.network.head.weight.dtype == torch.bfloat16
     torch.testing.assert_close(dict(model.named_buffers()), before, atol=0, rtol=0)
-    with pytest.raises(UserError, match="data.pack"):
-        model.training_step(packed(masked_rows(6)))

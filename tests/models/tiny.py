@@ -7,12 +7,18 @@ from lm_modules import RWKV, Batch, LLaMA, NanoGPT, Qwen35
 from tests.harness import History, loader, quiet_trainer, shifted
 
 SIZES = {"vocab_size": 23, "n_layer": 2, "n_embd": 32, "ctx_len": 19}
-HYBRID = {"n_head": 2, "n_kv_head": 1, "delta_value_heads": 4, "layer_types": ["linear_attention", "full_attention"]}
+HYBRID = {
+    "n_head": 2,
+    "n_kv_head": 1,
+    "delta_value_heads": 4,
+    "n_layer": 2,
+    "layer_types": ["linear_attention", "full_attention"],
+}
 MODELS = {
     "rwkv4": lambda **more: RWKV(version=4, **SIZES | more),
     "rwkv7": lambda **more: RWKV(version=7, head_size=16, **SIZES | more),
     "llama": lambda **more: LLaMA(n_head=2, **SIZES | more),
-    "qwen35": lambda **more: Qwen35(**HYBRID | SIZES | more),
+    "qwen35": lambda **more: Qwen35(**SIZES | more | HYBRID),
     "nanogpt": lambda **more: NanoGPT(n_head=2, **SIZES | more),
 }
 every_model = pytest.mark.parametrize("make", MODELS.values(), ids=MODELS)
@@ -35,7 +41,7 @@ def noisy(name, base=None, **more):
     kind, settings = NETWORKS[name]
     if base is not None:
         kind = type(base.__name__, (base, kind), {})
-    model = kind(**LONG | settings | more)
+    model = kind(**LONG | settings | more | (HYBRID if name == "qwen35" else {}))  # One block cannot be both kinds.
     with torch.no_grad():
         for weight in model.parameters():
             weight += 0.1 * torch.randn_like(weight)

@@ -68,7 +68,7 @@ def test_the_loss_gradients_and_metrics_are_trls(tmp_path):
 
 
 @pytest.mark.parametrize("lora_rank", [0, 2])
-@pytest.mark.parametrize("name", ["rwkv4", "rwkv7", "llama", "nanogpt"])
+@pytest.mark.parametrize("name", ["rwkv4", "rwkv7", "llama", "qwen35", "nanogpt"])
 def test_training_comes_to_prefer_the_chosen_answers_over_the_starting_weights(name, lora_rank):
     kind, settings = NETWORKS[name]
     torch.manual_seed(0)

@@ -6,6 +6,8 @@ import gc
 import json
 import sys
 import warnings
+from contextlib import ExitStack
+from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
@@ -14,9 +16,10 @@ import triton.language as tl
 from torch.utils.checkpoint import checkpoint
 from triton.runtime import Autotuner, interpreter
 
-from lm_modules.ops import custom_op, fla_internals, loss, loss_triton, wkv, wkv_fla
+from lm_modules.ops import custom_op, delta_rule, fla_internals, loss, loss_triton, wkv, wkv_fla
 
 from ..models.rwkv.tiny import BATCH, POSITIONS, loss_and_gradients, noisy
+from . import test_delta_rule
 from .accuracy import OPS, errors, make_inputs, on, packed, results
 
 
@@ -29,6 +32,7 @@ class Counter(int):
 
 def adapt_to_the_interpreter():
     fla_internals.fla_kernels()
+    fla_internals.delta_rule_kernels()
     for name, module in list(sys.modules.items()):
         if name.startswith("fla.ops."):
             module.range = lambda *bounds: map(Counter, builtins.range(*bounds))
@@ -154,6 +158,25 @@ def chunked_and_packed(version):
     return {name: float((ours[name] - x).norm() / x.norm()) for name, x in found(0).items()}
 
 
+def gated_delta_rule():
+    """fla tunes these kernels by timing them, which the interpreter cannot do. So each takes its first candidate."""
+
+    def first_candidate(tuner, *args, **kwargs):
+        return tuner.fn.run(*args, **kwargs, **tuner.configs[0].all_kwargs())
+
+    inputs = test_delta_rule.make_inputs(key_heads=1, heads=2)
+    with ExitStack() as patches:
+        for tuner_class in Autotuner, *Autotuner.__subclasses__():
+            patches.enter_context(mock.patch.object(tuner_class, "run", first_candidate))
+        return {
+            "error": test_delta_rule.largest_error(partial(delta_rule.run_on, "fla"), inputs),
+            "checks": [
+                delta_rule.is_usable(way, torch.device("cpu"), torch.float32, (1, 16, 2, 32))
+                for way in ("fla", "recurrent")
+            ],
+        }
+
+
 if __name__ == "__main__":
     adapt_to_the_interpreter()
     speed_up_the_interpreter()
@@ -171,6 +194,7 @@ if __name__ == "__main__":
         warnings.filterwarnings("ignore", "Triton is not supported on current platform")
         found = {op: report(op) for op in OPS}
         found["passes"] = {op: forward_passes(op) for op in OPS}
+        found["delta rule"] = gated_delta_rule()
         found["loss"] = fused_loss()
         cpu = torch.device("cpu")
         found["recurrent"] = [wkv._check_recurrent(op, cpu, torch.float32, (2, 24)) for op in ("wkv6", "wkv7")]

@@ -59,6 +59,9 @@ class TestInterpreted:
     def test_the_recurrent_kernels_pass_their_check_on_first_use(self, interpreted):
         assert interpreted["recurrent"] == [True, True]
 
+    def test_the_gated_delta_rule(self, interpreted):
+        assert interpreted["delta rule"]["error"] < 1e-5 and interpreted["delta rule"]["checks"] == [True, True]
+
     def test_a_decay_beyond_the_kernels_range_is_never_silent(self, interpreted):
         assert interpreted["too fast is NaN"]
 

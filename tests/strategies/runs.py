@@ -26,6 +26,10 @@ _GPTJ = {"model_type": "gptj", "n_layer": 2, "n_embd": 32, "n_head": 2, "rotary_
 _GPT2 = {"model_type": "gpt2", "n_layer": 2, "n_embd": 32, "n_head": 2, "n_positions": TIME}
 _NO_DROPOUT = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0, "bos_token_id": 0, "eos_token_id": 0}
 _SIZE = {"n_layer": 2, "n_embd": 32}
+_HYBRID = _SIZE | {"n_head": 2, "delta_value_heads": 4, "layer_types": ["linear_attention", "full_attention"]}
+_MOE = {"model_type": "qwen3_moe", "num_hidden_layers": 1, "hidden_size": 32, "num_attention_heads": 2}
+_MOE |= {"num_key_value_heads": 2, "num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_NF4 = {"lora_rank": 2, "frozen_dtype": "nf4"}
 MODELS = {
     "rwkv4": ("RWKV", _SIZE | {"version": 4}),
     "rwkv4-variants": ("RWKV", _SIZE | {"version": 4, "pre_ffn": True, "head_qk": 8}),
@@ -33,6 +37,7 @@ MODELS = {
     "rwkv6": ("RWKV", _SIZE | {"version": 6, "head_size": 16}),
     "rwkv7": ("RWKV", _SIZE | {"version": 7, "head_size": 16}),
     "llama": ("LLaMA", _SIZE | {"n_head": 4, "n_kv_head": 2, "n_ffn": 48}),
+    "qwen35": ("Qwen35", _HYBRID),
     "nanogpt": ("NanoGPT", _SIZE | {"n_head": 2}),
     "lora": ("NanoGPT", _SIZE | {"n_head": 2, "lora_rank": 2}),
     "gptj": ("HuggingFaceLM", {"config": _GPTJ | _NO_DROPOUT}),
@@ -75,6 +80,10 @@ VARIANTS = {
     "state": ("RWKV", MODELS["rwkv7"][1] | {"state_tuning": True, "grad_cp": True}),
     "chunks": ("RWKV", MODELS["rwkv7"][1] | {"chunk_len": 5}),
     "chunks-lora": ("RWKV", MODELS["rwkv4"][1] | {"chunk_len": 5, "lora_rank": 2, "lora_tokens": [2]}),
+    "chunks-hybrid": ("Qwen35", _HYBRID | {"chunk_len": 5, "tie_head": True}),
+    "experts": ("HuggingFaceLM", {"config": _MOE, "lora_rank": 2}),
+    "qlora": (Paired, _LLAMA | _NF4 | {"objective": "dpo", "grad_cp": True}),
+    "qlora-experts": ("HuggingFaceLM", {"config": _MOE} | _NF4),
 }
 
 

@@ -11,6 +11,7 @@ from .runs import VARIANTS, result_of, train_all
 pytestmark = pytest.mark.slow
 
 ENGINES = {strategy: VARIANTS.keys() - {"qwen"} for strategy in ("ddp", "fsdp", "deepspeed_stage_2", "zero3")}
+ENGINES["zero3"] -= {"qlora", "qlora-experts"}
 ENGINES["tensor_parallel"] = {"distilled", "dpo", "qwen"}
 
 
@@ -22,6 +23,8 @@ def runs_under(strategy):
     if strategy in ("fsdp", "zero3"):
         runs["bf16"] = runs["distilled"] | {"precision": "bf16-mixed"}
         runs["frozen"] = runs["dpo-lora"] | {"precision": "bf16-mixed", "options": {"frozen_dtype": "bfloat16"}}
+    if strategy in ("fsdp", "deepspeed_stage_2"):
+        runs["nf4"] = runs["qlora"] | {"precision": "bf16-mixed"}
     if strategy == "fsdp":
         runs["fp16"] = runs["distilled"] | {"precision": "16-mixed", "steps": 1}
     return on_pool(devices, train_all, runs)[0]
@@ -44,6 +47,7 @@ def test_it_trains_as_on_one_process(strategy, model):
     [
         *((strategy, "bf16", "distilled") for strategy in ("fsdp", "zero3")),
         *((strategy, "frozen", "dpo-lora") for strategy in ("fsdp", "zero3")),
+        *((strategy, "nf4", "qlora") for strategy in ("fsdp", "deepspeed_stage_2")),
         ("fsdp", "fp16", "distilled"),
     ],
 )

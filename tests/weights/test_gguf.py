@@ -20,6 +20,11 @@ from tests.harness import cli, loader, quiet_trainer, shifted
 from tests.weights import tiny
 
 QWEN = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+QWEN35 = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+"
+    r"|\s+(?!\S)|\s+"
+)
+HYBRID = {"n_embd": 64, "n_head": 2, "n_kv_head": 1, "layer_types": ["linear_attention", "full_attention"]}
 TEKKEN = (
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}"
     r"\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -99,6 +104,7 @@ TOKENIZERS = {
     "gpt-2": tiny.bpe_record,
     "smollm": smollm,
     "qwen": lambda: split_by(QWEN),
+    "qwen 3.5": lambda: split_by(QWEN35),
     "llama 3": lambda: split_by(QWEN.replace(r"\p{N}|", r"\p{N}{1,3}|"), ignore_merges=True),
     "llama 3, always merging": lambda: split_by(QWEN.replace(r"\p{N}|", r"\p{N}{1,3}|")),
     "tekken": lambda: split_by(TEKKEN, ignore_merges=True),
@@ -124,6 +130,8 @@ TOKENIZERS = {
         ("llama", {"qkv_bias": True}, "qwen"),
         ("llama", {"qkv_bias": True, "head_size": 16}, "smollm"),
         ("llama", {"qk_norm": True, "head_size": 16, "tie_head": True}, "qwen"),
+        ("qwen35", HYBRID | {"tie_head": True, "lora_rank": 2, "rope_base": 500.0}, "qwen 3.5"),
+        ("qwen35", {"n_layer": 4, "n_head": 2, "head_size": 256, "delta_value_heads": 6, "delta_key_size": 32}, "byte"),
     ],
 )
 def test_a_trained_model_gives_our_ids_and_logits(tmp_path, kind, settings, tokenizer):
@@ -218,6 +226,8 @@ def lowercasing():
         ("rwkv", {"version": 5}, TOKENIZERS["byte"], "cannot run RWKV-5"),
         ("rwkv", {"version": 7, "head_size": 16}, TOKENIZERS["byte"], "head_size 16"),
         ("rwkv", {"version": 6, "state_tuning": True}, TOKENIZERS["byte"], "time_state"),
+        ("qwen35", HYBRID | {"delta_value_size": 16}, TOKENIZERS["byte"], "delta_value_size"),
+        ("qwen35", {}, TOKENIZERS["byte"], "layer_types"),
         ("hf-gptj", {"ctx_len": 32}, TOKENIZERS["byte"], "model_type gptj. Export it with --format hf"),
         ("llama", {}, lowercasing, "normalizer Lowercase"),
         ("llama", {}, lambda: split_by(r"\w+"), "no name for"),

@@ -1,6 +1,7 @@
 """peft's folders, against peft itself."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from lm_modules.errors import UserError
 from lm_modules.weights.loading import open_weights
 from tests.harness import cli
 from tests.weights import tiny
-from tests.weights.tuning import base_folder, peft_folder, trained
+from tests.weights.tuning import base_folder, export, in_peft, peft_folder, trained
 
 
 @pytest.mark.slow
@@ -56,17 +57,53 @@ def test_we_open_the_adapters_of_peft(tmp_path, kind, config):
     tiny.assert_same_logits(load(folder), reference)
 
 
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma2"])
 @pytest.mark.parametrize(
-    ("changes", "config", "message"),
+    "config",
     [
-        ({}, {"use_dora": True}, "use_dora = True"),
-        ({}, {"target_modules": ["embed_tokens"]}, "embed_tokens.lora_embedding_A has no place"),
-        ({"tie_word_embeddings": True}, {"target_modules": ["lm_head"]}, "lm_head.lora_A.weight has no place"),
+        {"modules_to_save": ["lm_head"]},
+        {"modules_to_save": ["EMBEDDING"]},
+        {"modules_to_save": ["EMBEDDING"], "ensure_weight_tying": True},
+        {"target_modules": ["lm_head"]},
+        {"target_modules": ["EMBEDDING"]},
+        {"target_modules": ["EMBEDDING"], "modules_to_save": ["lm_head"]},
     ],
+    ids=str,
 )
-def test_an_adapter_that_cannot_be_merged_here_is_refused(tmp_path, changes, config, message):
-    with pytest.raises(UserError, match=message):
-        load(peft_folder(tmp_path, "llama", changes, **config)[1])
+@pytest.mark.filterwarnings("ignore")
+def test_an_adapter_on_one_side_of_a_tied_matrix(tmp_path, kind, config):
+    config = json.loads(json.dumps(config).replace("EMBEDDING", "wte" if kind == "gpt2" else "embed_tokens"))
+    reference, folder = peft_folder(tmp_path, kind, {"tie_word_embeddings": True}, **config)
+    tiny.assert_same_logits(load(folder), reference.eval())
+
+    second = trained(load(folder, lora_rank=2))
+    export(tiny.save_checkpoint(second, tmp_path / "a.ckpt"), "peft", tmp_path / "both")
+    tiny.assert_same_logits(in_peft(tmp_path / "base", tmp_path / "both"), second)
+
+
+def test_an_adapter_on_an_embedding_that_is_not_tied(tmp_path):
+    reference, folder = peft_folder(tmp_path, "llama", target_modules=["embed_tokens", "q_proj"], lora_alpha=3)
+    tiny.assert_same_logits(load(folder), reference)
+
+
+def test_an_adapter_goes_on_the_model_in_its_own_folder(tmp_path):
+    reference, folder = peft_folder(tmp_path)
+    shutil.copy(tmp_path / "base/config.json", folder)  # As some trainers do. The base is still the one that it names.
+    tiny.assert_same_logits(load(folder), reference)
+    shutil.copytree(folder, tmp_path / "base", dirs_exist_ok=True)
+    tiny.assert_same_logits(load(tmp_path / "base"), reference)
+    tiny.assert_same_logits(load((tmp_path / "base").rename(tmp_path / "moved")), reference)
+
+
+@pytest.mark.parametrize("config", [{}, {"target_modules": ["q_proj"], "target_parameters": ["experts.down_proj"]}])
+def test_we_open_the_adapters_of_peft_on_experts(tmp_path, config):
+    reference, folder = peft_folder(tmp_path, "mixtral", **config)
+    tiny.assert_same_logits(load(folder), reference)
+
+
+def test_a_variant_of_lora_is_refused(tmp_path):
+    with pytest.raises(UserError, match="use_dora = True"):
+        load(peft_folder(tmp_path, use_dora=True)[1])
 
 
 def test_a_base_that_is_wrong_or_gone(tmp_path):

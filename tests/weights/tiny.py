@@ -5,7 +5,7 @@ import os
 
 import torch
 
-from lm_modules import RWKV, HuggingFaceLM, LLaMA, NanoGPT
+from lm_modules import RWKV, HuggingFaceLM, LLaMA, NanoGPT, Qwen35
 from lm_modules.models.conversion import count_blocks, renamed
 from lm_modules.models.llama.convert import LIT_LLAMA_NAMES, interleave
 from lm_modules.models.nanogpt.convert import NAMES as NANOGPT_NAMES
@@ -70,14 +70,14 @@ def theirs(kind, **changes):
 
 
 def ours(kind, **changes):
-    """`kind` is rwkv, llama, nanogpt, or hf- and one of CONFIGS."""
+    """`kind` is rwkv, llama, qwen35, nanogpt, or hf- and one of CONFIGS."""
     torch.manual_seed(0)
     shared = {"vocab_size": VOCAB, "ctx_len": 32}
     if kind.startswith("hf-"):
         model = HuggingFaceLM(config_of(kind.removeprefix("hf-")), **shared | changes)
     else:
         own = {"llama": {"n_kv_head": 2, "n_ffn": 48}}.get(kind, {})
-        model_class = {"rwkv": RWKV, "llama": LLaMA, "nanogpt": NanoGPT}[kind]
+        model_class = {"rwkv": RWKV, "llama": LLaMA, "qwen35": Qwen35, "nanogpt": NanoGPT}[kind]
         model = model_class(**{"n_layer": 2, "n_embd": 32} | shared | own | changes)
     model.tokenizer_record = {"kind": "char", "chars": CHARS}
     return noisy(model)

@@ -172,15 +172,19 @@ def _documents_from(positions: Tensor | None) -> Iterator[None]:
 
 
 @contextmanager
-def aux_loss_only(model: Any, tokens: Tensor, is_token: Tensor) -> Iterator[dict[str, Tensor]]:
+def aux_loss_only(
+    model: Any, tokens: Tensor, is_token: Tensor, masks_blocks: bool = False
+) -> Iterator[dict[str, Tensor]]:
     """Yield the arguments with which the model's `loss` is all that it adds to the cross-entropy.
 
-    `is_token` is False at padding, which a router's loss does not count. The blocks are not given that mask: no token
-    sees the padding after it anyway, and with a mask transformers would let packed documents see each other.
+    Args:
+        is_token: False at padding, which a router's loss does not count.
+        masks_blocks: Give the blocks that mask too. Only the padding's own logits show it, and with a mask transformers
+            waits for a GPU, and lets packed documents see each other.
     """
 
     def without_mask(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-        return args, kwargs | {"attention_mask": None}
+        return None if masks_blocks else (args, kwargs | {"attention_mask": None})
 
     cross_entropy = model.loss_function
     model.loss_function = lambda *_, **__: torch.zeros((), device=tokens.device)

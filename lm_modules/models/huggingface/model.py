@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from contextlib import nullcontext
+from contextlib import ExitStack
 from functools import cached_property, partial
 from typing import Any
 
@@ -38,8 +38,9 @@ class HuggingFaceNetwork(Network):
         self.separates_documents = abilities.packs
         kind = type(self.model).__name__
         if not abilities.is_causal:
-            cause = "is_causal is false in its config" if _is_bidirectional(self.model) else "it is no causal model"
-            raise UserError(f"In this {kind} a token sees those after it, and so its own target: {cause}.")
+            raise UserError(
+                f"In this {kind} a token sees those after it, and so its target: {_why_not_causal(self.model)}."
+            )
         if abilities.failure:
             warnings.warn(
                 f"{kind} takes no fast path, as it failed a trial on the CPU ({abilities.failure}).", stacklevel=2
@@ -115,10 +116,13 @@ class HuggingFaceNetwork(Network):
             return run().logits[:, -kept:]
 
         head, has_aux_loss = self.head, self.abilities.has_aux_loss and not per_token and state is None
-        with (
-            aux_loss_only(self.model, tokens, _before_padding(targets)) if has_aux_loss else nullcontext({}) as options,
-            head.intercepting() if isinstance(head, WrappedHead) else nullcontext([]) as hidden,
-        ):
+        with ExitStack() as stack:
+            options, hidden = {}, []
+            if has_aux_loss:
+                masks_blocks = self.holds_logits and positions is None  # That loss may read every logit.
+                options = stack.enter_context(aux_loss_only(self.model, tokens, _before_padding(targets), masks_blocks))
+            if isinstance(head, WrappedHead):
+                hidden = stack.enter_context(head.intercepting())
             output = run(**options)
         if hidden:
             scores = head(hidden[0][:, -kept:], targets, per_token)
@@ -174,8 +178,12 @@ class HuggingFaceNetwork(Network):
         return f"transformers' {type(self.model).__name__}" + (f", which {words}" if words else "")
 
 
-def _is_bidirectional(model: Any) -> bool:
-    return not getattr(model.config.get_text_config(), "is_causal", True)
+def _why_not_causal(model: Any) -> str:
+    config = model.config.get_text_config()
+    for key, usual in ("use_bidirectional_attention", False), ("is_causal", True):
+        if getattr(config, key, None) not in (usual, None):
+            return f"its config has {key} = {getattr(config, key)}"
+    return "it is no causal model"
 
 
 def _before_padding(targets: Tensor) -> Tensor:
