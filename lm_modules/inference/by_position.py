@@ -19,8 +19,8 @@ def read_any_length(model: LanguageModel, chunk_len: int) -> None:
     """Let a recurrent model score rows of any length, in chunks of `chunk_len` tokens unless it has its own size."""
     if not model.network.takes_chunks:
         raise UserError(
-            f"Only RWKV and Qwen35 have a state to carry through whole documents, and this is a {type(model).__name__}. "
-            "For longer windows, raise --data.ctx_len."
+            f"Only RWKV and Qwen35 have a state to carry through whole documents, and this is a "
+            f"{type(model).__name__}. For longer windows, raise --data.ctx_len."
         )
     model.network.chunk_len = model.network.chunk_len or chunk_len
 

@@ -237,7 +237,7 @@ def check_optimizer(value: Any) -> str | dict[str, Any]:
     if "." not in path:
         if path.lower() not in _TORCH_OPTIMIZERS:
             raise UserError(
-                f"There is no optimizer {path}. Choose adamw, adamw8bit, muon, one of torch.optim, or give a class path."
+                f"There is no optimizer {path}. Choose adamw, adamw8bit, muon, one of torch.optim, or a class path."
             )
         path = f"torch.optim.{_TORCH_OPTIMIZERS[path.lower()]}"
     name = path.rpartition(".")[2]

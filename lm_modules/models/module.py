@@ -249,10 +249,8 @@ class LanguageModel(SafeLoading, Steps):
         for name, tensor in self._own_tensors().items():
             if OWN + name in self.source:
                 tensor.detach().copy_(self.source[OWN + name])
-        for (
-            network,
-            value_of,
-        ) in self.networks():  # Some of torch's functions make a real tensor on the meta device too.
+        # Some of torch's functions make a real tensor on the meta device too.
+        for network, value_of in self.networks():
             for name, tensor in network.state_dict(keep_vars=True).items():
                 if not tensor.is_meta and value_of == self.initial_tensor and lora.plain_name(name) in self.source:
                     tensor.detach().copy_(value_of(name, tensor.shape))

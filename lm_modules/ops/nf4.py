@@ -92,7 +92,7 @@ def _decode(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
 
 @cache
 def _is_usable(device: torch.device) -> bool:
-    """Whether bitsandbytes' kernels give the naive results. It has none for some builds of torch, and then this warns."""
+    """Whether bitsandbytes' kernels give the naive results. Some builds of torch have none, and then this warns."""
 
     def compare() -> Comparison:
         blocks = torch.randn(8, BLOCK, generator=torch.Generator().manual_seed(0), dtype=torch.float32).to(device)

@@ -110,8 +110,8 @@ def write_gguf(
         writer.close()
     if left_out := passthrough.keys() - placed.keys() - set(PROCESSOR_FILES):
         warnings.warn(
-            f"The file has no place for {len(left_out):,} tensors that training did not change, such as {max(left_out)}. "
-            "llama.cpp takes a vision tower as a second file, and the base model's (--mmproj) still fits.",
+            f"The file has no place for {len(left_out):,} tensors that training did not change, such as "
+            f"{max(left_out)}. llama.cpp takes a vision tower as a second file (--mmproj), and the base model's fits.",
             stacklevel=2,
         )
 

@@ -166,7 +166,7 @@ def _read_processor_files(folder: Path) -> dict[str, Tensor]:
 
 
 def _dequantized(config: dict[str, Any], tensors: dict[str, Tensor], folder: Path) -> tuple[dict[str, Any], Any]:
-    """A model that was published in FP8, with each matrix multiplied by its scales, in the type that its config names."""
+    """A model that was published in FP8, with each matrix times its scales, in the type that its config names."""
     quantization = config.get("quantization_config")
     if not isinstance(quantization, dict) or quantization.get("quant_method") != "fp8":
         return config, tensors

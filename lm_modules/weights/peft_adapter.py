@@ -127,7 +127,7 @@ class PeftFolder:
 
 
 def read_peft_folder(folder: Path, base_name: str | None = None) -> PeftFolder:
-    """Read a plain LoRA adapter, for the base model that it names or for this one. Variants, such as DoRA, are refused."""
+    """Read a plain LoRA adapter, for the base that it names or for this one. Variants, such as DoRA, are refused."""
     config = read_json(folder / ADAPTER_CONFIG)
     unsupported = []
     if config.get("peft_type") != "LORA":

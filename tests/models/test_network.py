@@ -6,7 +6,6 @@ import torch.nn.functional as F
 from pytorch_lightning import LightningDataModule
 
 from lm_modules import Batch, HuggingFaceLM, LLaMA, Scores
-from lm_modules.errors import UserError
 from tests.harness import loader, quiet_trainer
 from tests.models.tiny import LONG, NETWORKS, gradients, masked_rows, noisy, packed, padded
 

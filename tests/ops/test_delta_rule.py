@@ -28,7 +28,7 @@ def make_inputs(length=37, key_heads=2, key_size=16, heads=4, value_size=16):
 def largest_error(function, inputs):
     wanted = outputs_and_gradients(delta_rule.naive_gated_delta_rule, [x.double() for x in inputs])
     found = outputs_and_gradients(function, inputs)
-    return max(float((x - y).norm() / y.norm()) for x, y in zip(found, wanted, strict=True))
+    return max(((x - y).norm() / y.norm()).item() for x, y in zip(found, wanted, strict=True))
 
 
 @pytest.mark.filterwarnings("ignore")

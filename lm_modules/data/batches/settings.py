@@ -127,10 +127,10 @@ class DataSettings:
         """Refuse values that are out of range or contradict each other."""
         if not self.paths:
             raise UserError("There is no data. Set --data.path to a file, a folder, a glob or a URL.")
-        for name in ("subset", "split"):
-            if getattr(self.hub, name) is not None and not any(map(hub_dataset, self.paths)):
+        for part in ("subset", "split"):
+            if getattr(self.hub, part) is not None and not any(map(hub_dataset, self.paths)):
                 raise UserError(
-                    f"data.{name} is for a data set of the hub, and data.path names none. owner/name counts as a path "
+                    f"data.{part} is for a data set of the hub, and data.path names none. owner/name counts as a path "
                     "if a folder `owner` exists. For files, give data.path only those that are wanted."
                 )
         check_format(self.format, self.encoding)

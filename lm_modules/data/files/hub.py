@@ -127,7 +127,7 @@ class HubDataset:
         return f"{start} has no {what} that is open to you. Check the name. For a private one, run `hf auth login`."
 
     def _gated_message(self) -> str:
-        return f"The data set {self.repository} is gated. Accept its terms on its page of the hub, and run `hf auth login`."
+        return f"The data set {self.repository} is gated. Accept its terms on the hub, and run `hf auth login`."
 
     def _download(self, names: list[str]) -> list[Path]:
         """The files' copies. A token file brings along its index and metadata."""

@@ -172,9 +172,7 @@ def _documents_from(positions: Tensor | None) -> Iterator[None]:
 
 
 @contextmanager
-def aux_loss_only(
-    model: Any, tokens: Tensor, is_token: Tensor, masks_blocks: bool = False
-) -> Iterator[dict[str, Tensor]]:
+def aux_loss_only(model: Any, tokens: Tensor, is_token: Tensor, masks_blocks: bool = False) -> Iterator[dict[str, Any]]:
     """Yield the arguments with which the model's `loss` is all that it adds to the cross-entropy.
 
     Args:

@@ -53,9 +53,7 @@ def _probe(text: str, trust_remote_code: bool, vocab_size: int, multimodal: bool
             twin = _twin(config, trust_remote_code, multimodal)
             with _NarrowProjections():
                 if not _passes(lambda: bool(run_model(twin, Abilities(), torch.zeros(1, 2, dtype=torch.int64)))):
-                    twin.set_attn_implementation(
-                        "eager"
-                    )  # Its attention kernel may need a GPU. The masks are the same.
+                    twin.set_attn_implementation("eager")  # Its own may need a GPU. The masks are the same.
                 return _Trials(twin, vocab_size).run()
 
     # A new thread is free of the caller's autocast, inference mode and default device.

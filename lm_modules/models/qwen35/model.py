@@ -93,7 +93,7 @@ class GatedDeltaNet(nn.Module):
 
 
 class GatedAttention(nn.Module):
-    """Grouped-query attention with a norm on queries and keys, RoPE on a part of each head, and a gate on its output."""
+    """Grouped-query attention with a norm on queries and keys, RoPE on a part of each head, and an output gate."""
 
     def __init__(self, config: Qwen35Config) -> None:
         super().__init__()

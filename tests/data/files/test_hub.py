@@ -18,7 +18,7 @@ from tests.harness import cli, quiet_trainer, read_rows
 
 
 class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):  # noqa: N802
+    def do_GET(self):
         hub, parts = self.server, unquote(urlsplit(self.path).path).removeprefix("/api").split("/")[2:]
         hub.requests.append(self.path)
         name, (_, revision, *path) = "/".join(parts[:2]), parts[2:] or ["", "main"]
@@ -35,7 +35,7 @@ class Handler(BaseHTTPRequestHandler):
         content = files["/".join(path)]
         return self.answer(200, content, {"X-Repo-Commit": commit, "ETag": hashlib.sha256(content).hexdigest()})
 
-    do_HEAD = do_GET  # noqa: N815
+    do_HEAD = do_GET
 
     def answer(self, status, content, headers):
         self.send_response(status)

@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from copy import deepcopy
 
 import pytest
 import torch
@@ -54,6 +55,8 @@ def assert_close(found, wanted, what):
 
 
 def check_gradients(model, reference):
+    if reference.config.model_type == "reformer":  # It has no backward pass outside training.
+        model, reference = deepcopy(model).train(), deepcopy(reference).train()
     model.training_step((INPUTS, TARGETS)).backward()
     F.cross_entropy(reference(input_ids=INPUTS, use_cache=False).logits.mT, TARGETS).backward()
     ours = dict(model.network.model.named_parameters(remove_duplicate=False))
@@ -134,7 +137,7 @@ def test_family(tmp_path, family):
     check_packing(model, reference)
     check_generation(model, reference)
     check_lora_and_exports(tmp_path, reference)
-    open("/tmp/x/rows", "a").write(repr((family, row_of(family, model.network))) + "\n")  # ROW
+    assert row_of(family, model.network) == table().get(family), "The family's row of docs/families.md"
 
 
 def test_the_table_names_no_family_that_is_not_tested():
