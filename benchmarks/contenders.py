@@ -18,7 +18,7 @@ from transformers import (
     RwkvForCausalLM,
 )
 
-from lm_modules import RWKV, LLaMA, NanoGPT, Qwen35
+from lm_modules import RWKV, HuggingFaceLM, LLaMA, NanoGPT, Qwen35
 from lm_modules.models.module import LanguageModel
 from lm_modules.ops import linear, wkv
 from lm_modules.strategies import cpu_heap
@@ -38,6 +38,7 @@ SHAPES = {
     "wide": Shape(6, 512, 8, 1024, 1, 256),
     "long": Shape(6, 512, 8, 8192, 1, 256),
     "vocab": Shape(4, 256, 4, 512, 4, 50_304),
+    "250k": Shape(4, 256, 4, 512, 4, 250_000),
     "0.8B": Shape(4, 1024, 8, 512, 1, 248_320),  # Four blocks of Qwen3.5-0.8B.
     "0.8B-blocks": Shape(4, 1024, 8, 512, 1, 256),  # Without the head, which is three quarters of the work.
 }
@@ -49,6 +50,7 @@ QWEN35 = {
     "delta_key_size": 128,
     "tie_head": True,
 }
+GRANITE = {"model_type": "granite", "logits_scaling": 8.0}
 RWKVS = ["rwkv4", "rwkv5", "rwkv6", "rwkv7"]
 OURS = [*RWKVS, "llama", "nanogpt"]
 MATMULS = {"torch": F.linear, "ours": linear.linear, "bf16": F.linear}
@@ -56,7 +58,7 @@ MATMULS = {"torch": F.linear, "ours": linear.linear, "bf16": F.linear}
 
 @dataclass(frozen=True)
 class Contender:
-    model: str  # One of OURS, `hf-rwkv`, `hf-gpt2`, `qwen35`, `hf-llama`, `hf-qwen35` or `matmul`.
+    model: str  # One of OURS, `qwen35`, `wrapped`, `hf-rwkv`, `hf-gpt2`, `hf-llama`, `hf-qwen35` or `matmul`.
     shape: str = ""
     variant: str = ""  # Ours may be `plain` (the naive recurrence), `compiled` or `bf16`. For `matmul`, see MATMULS.
 
@@ -74,6 +76,8 @@ def ours(name: str, shape: Shape, **settings: Any) -> LanguageModel:
     settings |= {key: getattr(shape, key) for key in ("n_layer", "n_embd", "ctx_len", "vocab_size")}
     if name in RWKVS:
         return RWKV(version=int(name[-1]), **settings)
+    if name == "wrapped":  # Granite is a LLaMA with scaled logits, which the wrapper runs.
+        return HuggingFaceLM(peer("hf-llama", shape).config.to_dict() | GRANITE, ctx_len=shape.ctx_len)
     if name == "qwen35":
         return Qwen35(n_head=shape.n_head, **QWEN35 | settings)
     return {"llama": LLaMA, "nanogpt": NanoGPT}[name](n_head=shape.n_head, **settings)

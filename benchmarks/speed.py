@@ -28,6 +28,7 @@ ROWS = {
     "gpt2": versus([*RWKVS, "nanogpt"], "hf-gpt2", "small", "wide"),
     "llama": versus(["llama"], "hf-llama", "small", "wide"),
     "qwen35": versus(["qwen35"], "hf-qwen35", "0.8B", "0.8B-blocks"),
+    "wrapped": versus(["wrapped"], "llama", "250k"),
     "vocab": versus(OURS, "hf-llama", "vocab"),
     "flops": [(Contender(m, "wide"), MATMUL) for m in OURS] + [(Contender("matmul", variant="torch"), MATMUL)],
     "bf16": [(Contender(model, "wide", "bf16"), Contender("matmul", variant="bf16")) for model in OURS],

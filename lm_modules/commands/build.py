@@ -50,7 +50,7 @@ def choose_model(config: Config, source: str | None, default_class: type[Languag
     overruled: list[str] = []
     if source is not None:
         hints = {key: value for key, value in settings.items() if key not in given.recipe_shape} | dict(given.overrides)
-        hints = config.defaults.model | hints
+        hints = config.defaults.model | hints | config.defaults.weights
         weights = open_weights(source, given.model_class if given.class_is_binding else None, **hints)
         model_class = weights.model_class
         settings, overruled = _overrule(given, weights, config.load_partial)

@@ -57,12 +57,13 @@ class Defaults:
     model: dict[str, Any] = field(default_factory=dict)  # The model's settings, where nothing gives them.
     # Settings that follow the last of some bundled configs, where all of those are given.
     combinations: dict[frozenset[str], dict[str, Any]] = field(default_factory=dict)
+    weights: dict[str, Any] = field(default_factory=dict)  # Further arguments of `open_weights`.
 
 
 # DPO takes a far lower learning rate than a fine-tune, and adapters a higher one than the weights themselves.
 _DPO_ON_ADAPTERS = {"lr": {"init": 1e-5, "final": 1e-6}}
 DEFAULTS = Defaults(
-    3, combinations={frozenset({name, "dpo.yaml"}): _DPO_ON_ADAPTERS for name in ("lora.yaml", "qlora.yaml")}
+    4, combinations={frozenset({name, "dpo.yaml"}): _DPO_ON_ADAPTERS for name in ("lora.yaml", "qlora.yaml")}
 )
 
 

@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,16 +11,18 @@ from ..callbacks.storage.run_dir import RunDir
 from ..data.earlier_data import EARLIER_DATA_DEFAULTS
 from ..errors import UserError
 from ..models.huggingface import HuggingFaceLM
-from ..models.qwen35 import Qwen35
-from ..weights.hf_folder import native_class
+from ..weights.loading import AS_EARLIER
 from . import stored_runs
+from .build import choose_model
 from .command_line import CommandLine
-from .config import Config, Defaults, parse_config
+from .config import DEFAULTS, Config, Defaults, parse_config
 from .resolve import Run, resolve_run
 from .resume import BRANCH_MAY_CHANGE
 
+_EARLIER_WEIGHTS = {AS_EARLIER: True}
 _EARLIER_DEFAULTS = Defaults(
     number=1,
+    weights=_EARLIER_WEIGHTS,
     settings={"data": EARLIER_DATA_DEFAULTS},
     model={"allow_bf16_true": True, "lora_tokens": []},
     recipes={
@@ -31,9 +34,8 @@ _EARLIER_DEFAULTS = Defaults(
         }
     },
 )
-
-
-# Up to 0.5, the wrapper built transformers' causal class, and LoRA took every linear layer and no experts.
+_DEFAULTS_BEFORE_PROBES = replace(DEFAULTS, number=3, weights=_EARLIER_WEIGHTS)
+# Under both, the wrapper built transformers' causal class, and LoRA took every linear layer and no experts.
 _EARLIER_WRAPPER = {"multimodal": False, "lora_targets": None}
 
 
@@ -41,37 +43,34 @@ def find_earlier_run(command_line: CommandLine, config: Config) -> Run | None:
     """The command's run under the earlier defaults, if it began under them."""
     oldest, later = [], []
     for folder, info in stored_runs.candidate_runs(config):
-        if info.defaults == _EARLIER_DEFAULTS.number and _may_read_the_same(config, folder):
-            oldest.append(info.identity)
-        elif _is_wrapped_as_earlier(info.identity) and _may_read_the_same(config, folder):
-            later.append(info.identity)
-    run = _try_defaults(command_line, _EARLIER_DEFAULTS, oldest)
-    if run:
-        return run
-    for defaults, identities in (_EARLIER_DEFAULTS, oldest), (config.defaults, later):
-        wrapped = [identity for identity in identities if identity.get("model") == HuggingFaceLM.architecture]
-        run = _try_defaults(command_line, replace(defaults, model=defaults.model | _EARLIER_WRAPPER), wrapped)
-        if run:
-            native = native_class(run.model.config.config["model_type"])
-            if native and not (config.model.model_class and config.model.class_is_binding):
-                warnings.warn(
-                    f"This run began as HuggingFaceLM, and goes on as that. A new run on these weights is a "
-                    f"{native.__name__}, which is faster: give a new --run_dir.",
-                    stacklevel=2,
-                )
+        if info.defaults < DEFAULTS.number and _may_read_the_same(config, folder):
+            if info.defaults == _EARLIER_DEFAULTS.number:
+                oldest.append(info.identity)
+            elif info.identity.get("weights") or _is_wrapped(info.identity):
+                later.append(info.identity)
+    for defaults, identities in (_EARLIER_DEFAULTS, oldest), (_DEFAULTS_BEFORE_PROBES, later):
+        if run := _try_defaults(command_line, defaults, identities):
+            return run
+        wrapping = replace(defaults, model=defaults.model | _EARLIER_WRAPPER)
+        if run := _try_defaults(command_line, wrapping, list(filter(_is_wrapped, identities))):
+            _tell_of_native_class(config, run)
             return run
     return None
 
 
-def _is_wrapped_as_earlier(identity: dict[str, Any]) -> bool:
-    """Whether today's defaults might build another model for this run. The tensors would then have other names."""
-    config = identity.get("model.config")
-    if identity.get("model") != HuggingFaceLM.architecture or not isinstance(config, dict):
-        return False
-    if identity.get("model.lora_rank") and identity.get("model.lora_targets") is None:
-        return True
-    is_qwen35 = config.get("model_type") in Qwen35.spec.converter.hf_defaults
-    return (is_qwen35 or "text_config" in config) and not identity.get("model.multimodal")
+def _is_wrapped(identity: dict[str, Any]) -> bool:
+    return identity.get("model") == HuggingFaceLM.architecture
+
+
+def _tell_of_native_class(config: Config, run: Run) -> None:
+    with suppress(UserError):
+        today = choose_model(config, run.config.weights).model_class
+        if not issubclass(today, HuggingFaceLM):
+            warnings.warn(
+                f"This run began as HuggingFaceLM, and goes on as that. A new run on these weights is a "
+                f"{today.__name__}, which is faster: give a new --run_dir.",
+                stacklevel=2,
+            )
 
 
 def _try_defaults(command_line: CommandLine, defaults: Defaults, identities: list[dict[str, Any]]) -> Run | None:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,10 @@ from .peft_adapter import ADAPTER_CONFIG, PeftFolder, merge_peft_folder, read_pe
 from .resolve import is_local, read_run_config, resolve, shareable_name
 from .single_file import open_single_file
 from .tokens import with_added_tokens
+
+# An override that opens weights as versions up to 0.5 did, for the runs and adapters that have their fingerprint: an
+# adapter unties no embedding, one beside a model is left out, and the wrapper builds transformers' causal class.
+AS_EARLIER = "as_earlier"
 
 
 class BaseModelChanged(UserError):
@@ -77,25 +82,30 @@ def _open_any_format(
             open_single_file(path, model_class, trust_remote_code, overrides.get("n_head")), source=str(source)
         )
 
+    as_earlier = overrides.get(AS_EARLIER, False)
+    multimodal = overrides.get("multimodal", False if as_earlier else None)
+
+    def open_named(name: str, model_class: type[LanguageModel] | None, **more: Any) -> LoadedCheckpoint:
+        return _open_any_format(name, model_class, {**overrides, **more}, (*adapters_above, path.resolve()))
+
     def open_model_here(model_class: type[LanguageModel] | None) -> LoadedCheckpoint:
         names = {name.partition(".")[0] for name in overrides}
         if model_class is None and names & {"config", "trust_remote_code", "multimodal"}:
             model_class = HuggingFaceLM
-        checkpoint = open_hf_folder(path, source, model_class, trust_remote_code, overrides.get("multimodal"))
+        checkpoint = open_hf_folder(path, source, model_class, trust_remote_code, multimodal)
         return replace(checkpoint, source=str(source))
 
     # As in transformers, an adapter goes on the model in its own folder, if there is one.
     is_base = has_weights(path)
-    if not (path / ADAPTER_CONFIG).is_file():
+    if not (path / ADAPTER_CONFIG).is_file() or (is_base and as_earlier):
         return open_model_here(model_class)
     if path.resolve() in adapters_above:
         raise UserError(f"The adapter in {path} names itself as its base model.")
     peft = read_peft_folder(path, str(source) if is_base else None)
-    open_named = partial(_open_any_format, overrides=overrides, adapters_above=(*adapters_above, path.resolve()))
     open_base = open_model_here if is_base else partial(_open_base_model, peft, open_base=open_named)
     base = open_base(model_class)
     try:
-        merged = merge_peft_folder(base, peft)
+        merged = merge_peft_folder(base, peft, may_untie=not as_earlier)
     except Unsupported as error:
         if model_class is not None or not base.path.is_dir():
             raise UserError(f"{path} gives its base {error}, which {base.model_class.__name__} cannot hold.") from error
@@ -134,6 +144,8 @@ def open_like(source: str | Path, like: LoadedCheckpoint, **overrides: Any) -> L
     for name in ("n_head", "trust_remote_code"):
         if like.settings.get(name):
             overrides[name] = like.settings[name]
+    if issubclass(like.model_class, HuggingFaceLM):
+        overrides["multimodal"] = like.settings.get("multimodal", False)
     return open_weights(source, architectures(like.model_class)[like.model_class.architecture], **overrides)
 
 
@@ -209,7 +221,7 @@ def _last_seen_file(fingerprint: str) -> Path:
 
 
 def find_base_model(
-    sources: Iterable[str | Path], base: BaseModel, open_source: Callable[[str], LoadedCheckpoint]
+    sources: Iterable[str | Path], base: BaseModel, open_source: Callable[..., LoadedCheckpoint]
 ) -> LoadedCheckpoint | None:
     """The weights with the base model's fingerprint: one of `sources`, or an earlier checkpoint of a run among them.
 
@@ -220,9 +232,9 @@ def find_base_model(
         candidates = [source]
         if is_local(source):
             candidates += sorted(map(str, Path(source).glob("checkpoints/*.ckpt")), reverse=True)
-        for candidate in candidates:
+        for as_earlier, candidate in product((False, True), candidates):
             try:
-                found = open_source(candidate)
+                found = open_source(candidate, **{AS_EARLIER: True} if as_earlier else {})
             except UserError:
                 continue
             if found.fingerprint != base.fingerprint:

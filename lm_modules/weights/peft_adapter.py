@@ -169,7 +169,7 @@ def _read_base_model(file: Path) -> BaseModel | None:
         raise UserError(f"The record of the base model in {file} is damaged.") from error
 
 
-def merge_peft_folder(base: LoadedCheckpoint, peft: PeftFolder) -> LoadedCheckpoint:
+def merge_peft_folder(base: LoadedCheckpoint, peft: PeftFolder, may_untie: bool = True) -> LoadedCheckpoint:
     """The base model with the adapter merged in, and with any tokenizer in the adapter's folder.
 
     Raises `Unsupported` if it unties an embedding and a head that the base's class cannot hold apart.
@@ -181,7 +181,7 @@ def merge_peft_folder(base: LoadedCheckpoint, peft: PeftFolder) -> LoadedCheckpo
     tied = _tied_layers(model, names)
     if tied:
         peft = _with_both_sides(peft, tied)
-    if tied and _changes_one_side(peft, tied):
+    if tied and may_untie and _changes_one_side(peft, tied):
         settings, tensors = model.spec.converter.untied(base.settings, base.tensors)
         base = replace(base, settings=settings, tensors=tensors)
         model = base.meta_model()

@@ -78,7 +78,6 @@ _CHANGES = {
         "shape_vocab_size": 8,
         "pronunciation_vocab_size": 8,
     },
-    "reformer": {"axial_pos_embds": False, "attn_layers": ["local", "local"], "attention_head_size": 16},
     "xmod": {"default_language": "en_XX"},
     "zamba": {"num_hidden_layers": 4, "layers_block_type": ["mamba", "hybrid"] * 2, "attention_hidden_size": 64},
     "zamba2": {"layers_block_type": ["mamba", "hybrid"], "hybrid_layer_ids": [1]},
@@ -142,4 +141,5 @@ LEFT_OUT = {
     "gemma4_unified_assistant": "it reads another model's states, and no tokens",
     "musicgen": "it writes sound",
     "musicgen_melody": "it writes sound",
+    "reformer": "its reversible layers have no gradient outside training, or after a frozen embedding",
 }

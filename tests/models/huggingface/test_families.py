@@ -2,7 +2,6 @@
 
 import re
 import warnings
-from copy import deepcopy
 
 import pytest
 import torch
@@ -55,8 +54,6 @@ def assert_close(found, wanted, what):
 
 
 def check_gradients(model, reference):
-    if reference.config.model_type == "reformer":  # It has no backward pass outside training.
-        model, reference = deepcopy(model).train(), deepcopy(reference).train()
     model.training_step((INPUTS, TARGETS)).backward()
     F.cross_entropy(reference(input_ids=INPUTS, use_cache=False).logits.mT, TARGETS).backward()
     ours = dict(model.network.model.named_parameters(remove_duplicate=False))
