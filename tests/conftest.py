@@ -72,6 +72,15 @@ def quick_retries(monkeypatch):
         monkeypatch.setattr(retries, "RETRY_WAITS", [0] * len(retries.RETRY_WAITS))
 
 
+@pytest.fixture(autouse=True)
+def own_models_of_transformers():
+    """Importing fla puts its Mamba, which needs a GPU, in the place of transformers'. References need the latter."""
+    if "fla.models" in sys.modules:
+        from transformers import CONFIG_MAPPING, MambaConfig
+
+        CONFIG_MAPPING.register("mamba", MambaConfig, exist_ok=True)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     """Keep prepared data out of the user's own cache."""

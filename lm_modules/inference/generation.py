@@ -133,7 +133,8 @@ def _run_batch(model: LanguageModel, batch: list[Request], state: State) -> Iter
             if not request.finished and request.context_start == context_start:
                 continuing_rows.append(row)
             yield request
-        if not continuing_rows:
+        # With their padding, the rows may fill the model's positions. They then start afresh with less of it.
+        if not continuing_rows or state.position == model.network.max_positions:
             return
         if len(continuing_rows) < len(batch):
             batch = [batch[row] for row in continuing_rows]

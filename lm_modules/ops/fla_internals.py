@@ -4,11 +4,7 @@ Left alone, Triton compiles and times over 200 variants for RWKV-6 or 7 before t
 differently on each rank and each start. With one variant of each kernel, the check on first use tests what trains.
 """
 
-import logging
 import sys
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -16,6 +12,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from ..imports import quiet
 from .custom_op import Recurrence
 
 _MODULES = ("fla.ops.rwkv6", "fla.ops.gla.chunk", "fla.ops.common.chunk_h", "fla.ops.generalized_delta_rule.dplr")
@@ -56,24 +53,10 @@ def cu_seqlens_on(device: torch.device, on_host: Tensor) -> Tensor:
     return on_device
 
 
-@contextmanager
-def _quiet_import() -> Iterator[None]:
-    """On import fla recommends newer versions of Python and Triton. The check on first use tells if these will do."""
-    logger = logging.getLogger("fla")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logger.setLevel(level)
-
-
 @cache
 def delta_rule_kernels() -> DeltaRuleKernels:
     """These keep fla's own tuning, since it rules out the launch settings that are wrong on some cards."""
-    with _quiet_import():
+    with quiet("fla"):
         from fla.ops.gated_delta_rule import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
     return DeltaRuleKernels(chunk_gated_delta_rule, fused_recurrent_gated_delta_rule)
 
@@ -81,7 +64,7 @@ def delta_rule_kernels() -> DeltaRuleKernels:
 @cache
 def fla_kernels() -> FlaKernels:
     """fla-core's recurrences for RWKV. The first call imports and patches them."""
-    with _quiet_import():
+    with quiet("fla"):  # It recommends newer versions of Python and Triton. The check on first use tells if these do.
         from fla.ops.rwkv4 import fused_recurrent_rwkv4
         from fla.ops.rwkv6 import chunk_rwkv6, fused_recurrent_rwkv6
         from fla.ops.rwkv7 import chunk_rwkv7, fused_recurrent_rwkv7

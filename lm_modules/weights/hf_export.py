@@ -24,7 +24,12 @@ from .hf_folder import MERGED_INTO, PROCESSOR_FILES, transformers_has
 
 _SHARD_SIZE = "5GB"
 _PROBE_TEXT = "It's 12345 o'clock,  naïve señor!\n\n東京 the end"
-_TOKENIZER_MODULE = "from transformers import PreTrainedTokenizerFast as Tokenizer\n"
+_TOKENIZER_MODULE = """from transformers import PreTrainedTokenizerFast
+
+
+class Tokenizer(PreTrainedTokenizerFast):
+    pass
+"""
 
 
 def to_hf(model: LanguageModel, tensors: Tensors) -> tuple[dict[str, Any], dict[str, Tensor]]:

@@ -165,8 +165,6 @@ def torchrun_node(script, argv):
     """The real torchrun, which is told to fork its worker."""
     from torch.distributed import run
 
-    with open(script.with_name(f"stderr-{os.environ['NODE']}"), "w") as stderr:
-        os.dup2(stderr.fileno(), 2)
     options = f"--nnodes 2 --nproc-per-node 1 --node-rank {os.environ['NODE']} --start-method fork --run-path"
     address = f"--master-addr 127.0.0.1 --master-port {os.environ.pop('MASTER_PORT')}"
     run.main([*options.split(), *address.split(), str(script), *argv])
@@ -174,7 +172,11 @@ def torchrun_node(script, argv):
 
 def test_two_torchrun_nodes_train_one_model(tmp_path, one_process):  # noqa: F811
     script = tmp_path / "fit.py"
-    script.write_text("from lm_modules.commands.main import main\nassert main() == 0")
+    # Only the workers' errors count. torchrun itself warns when its first node happens to leave before the second.
+    script.write_text(
+        f"import os\nos.dup2(os.open({str(tmp_path / 'stderr-')!r} + os.environ['NODE'], os.O_WRONLY | os.O_CREAT), 2)\n"
+        "from lm_modules.commands.main import main\nassert main() == 0"
+    )
     nodes = [{"NODE": "0"}, {"NODE": "1"}]
     first, second = run_ranks(2, torchrun_node, script, tiny_fit(tmp_path / "run", "fsdp"), environments=nodes)
     stderr = "".join((tmp_path / f"stderr-{node}").read_text() for node in "01")

@@ -32,7 +32,7 @@ def test_all_that_a_run_writes_loads(tmp_path, kind, lora_rank):
     for source in (tmp_path, tmp_path / "checkpoints", tmp_path / "checkpoints/step-1.ckpt", epoch):
         loaded = load(source)
         tiny.assert_same_logits(loaded, model.eval(), atol=1e-4 if lora_rank else 0)
-        assert loaded.settings == model.settings | {"lora_rank": 0}
+        assert loaded.settings == model.settings | {"lora_rank": 0, "lora_targets": None}
         assert loaded.tokenizer_record == model.tokenizer_record
         assert not loaded.training
         assert all(weight.requires_grad for weight in loaded.parameters())

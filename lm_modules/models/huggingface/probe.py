@@ -5,13 +5,11 @@ memory or time. So the answer is known before any weight is read, and is the sam
 """
 
 import json
-import logging
 import re
-import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -22,6 +20,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ...errors import UserError
+from ...imports import quiet
 from ..lora import is_projection
 from ..state import State
 from .calling import Abilities, WrappedHead, aux_loss_only, run_model
@@ -48,7 +47,7 @@ def probe(config: HuggingFaceConfig) -> Abilities:
 def _probe(text: str, trust_remote_code: bool, vocab_size: int, multimodal: bool) -> Abilities:
     def run() -> Abilities:
         config = config_object(json.loads(text), trust_remote_code, vocab_size)
-        with _quiet(), torch.random.fork_rng(devices=[]), torch.no_grad():
+        with quiet("transformers"), torch.random.fork_rng(devices=[]), torch.no_grad():
             torch.default_generator.manual_seed(0)
             twin = _twin(config, trust_remote_code, multimodal)
             with _NarrowProjections():
@@ -64,19 +63,6 @@ def _probe(text: str, trust_remote_code: bool, vocab_size: int, multimodal: bool
             raise
         except Exception as error:  # Such as a model whose own code needs a GPU.
             return Abilities(failure=f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}")
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    logger = logging.getLogger("transformers")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logger.setLevel(level)
 
 
 def _twin(config: Any, trust_remote_code: bool, multimodal: bool) -> Any:

@@ -201,6 +201,9 @@ def test_auto_tokenizer_gives_our_ids_where_the_family_has_a_tokenizer_of_its_ow
     export(tiny.save_checkpoint(model, tmp_path / "a.ckpt"), "hf", tmp_path / "out")
     theirs = AutoTokenizer.from_pretrained(tmp_path / "out", trust_remote_code=trust)
     assert theirs(tiny.TEXT).input_ids == from_record(record).encode_prompt(tiny.TEXT)
+    theirs.save_pretrained(tmp_path / "again")
+    again = AutoTokenizer.from_pretrained(tmp_path / "again", trust_remote_code=trust)
+    assert again(tiny.TEXT).input_ids == theirs(tiny.TEXT).input_ids
 
 
 @pytest.mark.parametrize("block", [None, [16, 8]])
