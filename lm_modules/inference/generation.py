@@ -4,6 +4,7 @@ A `State` holds what the network has seen: a transformer's KV cache, or an RWKV'
 model's device, for which the host waits once a step, to read the whole batch's tokens. Nothing here needs a tokenizer.
 """
 
+import itertools
 import random
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -121,7 +122,7 @@ def _run_batch(model: LanguageModel, batch: list[Request], state: State) -> Iter
     """Prefill, then decode. A request leaves the batch when it finishes, or when the start of its context moves."""
     logits = prefill(model, [request.context[state.position :] for request in batch], state)
     decoder = Decoder(model.network, state, len(batch), max(request.tokens_left for request in batch) - 1)
-    while True:
+    for position in itertools.count(state.position):
         tokens = _sample_next(batch, logits)
         token_ids = tokens.tolist()
         if NOT_FINITE in token_ids:
@@ -134,7 +135,7 @@ def _run_batch(model: LanguageModel, batch: list[Request], state: State) -> Iter
                 continuing_rows.append(row)
             yield request
         # With their padding, the rows may fill the model's positions. They then start afresh with less of it.
-        if not continuing_rows or state.position == model.network.max_positions:
+        if not continuing_rows or position == model.network.max_positions:
             return
         if len(continuing_rows) < len(batch):
             batch = [batch[row] for row in continuing_rows]

@@ -174,7 +174,8 @@ def test_two_torchrun_nodes_train_one_model(tmp_path, one_process):  # noqa: F81
     script = tmp_path / "fit.py"
     # Only the workers' errors count. torchrun itself warns when its first node happens to leave before the second.
     script.write_text(
-        f"import os\nos.dup2(os.open({str(tmp_path / 'stderr-')!r} + os.environ['NODE'], os.O_WRONLY | os.O_CREAT), 2)\n"
+        "import os\n"
+        f"os.dup2(os.open({str(tmp_path / 'stderr-')!r} + os.environ['NODE'], os.O_WRONLY | os.O_CREAT), 2)\n"
         "from lm_modules.commands.main import main\nassert main() == 0"
     )
     nodes = [{"NODE": "0"}, {"NODE": "1"}]

@@ -55,7 +55,9 @@ class HuggingFaceNetwork(Network):
         ]
         for name in self.left_out:
             owner, _, leaf = name.rpartition(".")
-            self.model.get_submodule(owner).register_parameter(leaf, None)
+            layer = self.model.get_submodule(owner)
+            layer.register_parameter(leaf, None)
+            layer.extra_repr = str  # Its own may read the weight's shape, and ZeRO-3 takes the model's `repr`.
         sizes = {}
         for name, module in self.model.named_modules():
             if isinstance(module, nn.ModuleList) and not f"{name}.".startswith(idle):

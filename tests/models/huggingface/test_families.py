@@ -97,6 +97,7 @@ def check_lora_and_exports(folder, reference):
     from peft import PeftModel
 
     model = trained(load(folder / "base", HuggingFaceLM, lora_rank=2))
+    assert "LoRA" in repr(model)
     model.training_step((INPUTS, TARGETS)).backward()
     adapters = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     assert adapters and all(weight.grad is not None for weight in adapters.values())
@@ -128,7 +129,7 @@ def test_family(tmp_path, family):
             load(tmp_path / "base")
         return
     model = load(tmp_path / "base", HuggingFaceLM)
-    assert not model.network.abilities.failure
+    assert not model.network.abilities.failure and type(reference).__name__ in repr(model)
     assert_close(model(INPUTS), their_logits(reference), "logits")
     check_gradients(model, reference)
     check_packing(model, reference)
