@@ -4,6 +4,7 @@ import copy
 import json
 import re
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -154,6 +155,14 @@ def test_a_qlora_run_samples_in_nf4_on_a_gpu_or_on_request(tmp_path, device):
     found, wanted = tiny.logits(model, TOKENS.to(device)).cpu(), tiny.logits(tuned, TOKENS)
     assert (found - wanted).norm() < (1e-5 if device == "cpu" else 2e-2) * wanted.norm()
     assert len(list(generate(model, [1, 2], 12, temperature=0))) == 12
+
+    scoring = ("test", "--weights", checkpoint, "--data.path", write_records(tmp_path)[0], "--trainer.accelerator")
+    merged = json.loads(cli(*scoring, "cpu").out.splitlines()[-1])
+    request = ["--model.frozen_dtype=nf4"] if device == "cpu" else []
+    with mock.patch.object(nf4, "nf4_matmul", wraps=nf4.nf4_matmul) as matmul:
+        packed = json.loads(cli(*scoring, device, *request).out.splitlines()[-1])
+    assert matmul.called
+    assert packed["test/loss"] == pytest.approx(merged["test/loss"], rel=1e-5 if device == "cpu" else 1e-2)
 
 
 def test_8_bit_adam_is_that_of_bitsandbytes_and_close_to_adamw():

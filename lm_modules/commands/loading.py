@@ -4,6 +4,7 @@ Loading has two steps. The model is first built empty, so that a command can che
 settings and the tokenizer. Only `load_onto_device` reads the tensors.
 """
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -43,16 +44,14 @@ def open_model(
     Args:
         source, tokenizer, settings: The values of `--weights`, `--tokenizer` and `--model`.
         needs_tokenizer: Whether it is an error that neither the weights nor the user supply one.
-        device: Where it will run. On a GPU, a QLoRA run stays in NF4, so that it fits where it trained.
+        device: Where it will run.
     """
     settings = dict(settings or {})
     model_class = find_class(settings.pop("class_path")) if "class_path" in settings else None
     weights = open_weights(source, model_class, **settings)
     is_on_gpu = device.startswith("cuda") if device else torch.cuda.is_available()
-    if is_on_gpu and weights.merged_into_nf4 and weights.adapter and weights.earlier_stages:
-        settings.setdefault("frozen_dtype", "nf4")
-    if settings.get("frozen_dtype") == "nf4" and not settings.get("lora_rank"):
-        settings["lora_rank"] = 1  # That setting is LoRA's. The new adapters are zero.
+    if added := nf4_settings(weights, settings, is_on_gpu):
+        settings |= added
         weights = open_weights(source, model_class, **settings)
     try:
         with empty():
@@ -71,6 +70,14 @@ def open_model(
     if choice.note:
         say(choice.note)
     return weights, model
+
+
+def nf4_settings(weights: LoadedCheckpoint, given: Mapping[str, Any], is_on_gpu: bool) -> dict[str, Any]:
+    """The further settings for inference in NF4. On a GPU, a QLoRA run stays so, and fits where it trained."""
+    is_qlora_run = weights.merged_into_nf4 and weights.adapter and weights.earlier_stages
+    if given.get("frozen_dtype", "nf4" if is_on_gpu and is_qlora_run else None) != "nf4":
+        return {}
+    return {"frozen_dtype": "nf4", "lora_rank": given.get("lora_rank") or 1}  # NF4 is LoRA's. New adapters are zero.
 
 
 def load_onto_device(

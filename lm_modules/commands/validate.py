@@ -16,6 +16,7 @@ from ..errors import UserError
 from ..inference.by_position import LossByPosition, read_any_length
 from ..models.frozen import COMPUTE_TYPES
 from ..strategies.cpu_threads import sharing_cores
+from ..strategies.layout import read_layout
 from ..strategies.select import checked_layout
 from ..weights.rounding import survives_rounding
 from .build import ModelChoice, choose_model, config_as_yaml, make_data, make_model
@@ -23,6 +24,7 @@ from .command_line import CommandLine, read_command_line, read_config
 from .config import Config, exit_with_help, parse_config, refuse_hidden
 from .fit_callbacks import StepProgressBar
 from .gpu_defaults import fast_precision, leaves_precision_open
+from .loading import nf4_settings
 from .memory import check_memory, inference_memory_errors
 from .stored_runs import follow_moved_run
 from .trainer import lightning_errors, make_trainer
@@ -47,19 +49,21 @@ def score(command: str, argv: list[str]) -> None:
         print(config_as_yaml(config, choice), end="")
         return
 
+    weights = choice.weights
+    assert weights is not None
+    arguments, _ = config.instantiate([])
+    layout = read_layout(arguments)
+    if added := nf4_settings(weights, choice.settings, layout.device_type == "cuda" and layout.zero_stage != 3):
+        config = replace(config, model=replace(config.model, overrides={**config.model.overrides, **added}))
+        choice = choose_model(config, source)
     data = _make_data(config, choice, names_corpus)
     model = make_model(config, choice, data)
     if config.whole_documents:
         read_any_length(model, data.ctx_len)
     by_position = LossByPosition() if config.by_position or config.position_plot else None
-    arguments, _ = config.instantiate([])
     if leaves_precision_open(config, arguments):
         precision = fast_precision(arguments)
-        if (
-            precision in COMPUTE_TYPES
-            and choice.weights
-            and survives_rounding(choice.weights, COMPUTE_TYPES[precision])
-        ):
+        if precision in COMPUTE_TYPES and (added or survives_rounding(weights, COMPUTE_TYPES[precision])):
             arguments["precision"] = precision
     trainer = make_trainer(arguments, model, [by_position] if by_position else [], StepProgressBar(), training=False)
     layout = checked_layout(arguments, model, training=False)

@@ -247,10 +247,12 @@ def check_optimizer(value: Any) -> str | dict[str, Any]:
 
 
 def check_sizes(config: Mapping[str, Any], where: str) -> None:
-    """Refuse an absurd count in a file's settings, ours or transformers', before anything is built from them."""
+    """Refuse NaN or an absurd count in a file's settings, ours or transformers', before anything is built."""
     for key, value in config.items():
         if isinstance(value, Mapping):
             check_sizes(value, where)
+        elif isinstance(value, float) and math.isnan(value):
+            raise UserError(f"{where} has {key} = NaN, which is no number.")
         elif isinstance(value, int | float):
             for pattern, limit in _LIMITS.items():
                 if value > limit and pattern.search(str(key)):

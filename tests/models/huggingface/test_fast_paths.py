@@ -255,3 +255,8 @@ def test_an_adapter_that_would_have_no_effect_is_named(tmp_path):
     tiny_model("mamba").save_pretrained(tmp_path)
     with pytest.warns(UserWarning, match="mixer.dt_proj, mixer.out_proj may have no effect"):
         load(tmp_path, lora_rank=2, lora_targets=["all-linear"])
+
+
+def test_nan_in_a_config_is_refused_by_its_key():
+    with pytest.raises(UserError, match="initializer_range = NaN"):
+        HuggingFaceLM({"model_type": "gemma3", "text_config": {"initializer_range": float("nan")}})
