@@ -25,7 +25,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def bases(tmp_path_factory):
-    """Two models for which every byte is a token. `wrapped` runs as HuggingFaceLM, which cannot pack."""
+    """Models for which every byte is a token. The last two run as HuggingFaceLM, and `mamba` cannot pack."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
@@ -36,7 +36,9 @@ def bases(tmp_path_factory):
     backend.add_special_tokens(pieces[:3])
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="<over>")
     tokenizer.chat_template = tiny.TEMPLATE
-    for name, kind, positions in (("long", "llama", 32_768), ("short", "llama", 128), ("wrapped", "gpt_neox", 2048)):
+    kinds = {"long": "llama", "short": "llama", "wrapped": "gpt_neox", "mamba": "mamba"}
+    for name, kind in kinds.items():
+        positions = 128 if name == "short" else 32_768
         sizes = {"vocab_size": len(pieces), "max_position_embeddings": positions, "num_hidden_layers": 1}
         tiny.theirs(kind, **sizes, eos_token_id=2).save_pretrained(folder / name)
         tokenizer.save_pretrained(folder / name)
@@ -261,7 +263,8 @@ class Copying(LLaMA):
 def test_packing_is_off_where_it_cannot_help_or_would_change_the_loss():
     chats(varied(600))
     write(Path("notes.txt"), "The tide turns at noon. " * 100)
-    assert "packed" not in planned(weights="wrapped")[0]
+    assert "packed into" in planned(weights="wrapped")[0]
+    assert "packed into" not in planned(weights="mamba")[0]
     assert "packed" not in planned(f"--model={__name__}.Copying")[0]
     assert "packed" not in planned(path="[chats.jsonl, notes.txt]")[0]
     chats([106] * 600)  # Each fills a row.

@@ -122,6 +122,7 @@ def _run_batch(model: LanguageModel, batch: list[Request], state: State) -> Iter
     """Prefill, then decode. A request leaves the batch when it finishes, or when the start of its context moves."""
     logits = prefill(model, [request.context[state.position :] for request in batch], state)
     decoder = Decoder(model.network, state, len(batch), max(request.tokens_left for request in batch) - 1)
+    padded_limit = model.network.max_positions if model.network.counts_padding else None
     for position in itertools.count(state.position):
         tokens = _sample_next(batch, logits)
         token_ids = tokens.tolist()
@@ -134,8 +135,7 @@ def _run_batch(model: LanguageModel, batch: list[Request], state: State) -> Iter
             if not request.finished and request.context_start == context_start:
                 continuing_rows.append(row)
             yield request
-        # With their padding, the rows may fill the model's positions. They then start afresh with less of it.
-        if not continuing_rows or position == model.network.max_positions:
+        if not continuing_rows or position == padded_limit:  # At that limit, rows start afresh with less padding.
             return
         if len(continuing_rows) < len(batch):
             batch = [batch[row] for row in continuing_rows]

@@ -25,6 +25,7 @@ class Network(nn.Module):
     grad_cp = False  # Whether `run_block` uses activation checkpointing.
     is_compiled = False  # Whether its blocks run through `torch.compile`.
     max_positions: int | None = None  # The longest sequence that it can read, if there is a limit.
+    counts_padding = False  # Whether a row's left padding counts towards `max_positions`.
     separates_documents = False  # Whether `features` takes `positions`, and lets no document see the one before.
     is_recurrent = False  # Whether its state has a fixed size.
     takes_chunks = False  # Whether it honours `chunk_len`.

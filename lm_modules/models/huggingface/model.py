@@ -28,6 +28,8 @@ class HuggingFaceNetwork(Network):
         left_out: The names of the parameters that text never reaches. With `multimodal`, the model does not hold them.
     """
 
+    counts_padding = True
+
     def __init__(self, config: HuggingFaceConfig) -> None:
         super().__init__()
         self.transformers_config = config_object(config.config, config.trust_remote_code, config.vocab_size)  # type: ignore[arg-type]
