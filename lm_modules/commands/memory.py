@@ -8,7 +8,7 @@ import torch
 
 from ..callbacks.errors import RunError
 from ..errors import UserError
-from ..models import lora
+from ..models import lora, quantizing
 from ..models.module import LanguageModel
 from ..models.network import whole_shape
 from ..ops.loss import ACCELERATOR_CHUNK
@@ -43,7 +43,7 @@ class MicroBatches(NamedTuple):
 
 
 def count_parameters(model: LanguageModel) -> int:
-    packed = lora.packed_shapes(model)
+    packed = quantizing.packed_shapes(model)
     return sum(packed.get(weight, weight.shape).numel() for weight in model.parameters())
 
 

@@ -11,13 +11,13 @@ from typing import Any
 from ..callbacks.storage.checkpoints import BEST, has_checksums, peek, step_of
 from ..callbacks.storage.files import local_folder
 from ..callbacks.storage.run_dir import RunDir
-from ..data.files.hub import hub_dataset
+from ..data.batches.settings import data_paths
+from ..data.files.hub import hub_repositories
 from ..data.tokenizers.choice import WeightsVocabulary
 from ..errors import UserError
 from ..models.config import Affects
 from ..models.module import RECORD_KEY, LanguageModel
 from ..weights.hub import hub_name
-from ..weights.model_card import data_paths
 from .command_line import CommandLine
 from .config import Config
 from .resume import Checkpoint, Command, FolderState, RunInfo, Settings, checkpoint_requested, digest
@@ -190,7 +190,7 @@ def pinned_weights(config: Config, weights: str) -> str:
 
 def pinned_revisions(config: Config) -> dict[str, str]:
     """The commit at which this command's run first read each data set of the hub."""
-    if not any(map(hub_dataset, data_paths([config.data["path"], config.data["val_path"]]))):
+    if not hub_repositories(data_paths([config.data["path"], config.data["val_path"]])):
         return {}
     for folder, info in candidate_runs(config):
         is_ours = folder is None or config.named_folder or info.pin.get("command") == command_digest(config)

@@ -14,7 +14,19 @@ Tensors = Mapping[str, Tensor]
 Transform = Callable[[Tensor], Tensor]
 GGUFMetadata = dict[str, int | float | list[int]]
 
-# For the networks that name their layers as LLaMA does.
+# For the networks that name their settings and layers as LLaMA does.
+TRANSFORMER_HF_SETTINGS = {
+    "vocab_size": "vocab_size",
+    "n_layer": "num_hidden_layers",
+    "n_embd": "hidden_size",
+    "n_head": "num_attention_heads",
+    "n_kv_head": "num_key_value_heads",
+    "n_ffn": "intermediate_size",
+    "n_positions": "max_position_embeddings",
+    "norm_eps": "rms_norm_eps",
+    "tie_head": "tie_word_embeddings",
+    "dropout": "attention_dropout",
+}
 TRANSFORMER_HF_NAMES = {
     "emb": "model.embed_tokens",
     "blocks": "model.layers",

@@ -15,7 +15,7 @@ from ..ops.loss import add_to_logits
 from . import quantizing
 from .config import ModelConfig
 from .conversion import LazyTensors
-from .layers.adapter import LoRALinear, fold, is_transposed
+from .layers.adapter import LoRALinear, fold, is_gpt2_projection, is_transposed
 from .layers.experts import ComputedExperts, LoRAStack, Stack, stack_names
 from .layers.heads import TokenRows, embed_changes
 from .layers.quantized import EARLIER_DOWN, EARLIER_UP, PACKED, NF4Matrix
@@ -142,7 +142,7 @@ def _matches(name: str, target: str) -> bool:
 
 
 def is_projection(module: nn.Module) -> bool:
-    return isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D"
+    return isinstance(module, nn.Linear) or is_gpt2_projection(module)
 
 
 def holds_matrix(module: nn.Module) -> bool:
@@ -237,11 +237,6 @@ def plain_shapes(network: nn.Module) -> dict[str, torch.Size]:
         elif not is_adapter(name):
             shapes[plain_name(name)] = whole_shape(tensor)
     return shapes
-
-
-def packed_shapes(module: nn.Module) -> dict[Tensor, torch.Size]:
-    """For each parameter in NF4, the shape of the matrix that it holds."""
-    return {layer.nf4: layer.shape for layer in module.modules() if isinstance(layer, NF4Matrix)}
 
 
 def holds_transposed(network: Network, name: str) -> bool:

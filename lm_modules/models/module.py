@@ -289,7 +289,7 @@ class LanguageModel(SafeLoading, Steps):
     def flops_per_token(self, ctx_len: int) -> int:
         """Training operations: 6 for each weight in a matmul (4 if it is frozen), and those of attention."""
         flops = self.network.attention_flops(ctx_len)
-        packed = lora.packed_shapes(self.network)
+        packed = quantizing.packed_shapes(self.network)
         for weight in [self.network.head.weight, *self.network.blocks.parameters()]:
             shape = packed.get(weight, whole_shape(weight))
             if sum(size > 1 for size in shape) > 1:

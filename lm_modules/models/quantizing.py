@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ..ops import nf4
 from ..ops.linear import Linear
 from .conversion import Transform
-from .layers.adapter import fold
+from .layers.adapter import fold, is_gpt2_projection
 from .layers.experts import Stack
 from .layers.quantized import EARLIER_DOWN, EARLIER_UP, PACKED, NF4Linear, NF4Matrix
 from .network import Network
@@ -24,7 +24,7 @@ def quantize_layers(network: Network, is_wanted: Callable[[str], bool], earlier_
     in_blocks = set(network.blocks.modules())
     for name, layer in list(network.named_modules()):
         # A subclass may compute more than a matmul.
-        is_plain = type(layer) in (Linear, nn.Linear, Stack) or type(layer).__name__ == "Conv1D"
+        is_plain = type(layer) in (Linear, nn.Linear, Stack) or is_gpt2_projection(layer)
         if layer in in_blocks and is_plain and not layer.get_parameter("weight").requires_grad and is_wanted(name):
             layer_class = NF4Matrix if isinstance(layer, Stack) else NF4Linear
             network.set_submodule(name, layer_class(layer, earlier_rank))
@@ -55,6 +55,11 @@ def initial_value(
     down, up, scale = earlier
     spare = rank - up.shape[-1]
     return F.pad(down, (0, 0, 0, spare)) if name.endswith(EARLIER_DOWN) else F.pad(scale * up.float(), (0, spare))
+
+
+def packed_shapes(module: nn.Module) -> dict[Tensor, torch.Size]:
+    """For each parameter in NF4, the shape of the matrix that it holds."""
+    return {layer.nf4: layer.shape for layer in module.modules() if isinstance(layer, NF4Matrix)}
 
 
 def unpacked(network: Network, tensors: Mapping[str, Tensor]) -> dict[str, tuple[Tensor, Transform]]:

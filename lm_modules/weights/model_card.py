@@ -14,6 +14,7 @@ from urllib.parse import urlsplit
 import yaml
 
 from ..callbacks.storage.secrets import short_url
+from ..data.batches.settings import data_paths
 from ..data.files.hub import hub_dataset
 from ..models.module import LanguageModel
 from ..version import __version__
@@ -132,18 +133,6 @@ def _metrics_up_to(checkpoint: LoadedCheckpoint) -> list[dict[str, Any]]:
             break
         rows.append(row)
     return rows
-
-
-def data_paths(setting: Any) -> list[str]:
-    """The paths in a data setting: one path, a list, a mix of paths with their weights, or named sets of those."""
-    if isinstance(setting, Mapping):
-        setting = [key if isinstance(item, int | float) else item for key, item in setting.items()]
-    if not isinstance(setting, list):
-        return [str(setting)]
-    paths = []
-    for item in setting:
-        paths += data_paths(item)
-    return paths
 
 
 def _file_name(path: str) -> str:

@@ -8,10 +8,7 @@ import torch
 from ..models import lora
 from ..models.conversion import Tensors, split_by_prefix, stored_tensors
 from .checkpoint import LoadedCheckpoint
-from .loading import (
-    BaseModelChanged,
-    starting_weights,
-)
+from .loading import BaseModelChanged, starting_weights
 
 _NOTICEABLE_ROUNDING = 0.02  # The share of a run's change that rounding may undo.
 _ROUNDING_SAMPLES = 2**18  # Values of each tensor.

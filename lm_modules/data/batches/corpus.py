@@ -15,7 +15,7 @@ import numpy as np
 from ...callbacks.storage.secrets import short_url
 from ...errors import UserError
 from ..files.cache import digest
-from ..files.hub import HubChoice, hub_dataset
+from ..files.hub import HubChoice, hub_dataset, hub_repositories
 from ..files.locate import SplitFiles, locate
 from ..files.source import Source
 from ..files.stream import TokenFile, TokenStream
@@ -224,8 +224,7 @@ def _without(files: SplitFiles, val_files: Sequence[Path]) -> SplitFiles:
 
 def _hub_part(val_paths: Sequence[str], settings: DataSettings) -> HubChoice:
     """For a set of `data.val_path`: its own held-out split, and `data.subset` only if it is also trained on."""
-    trained = {match["repository"] for match in map(hub_dataset, settings.paths) if match}
-    is_trained = any(match["repository"] in trained for match in map(hub_dataset, val_paths) if match)
+    is_trained = bool(hub_repositories(val_paths) & hub_repositories(settings.paths))
     return HubChoice(settings.hub.subset if is_trained else None, None, settings.hub.revisions)
 
 

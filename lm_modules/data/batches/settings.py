@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 from ...errors import UserError, require_positive
 from ..examples.settings import RecordSettings, label_key
 from ..files.formats import check_format
-from ..files.hub import HubChoice, hub_dataset
+from ..files.hub import HubChoice, hub_repositories
 from ..tokenizers.choice import WeightsVocabulary
 
 DEFAULT_CTX_LEN = 1024
@@ -128,7 +128,7 @@ class DataSettings:
         if not self.paths:
             raise UserError("There is no data. Set --data.path to a file, a folder, a glob or a URL.")
         for part in ("subset", "split"):
-            if getattr(self.hub, part) is not None and not any(map(hub_dataset, self.paths)):
+            if getattr(self.hub, part) is not None and not hub_repositories(self.paths):
                 raise UserError(
                     f"data.{part} is for a data set of the hub, and data.path names none. owner/name counts as a path "
                     "if a folder `owner` exists. For files, give data.path only those that are wanted."
@@ -164,6 +164,18 @@ class DataSettings:
             raise UserError("data.magic_prime suits one context length. Give that as data.ctx_len, in place of auto.")
         if self.magic_prime and (self.pack is True or self.mix):
             raise UserError("data.magic_prime orders the windows of one corpus. Leave it, or data.mix and pack, out.")
+
+
+def data_paths(setting: Any) -> list[str]:
+    """The paths in a data setting: one path, a list, a mix of paths with their weights, or named sets of those."""
+    if isinstance(setting, Mapping):
+        setting = [key if isinstance(item, int | float) else item for key, item in setting.items()]
+    if not isinstance(setting, list):
+        return [str(setting)]
+    paths = []
+    for item in setting:
+        paths += data_paths(item)
+    return paths
 
 
 def _path_list(paths: Any) -> list[str]:

@@ -3,8 +3,7 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
@@ -17,7 +16,7 @@ from ...callbacks.storage.files import atomic
 from ...errors import UserError
 from . import folders
 from .cache import digest
-from .remote import HUB_REPOSITORY, HUB_TIMEOUT, http_status
+from .remote import HUB_REPOSITORY, HUB_TIMEOUT, download_hub_files, first_line, http_status
 
 Splits = dict[str, list[str]]  # Each split's files, by their names in the repository.
 
@@ -32,6 +31,11 @@ def hub_dataset(name: object) -> re.Match[str] | None:
     if match is None or _FILE_ENDING.search(match["repository"]) or Path(match["repository"]).parent.exists():
         return None
     return match
+
+
+def hub_repositories(paths: Iterable[str]) -> set[str]:
+    """The data sets of the hub among these paths, without their revisions."""
+    return {match["repository"] for match in map(hub_dataset, paths) if match}
 
 
 @dataclass(frozen=True)
@@ -131,24 +135,17 @@ class HubDataset:
 
     def _download(self, names: list[str]) -> list[Path]:
         """The files' copies. A token file brings along its index and metadata."""
-        from huggingface_hub import hf_hub_download
-
-        def download(name: str) -> Path:
-            options: dict[str, Any] = {"revision": self.commit, "local_files_only": self._is_offline}
-            return Path(hf_hub_download(self.repository, name, repo_type="dataset", **options))
-
         stems = [name.removesuffix(".bin") for name in names if name.endswith(".bin")]
         beside = {stem + ending for stem in stems for ending in (".idx", ".meta.json")} & set(self._names)
+        options = {"repo_type": "dataset", "revision": self.commit, "local_files_only": self._is_offline}
         try:
-            with ThreadPoolExecutor(8) as threads:
-                return list(threads.map(download, [*names, *beside]))[: len(names)]
+            return download_hub_files(self.repository, [*names, *beside], **options)[: len(names)]
         except Exception as error:
             if http_status(error) in (401, 403):
                 raise UserError(self._gated_message()) from error
             if self._is_offline:
                 raise UserError(f"The hub does not give {self.repository}, and its cache has only a part.") from error
-            cause = (str(error).strip() or type(error).__name__).splitlines()[0]
-            raise UserError(f"{self.repository} could not be downloaded. Run again. ({cause})") from error
+            raise UserError(f"{self.repository} could not be downloaded. Run again. ({first_line(error)})") from error
 
     def _splits(self) -> Splits:
         """By the `configs` in the header of README.md, as `datasets` reads them, or else by the files' names."""

@@ -152,7 +152,7 @@ def download_from_hub(name: str, revision: str | None, choose: Callable[[list[st
     If the hub cannot be reached, a cached snapshot serves. Files are fetched one by one, because `snapshot_download`
     asks for the repository's tree, which some caching proxies do not serve.
     """
-    from huggingface_hub import HfApi, hf_hub_download
+    from huggingface_hub import HfApi
 
     cached = cached_snapshot(name, revision)
     try:
@@ -171,19 +171,27 @@ def download_from_hub(name: str, revision: str | None, choose: Callable[[list[st
     if cached and cached.name == info.sha and all((cached / file).exists() for file in wanted):
         return cached
 
-    def download_to_snapshot(file: str) -> Path:
-        return Path(hf_hub_download(name, file, revision=revision)).parents[file.count("/")]
-
     try:
-        with ThreadPoolExecutor(8) as threads:
-            snapshots = set(threads.map(download_to_snapshot, wanted))
+        paths = download_hub_files(name, wanted, revision=revision)
     except Exception as error:
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
         advice = "If it is gated, run `hf auth login`." if http_status(error) in (401, 403) else "Run again."
-        raise UserError(f"{name} could not be downloaded. {advice} ({cause})") from error
+        raise UserError(f"{name} could not be downloaded. {advice} ({first_line(error)})") from error
+    snapshots = {path.parents[file.count("/")] for file, path in zip(wanted, paths, strict=True)}
     if len(snapshots) != 1:
         raise UserError(f"{name} changed on the hub while it was downloaded. Run again.")
     return snapshots.pop()
+
+
+def download_hub_files(repository: str, files: list[str], **options: Any) -> list[Path]:
+    """The files' copies in the hub's cache, fetched in parallel. `options` are those of `hf_hub_download`."""
+    from huggingface_hub import hf_hub_download
+
+    with ThreadPoolExecutor(8) as threads:
+        return list(threads.map(lambda file: Path(hf_hub_download(repository, file, **options)), files))
+
+
+def first_line(error: Exception) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0]
 
 
 def cached_snapshot(name: str, revision: str | None) -> Path | None:

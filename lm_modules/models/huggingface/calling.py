@@ -1,7 +1,8 @@
 """Call a transformers model on packed rows, from a cache, or for its hidden states, as far as its `Abilities` go."""
 
+import functools
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -97,7 +98,7 @@ def run_model(
         memory: What earlier calls have left. It is advanced. Where the cache cannot serve, all is read again.
         options: Further arguments for the model.
     """
-    arguments = inspect.signature(model.forward).parameters
+    arguments = _argument_names(type(model).forward)
     cache_name = next((name for name in _CACHE_NAMES if name in arguments), None)
     if last_only and "logits_to_keep" in arguments:
         options["logits_to_keep"] = 1
@@ -127,6 +128,11 @@ def run_model(
     if memory is not None and uses_cache:
         memory["cache"] = output[cache_name]
     return output
+
+
+@functools.cache
+def _argument_names(forward: Callable[..., Any]) -> frozenset[str]:
+    return frozenset(inspect.signature(forward).parameters)
 
 
 def _can_cache(abilities: Abilities, positions: Tensor | None, last_only: bool) -> bool:

@@ -9,9 +9,14 @@ from ...ops.linear import Linear
 from ...ops.lora import lora_linear
 
 
+def is_gpt2_projection(module: nn.Module) -> bool:
+    """Whether this is transformers' `Conv1D`, which despite its name is a linear layer."""
+    return type(module).__name__ == "Conv1D"
+
+
 def is_transposed(module: nn.Module) -> bool:
     """Whether it holds its matrix as [in, out], as do transformers' GPT-2 and some of its experts."""
-    return type(module).__name__ == "Conv1D" or getattr(module, "is_transposed", False)
+    return is_gpt2_projection(module) or getattr(module, "is_transposed", False)
 
 
 def fold(down: Tensor, up: Tensor, scale: float, transposed: bool, weight: Tensor) -> Tensor:

@@ -105,9 +105,8 @@ def attend(
             return attention(query, key, value, mask=mask.dense, dropout=dropout).flatten(2)
         return attention(query, key, value, cu_seqlens=mask.cu_seqlens, dropout=dropout).flatten(2)
     if not dropout and varlen_is_usable(query, value):
-        max_seqlen = (
-            time if torch.compiler.is_compiling() else varlen.max_seqlen
-        )  # Each number would get its own graph.
+        # Compiled, each number would get its own graph.
+        max_seqlen = time if torch.compiler.is_compiling() else varlen.max_seqlen
         return varlen_attention(query, key, value, varlen.cu_seqlens, max_seqlen, varlen.window).flatten(2)
     dense = _dense_mask(torch.arange(time, device=query.device)[None], time, varlen.positions, varlen.window)
     return attention(query, key, value, mask=dense, dropout=dropout).flatten(2)

@@ -12,6 +12,7 @@ from ...errors import UserError
 from ..conversion import (
     TRANSFORMER_GGUF_NAMES,
     TRANSFORMER_HF_NAMES,
+    TRANSFORMER_HF_SETTINGS,
     Converter,
     GGUFMetadata,
     LazyTensors,
@@ -81,18 +82,7 @@ class LLaMAConverter(Converter):
         "qwen2": _QWEN_DEFAULTS,
         "qwen3": _QWEN_DEFAULTS | {"head_dim": 128},
     }
-    hf_settings = {
-        "vocab_size": "vocab_size",
-        "n_layer": "num_hidden_layers",
-        "n_embd": "hidden_size",
-        "n_head": "num_attention_heads",
-        "n_kv_head": "num_key_value_heads",
-        "n_ffn": "intermediate_size",
-        "n_positions": "max_position_embeddings",
-        "norm_eps": "rms_norm_eps",
-        "tie_head": "tie_word_embeddings",
-        "dropout": "attention_dropout",
-    }
+    hf_settings = TRANSFORMER_HF_SETTINGS
     hf_allowed = {"hidden_act": ("silu", "swish"), "mlp_bias": (False,), "partial_rotary_factor": (None, 1)}
     hf_names = TRANSFORMER_HF_NAMES
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from ..conversion import (
     TRANSFORMER_GGUF_NAMES,
     TRANSFORMER_HF_NAMES,
+    TRANSFORMER_HF_SETTINGS,
     Converter,
     GGUFMetadata,
     Settings,
@@ -58,24 +59,14 @@ _DRAFT_NAMES = {
 
 class Qwen35Converter(Converter):
     hf_defaults = {_TEXT: _DEFAULTS, _WHOLE: _DEFAULTS}
-    hf_settings = {
-        "vocab_size": "vocab_size",
-        "n_layer": "num_hidden_layers",
-        "n_embd": "hidden_size",
-        "n_head": "num_attention_heads",
-        "n_kv_head": "num_key_value_heads",
+    hf_settings = TRANSFORMER_HF_SETTINGS | {
         "head_size": "head_dim",
-        "n_ffn": "intermediate_size",
         "layer_types": "layer_types",
         "delta_key_heads": "linear_num_key_heads",
         "delta_value_heads": "linear_num_value_heads",
         "delta_key_size": "linear_key_head_dim",
         "delta_value_size": "linear_value_head_dim",
         "conv_size": "linear_conv_kernel_dim",
-        "n_positions": "max_position_embeddings",
-        "norm_eps": "rms_norm_eps",
-        "tie_head": "tie_word_embeddings",
-        "dropout": "attention_dropout",
     }
     hf_allowed = {"hidden_act": ("silu", "swish"), "attention_bias": (False,), "attn_output_gate": (True,)}
     hf_names = TRANSFORMER_HF_NAMES | {"linear_attn.out_norm": "linear_attn.norm"}
