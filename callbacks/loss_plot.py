@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .core.base import Callback, Row, find
+from .core.hooks import ModuleHooks
 from .core.metrics import VALIDATION_LOSSES, MetricsRecorder, validation_losses
 from .errors import SettingError
 from .storage.files import atomic
@@ -22,7 +23,7 @@ MAX_POINTS = 2000  # For each curve. They travel in every checkpoint.
 SCORES = "benchmark/"  # The start of a benchmark's columns.
 # Checkpoints hold these curves under these names, and any other under its column's.
 _CURVE_NAMES = {"train/loss": "training", "lr": "rate"} | dict.fromkeys(VALIDATION_LOSSES, "validation")
-MAX_METRICS = 12  # Of the module's own, beside the losses.
+MAX_METRICS = 16  # Of the module's own, beside the losses.
 # What a metric's name says of the split that it was measured on.
 _SPLIT = re.compile(r"^(train|training|val|valid|validation|eval)[_/]|[_/](train|val|valid)$")
 # Metrics that tell of the run and not of the model, or that repeat the loss in another unit.
@@ -164,6 +165,9 @@ def _monitored(trainer: "Trainer", row: Row) -> tuple[str | None, str]:
         for name in (monitor, f"{monitor}/dataloader_idx_0"):
             if isinstance(name, str) and name in row:
                 return name, getattr(callback, "mode", "min")
+    best_metric = ModuleHooks.of(trainer).best_metric
+    if best_metric and best_metric[0] in row:
+        return best_metric
     errors = validation_losses(row) or [name for name in row if _ERRORS.search(name)]
     if not errors:
         return None, "min"

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from .core.base import Callback, keeps_files
 from .core.console import warn
+from .core.hooks import ModuleHooks
 from .core.internals import Position, current_metrics
 from .core.metrics import validation_losses
 from .core.ranks import broadcast, on_any_rank, on_rank_zero, weights_are_finite
@@ -36,7 +37,8 @@ class RunCheckpoint(Callback):
         every_n_epochs: Save after every so many epochs.
         every_n_minutes: Save when this long has passed since the last save.
         keep_last: How many checkpoints to keep, besides the best. None keeps all.
-        monitor: The validation metric whose best value marks `best.ckpt`. None takes `val/loss` or `val_loss`.
+        monitor: The validation metric whose best value marks `best.ckpt`. None takes the module's
+            `best_metric` with its mode, or else `val/loss` or `val_loss`.
         mode: Whether the lowest or the highest value is the best.
         background: Copy the state to main memory, and write it while training goes on.
         mirror: A URL for a second copy of the run, such as `s3://bucket/run`. An empty folder continues from it.
@@ -71,6 +73,7 @@ class RunCheckpoint(Callback):
             every_n_epochs, every_n_minutes = 1, 30
         self.every_n_steps, self.every_n_epochs, self.every_n_minutes = every_n_steps, every_n_epochs, every_n_minutes
         self.keep_last, self.monitor, self.mode = keep_last, monitor, mode
+        self._has_own_monitor = monitor is not None
         self.background, self.mirror, self.frozen_once = background, mirror, frozen_once
         self.best_loss = self._worst
         self._steps: list[int] = []  # Of the checkpoints that this run wrote. No other file is ever deleted.
@@ -99,6 +102,12 @@ class RunCheckpoint(Callback):
         self._writer.advance(trainer)
         return self.folder / step_name(self.clock.step) if self._saved_position == self.run_state.position else None
 
+    def save_before_failure(self, trainer: "Trainer") -> Path | None:
+        """Save the last update, for a module that is about to raise on every rank and has changed nothing since."""
+        if not (self._writer and self.run_state.return_to_resume_point()):
+            return None
+        return self.save(trainer)
+
     def flush_mirror(self) -> None:
         """Wait until the mirror has all that is saved, or raise a RunError. Nothing is mirrored afterwards."""
         mirror, self._mirror = self._mirror, None
@@ -108,6 +117,9 @@ class RunCheckpoint(Callback):
     def setup(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
         super().setup(trainer, pl_module, stage)
         self.run_state = RunState.of(trainer)
+        best_metric: Any = ModuleHooks(pl_module).best_metric
+        if best_metric and not self._has_own_monitor:
+            self.monitor, self.mode = best_metric
         strategy: Any = trainer.strategy
         if self.frozen_once and not has_plugin(trainer) and not isinstance(strategy.checkpoint_io, FrozenWeightsIO):
             strategy.checkpoint_io = FrozenWeightsIO(strategy.checkpoint_io)
@@ -166,7 +178,7 @@ class RunCheckpoint(Callback):
             self._write(trainer, with_step=self._is_due(trainer))
             return
         self.save(trainer)
-        if self.monitor and not self._has_validated and not math.isfinite(self.best_loss):
+        if self._has_own_monitor and not self._has_validated and not math.isfinite(self.best_loss):
             warn(trainer, f"RunCheckpoint monitors {self.monitor!r}, but no validation ran, so it kept no best.")
 
     def on_exception(self, trainer: "Trainer", pl_module: "LightningModule", exception: BaseException) -> None:

@@ -62,7 +62,7 @@ class Throughput(Callback):
         memory = all_reduce_max(trainer, _peak_bytes(trainer.strategy.root_device))
         if memory:
             metrics["peak_memory_gb"] = memory / 1e9
-        if self._peak and "tokens_per_s" in metrics:
+        if self._peak and "tokens_per_s" in metrics and hooks.batches_hold_all_tokens:
             flops = hooks.flops_per_token(self.clock.ctx_len)
             if flops:
                 metrics["utilization"] = metrics["tokens_per_s"] * flops / (self._peak * 1e12 * trainer.world_size)

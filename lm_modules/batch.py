@@ -192,6 +192,37 @@ def implied_positions(tokens: Tensor) -> Tensor | None:
     return context.positions.to(tokens.device)
 
 
+@dataclass(frozen=True)
+class Prompt:
+    """A record to sample from.
+
+    Attributes:
+        ids: The tokens that a completion follows.
+        content: The text, or the list of messages.
+        fields: The record's other fields.
+        place: Its file and line, for a message.
+        seed: Fixes its completions. No two samples of a run have the same.
+    """
+
+    ids: list[int]
+    content: str | list[dict[str, Any]]
+    fields: dict[str, Any]
+    place: str
+    seed: str
+
+
+class PromptSet:
+    """One rank's prompts for an update, or for a batch of validation. It is no list, which Lightning would copy.
+
+    Attributes:
+        rollouts: What the objective has sampled from them, at the update's first micro-batch.
+    """
+
+    def __init__(self, prompts: list[Prompt]) -> None:
+        self.all = prompts
+        self.rollouts: Any = None
+
+
 @dataclass
 class Batch:
     """Rows of tokens to train on or to score. It unpacks and indexes as the pair `(inputs, targets)`.
@@ -203,6 +234,8 @@ class Batch:
             nothing before it. None: each row is one document.
         paired: Whether rows 2i and 2i + 1 are the chosen and the rejected answer to one prompt.
         source: The named validation set, or the corpus of a mix, that all of these rows come from.
+        prompts: If the rows are prompts to sample from, those of the whole update.
+        first_prompt: Which of them is the first row.
         context: Made from the tensors above.
     """
 
@@ -211,6 +244,8 @@ class Batch:
     positions: Tensor | None = None
     paired: bool = False
     source: str | None = None
+    prompts: PromptSet | None = None
+    first_prompt: int = 0
     context: BatchContext = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:

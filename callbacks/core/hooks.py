@@ -52,6 +52,18 @@ class ModuleHooks:
         return getattr(self._module, "reports_likelihood", True)
 
     @property
+    def best_metric(self) -> tuple[str, str] | None:
+        """The validation metric that tells the best step, with `min` or `max`, if that is not the loss."""
+        best = getattr(self._module, "best_metric", None)
+        is_pair = isinstance(best, tuple) and len(best) == 2 and best[1] in ("min", "max")
+        return best if is_pair and best != ("val/loss", "min") else None
+
+    @property
+    def batches_hold_all_tokens(self) -> bool:
+        """False if the module trains on tokens that it samples, so that no utilisation follows from a batch."""
+        return getattr(self._module, "batches_hold_all_tokens", True)
+
+    @property
     def rows_to_loggers(self) -> bool:
         """True if the Trainer's loggers are to get the callbacks' rows of metrics, in place of Lightning's own."""
         return getattr(self._module, "rows_to_loggers", False)

@@ -84,6 +84,11 @@ class RunState(Callback):
         for callback in find(trainer, Callback):
             callback.on_before_save(trainer)
 
+    def return_to_resume_point(self) -> bool:
+        """Count a batch that has changed nothing as not begun. False if no update of this start lies behind."""
+        self._at_resume_point = self.position is not None and self.between_updates
+        return self._at_resume_point
+
     def describe(self, trainer: "Trainer") -> SavedFile:
         """What a history says of a file with the present weights, apart from its stamp."""
         start = self.starts[-1][0] if self.starts else None

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +20,12 @@ from ..models.config import check_optimizer
 from ..models.conversion import with_tensors
 from ..models.filling import empty
 from ..models.module import LanguageModel
+from ..models.objective import BUILT_IN, Objective
 from ..models.rwkv.state import load_state
 from ..weights.checkpoint import LoadedCheckpoint
 from ..weights.loading import open_weights
 from ..weights.tensor_files import read_state_dict
-from .config import Config
+from .config import Config, refuse_hidden
 from .model_settings import ModelSettings, class_path
 from .parsing import check_upper_limits, short_errors
 from .settings import MODEL_PARTS
@@ -40,6 +41,16 @@ class ModelChoice:
     settings: Mapping[str, Any]  # What the files and the flags give. The weights and the class supply the rest.
     weights: LoadedCheckpoint | None  # Those to start from. They are opened, but not yet read.
     overruled: tuple[str, ...]  # In words, what the weights changed in the config files' choice.
+
+    @cached_property
+    def objective(self) -> str | Objective:
+        """The model's argument of that name. Making it imports reward functions, and opens a teacher."""
+        setting = self.settings.get("objective", "lm")
+        if objectives.short_name(setting):
+            check_upper_limits(setting, "objective")
+            refuse_hidden({"objective": setting}, "A run's config.yaml")
+        with short_errors():
+            return objectives.instantiate(setting)
 
 
 def choose_model(config: Config, source: str | None, default_class: type[LanguageModel] | None = None) -> ModelChoice:
@@ -92,6 +103,8 @@ def _with_item(name: str, whole: Any, item: str, value: Any) -> Any:
     """A setting with one item replaced, as by `--model.betas.0`, `--model.config.n_layer` or `--optimizer.momentum`."""
     if name in MODEL_PARTS and item == "class_path":
         return value
+    if name == "objective" and whole in tuple(BUILT_IN):
+        raise UserError(f"The objective {whole} takes no {item}. Add --config grpo.yaml or distill.yaml for theirs.")
     if name == "optimizer":
         whole = check_optimizer("torch.optim.AdamW" if whole == "adamw" else whole)
         if isinstance(whole, str):
@@ -150,7 +163,7 @@ def make_data(
 
     Args:
         settings: The arguments of `TokenData`.
-        choice: The model. Its weights decide the tokenizer, and limit a sequence length that is chosen.
+        choice: The model. Its weights, or else its teacher's, decide the tokenizer. They limit `ctx_len: auto`.
         vocabulary: The tokenizer to keep where there are no weights.
         options: Those of `TokenData.for_command`, such as `score_all` and `revisions`.
     """
@@ -160,6 +173,11 @@ def make_data(
         if settings["ctx_len"] == "auto" or options.get("hold_every_example"):
             limit = model_limit(choice.weights.meta_model())
     arguments = {**settings, "vocab_size": settings["vocab_size"] or choice.settings.get("vocab_size", 0)}
+    if not settings["prompts"]:  # Otherwise `preview` needs no objective.
+        arguments["prompts"] = getattr(choice.objective, "data_form", None) == "prompts"
+    has_teacher = objectives.short_name(choice.settings.get("objective")) == "distill"
+    if has_teacher and vocabulary is None and not settings["tokenizer"]:
+        vocabulary = choice.objective.vocabulary  # type: ignore[union-attr]
     added_tokens = choice.settings.get("added_tokens") or ()
     data = TokenData.for_command(arguments, weights=vocabulary, added_tokens=added_tokens, limit=limit, **options)
     for name in PATH_SETTINGS:  # Checkpoints hold these, and are passed on.
@@ -179,10 +197,13 @@ def make_model(config: Config, choice: ModelChoice, data: TokenData, **derived: 
         if "ctx_len" in config.model.overrides:
             raise UserError(f"{conflict}. Leave --model.ctx_len out, and set the length with --data.ctx_len.")
         warnings.warn(f"{conflict}, so it is raised to that.", stacklevel=2)
-    if weights is None or "ctx_len" not in weights.fixed_settings:
-        settings["ctx_len"] = max(settings.get("ctx_len", 0), data.ctx_len)
+    new_tokens = 0
     if "objective" in settings:
-        settings["objective"] = objectives.instantiate(settings["objective"])
+        settings["objective"] = choice.objective
+        if isinstance(choice.objective, Objective):
+            _, new_tokens = choice.objective.completion_shape()
+    if weights is None or "ctx_len" not in weights.fixed_settings:
+        settings["ctx_len"] = max(settings.get("ctx_len", 0), data.ctx_len + new_tokens)
 
     model = _instantiate(choice, settings, config.load_partial)
     if needed_ids > model.vocab_size:
@@ -193,6 +214,7 @@ def make_model(config: Config, choice: ModelChoice, data: TokenData, **derived: 
         raise UserError(f"data.ctx_len is {data.ctx_len}, and this model has only {positions} positions.")
     if has_data:
         model.tokenizer_record = data.tokenizer_record or model.tokenizer_record
+    model.objective.check_model(model)
     return model
 
 

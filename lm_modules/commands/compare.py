@@ -196,8 +196,10 @@ class _Metrics:
         self.tokens_per_step = tokens_per_step
         rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text(encoding="utf-8").splitlines()]
         self.training = [row for row in rows if "train/loss" in row]
-        self.validation = [row for row in rows if row.get("val/loss") is not None]
-        self.best: dict[str, Any] = min(self.validation, key=lambda row: row["val/loss"], default={})
+        self.metric, best = ("reward", max) if any("val/reward" in row for row in rows) else ("loss", min)
+        self.key = f"val/{self.metric}"
+        self.validation = [row for row in rows if row.get(self.key) is not None]
+        self.best: dict[str, Any] = best(self.validation, key=lambda row: row[self.key], default={})
         self.scores: dict[str, float] = {}  # The last of each benchmark.
         for row in rows:
             self.scores |= {key: value for key, value in row.items() if key.startswith("benchmark/")}
@@ -216,7 +218,15 @@ def _write_report(contenders: list[_Contender], folder: Path) -> str:
     if any("val/bpc" in run.best for run in every_run):
         unit, bits = "bpc", "Bits per character"
     scores = list(dict.fromkeys(itertools.chain.from_iterable(run.scores for run in every_run)))
-    head = ["Config", "Parameters", "Best validation loss", "Spread", bits, "Tokens a second", "Peak memory"]
+    head = [
+        "Config",
+        "Parameters",
+        f"Best validation {_metric_of(runs)}",
+        "Spread",
+        bits,
+        "Tokens a second",
+        "Peak memory",
+    ]
     head += [key.removeprefix("benchmark/").replace("/", " ") for key in scores]
     rows = [head, *(_row(contender, runs[contender.name], unit, scores) for contender in contenders)]
     widths = [max(len(row[column]) for row in rows) for column in range(len(head))]
@@ -228,12 +238,16 @@ def _write_report(contenders: list[_Contender], folder: Path) -> str:
     return table
 
 
+def _metric_of(runs: dict[str, list[_Metrics]]) -> str:
+    return " or ".join(sorted({run.metric for seeds in runs.values() for run in seeds}))
+
+
 def _row(contender: _Contender, seeds: list[_Metrics], unit: str, scores: list[str]) -> list[str]:
     def mean(values: list[float | None], digits: int) -> str:
         known = [value for value in values if value is not None]
         return f"{statistics.mean(known):.{digits}f}" if known else ""
 
-    losses = [run.best["val/loss"] for run in seeds if run.best]
+    losses = [run.best[run.key] for run in seeds if run.best]
     speeds, peaks = [], []
     for run in seeds:
         speeds += run.column("tokens_per_s")
@@ -260,11 +274,11 @@ def _plot(runs: dict[str, list[_Metrics]], file: Path) -> None:
         for seed, run in enumerate(seeds):
             tokens = [row["step"] * run.tokens_per_step for row in run.validation]
             seconds = [row["elapsed_s"] for row in run.validation]
-            losses = [row["val/loss"] for row in run.validation]
+            losses = [row[run.key] for row in run.validation]
             style: dict[str, Any] = {"color": f"C{number}", "marker": ".", "linewidth": 1}
             by_tokens.plot(tokens, losses, label=None if seed else name.replace("$", r"\$"), **style)
             by_time.plot(seconds, losses, **style)
-    by_tokens.set(xlabel="Tokens", ylabel="Validation loss")
+    by_tokens.set(xlabel="Tokens", ylabel=f"Validation {_metric_of(runs)}")
     by_time.set(xlabel="Seconds")
     by_tokens.xaxis.set_major_formatter(EngFormatter(sep=""))
     figure.legend(loc="outside right upper")

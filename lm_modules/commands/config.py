@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from importlib import import_module
-from itertools import chain
+from itertools import chain, product
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, ClassVar, get_args
@@ -40,6 +40,7 @@ from .settings import (
     ScoringOptions,
     check_names,
     check_ranges,
+    objectives_help,
     section_help,
     setting_name,
     setting_types,
@@ -60,11 +61,10 @@ class Defaults:
     weights: dict[str, Any] = field(default_factory=dict)  # Further arguments of `open_weights`.
 
 
-# DPO takes a far lower learning rate than a fine-tune, and adapters a higher one than the weights themselves.
-_DPO_ON_ADAPTERS = {"lr": {"init": 1e-5, "final": 1e-6}}
-DEFAULTS = Defaults(
-    4, combinations={frozenset({name, "dpo.yaml"}): _DPO_ON_ADAPTERS for name in ("lora.yaml", "qlora.yaml")}
-)
+# DPO and GRPO take a far lower learning rate than a fine-tune, and adapters a higher one than the weights themselves.
+_ON_ADAPTERS = {"lr": {"init": 1e-5, "final": 1e-6}}
+_PAIRS = product(("lora.yaml", "qlora.yaml"), ("dpo.yaml", "grpo.yaml"))
+DEFAULTS = Defaults(4, combinations={frozenset(names): _ON_ADAPTERS for names in _PAIRS})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -157,6 +157,8 @@ def exit_with_help(command: str, argv: Sequence[str]) -> None:
             print(short_help(command))
         elif not (name.startswith("--") and name.endswith(".help")):
             continue
+        elif section == "objective" and word == argv[-1] and not value:
+            print(objectives_help())
         elif section in SECTIONS and word == argv[-1] and not value:
             print(section_help(section))
         else:

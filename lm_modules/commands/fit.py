@@ -14,7 +14,7 @@ from .build import choose_model, config_as_yaml
 from .command_line import read_command_line
 from .config import exit_with_help, parse_config
 from .earlier_runs import find_earlier_run
-from .fit_callbacks import FinalValidation, StepProgressBar, ValidationHistory
+from .fit_callbacks import FinalValidation, StepProgressBar, ValidationHistory, main_metric
 from .memory import MicroBatches, check_memory, training_memory_errors
 from .resolve import Run, resolve_run
 from .resume import Branch, Complete, Resume, ResumePlan, RunInfo
@@ -86,7 +86,7 @@ def _build_trainer(run: Run) -> Trainer:
     if schedule and (trial_steps or run.schedule_steps != run.last_step):  # The Trainer will stop before it ends.
         schedule.total_steps = schedule.total_steps or run.schedule_steps
 
-    history = ValidationHistory(run.data.fingerprint, from_start=config.validations is not None)
+    history = ValidationHistory(run.data.fingerprint, config.validations is not None, run.model.best_metric)
     callbacks = [MetadataWriter(run.folder), *run.callbacks.values(), history, FinalValidation()]
     if trial_steps:
         callbacks = [callback for callback in callbacks if not callback.writes_files]
@@ -128,7 +128,9 @@ def _train(run: Run, trainer: Trainer, plan: ResumePlan, info: RunInfo) -> None:
         start_at(trainer, run.length.first_step, run.config.epoch_begin)
     if isinstance(plan, Branch):
         run.data.branch()
-    memory_errors = training_memory_errors(run.model, run.layout, _micro_batches(run, run.data.ctx_len))
+    completions, new_tokens = run.model.objective.completion_shape()
+    longest = _micro_batches(run, run.data.ctx_len + completions * new_tokens)
+    memory_errors = training_memory_errors(run.model, run.layout, longest)
     with lightning_errors(), memory_errors, sharing_cores():
         trainer.fit(run.model, datamodule=run.data, ckpt_path=checkpoint, weights_only=True)
 
@@ -145,9 +147,10 @@ def _report(run: Run, trainer: Trainer) -> None:
     if reason:
         print(reason)
     metrics = {name: float(value) for name, value in trainer.callback_metrics.items() if value.numel() == 1}
-    if "val/loss" in metrics:
-        print(f"Validation loss {metrics['val/loss']:.4f}{_in_bits(run, metrics)}")
-        comparison = find(trainer, ValidationHistory)[0].describe(metrics["val/loss"])
+    name = main_metric(run.model)
+    if f"val/{name}" in metrics:
+        print(f"Validation {name} {metrics[f'val/{name}']:.4f}{_in_bits(run, metrics)}")
+        comparison = find(trainer, ValidationHistory)[0].describe(metrics[f"val/{name}"])
         if comparison:
             print(comparison)
     if run.config.trainer["fast_dev_run"]:
@@ -181,5 +184,6 @@ def _sample(run: Run) -> str | None:
         return None
     batch = next(iter(run.data.val_dataloader() or run.data.train_dataloader()))
     tokens = SAMPLE_TOKENS if run.parameters <= _SMALL_MODEL else _SHORT_SAMPLE_TOKENS
+    tokens = min(tokens, run.model.objective.completion_shape()[1] or tokens)
     with sharing_cores():
         return sample_text(model, batch, tokens, seed=run.config.seed_everything)

@@ -36,18 +36,20 @@ class FinalValidation(Callback):
 
 
 class ValidationHistory(Callback):
-    """Remember the validation loss before the first update, and the lowest one since, for the run's closing lines.
+    """Remember the validation loss or reward before the first update, and the best since, for the closing lines.
 
     Args:
         data: The data's fingerprint. Losses that a checkpoint has from other data are not compared with these.
         from_start: Whether Lightning's sanity check covers the whole validation set. Its result is then logged as the
             validation before the first update.
+        metric: The model's `best_metric`.
     """
 
-    def __init__(self, data: str, from_start: bool) -> None:
+    def __init__(self, data: str, from_start: bool, metric: tuple[str, str] = ("val/loss", "min")) -> None:
         self.data, self.from_start = data, from_start
+        self._metric, self._sign = metric[0], 1 if metric[1] == "min" else -1
         self.before: float | None = None
-        self.best: tuple[float, int] | None = None  # The loss, and its step.
+        self.best: tuple[float, int] | None = None  # The value, and its step.
         self._has_history = False  # False after a resume from a checkpoint that was saved without this callback.
         self._unlogged: dict[str, float] = {}
 
@@ -56,12 +58,15 @@ class ValidationHistory(Callback):
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         metrics = {name: float(value) for name, value in current_metrics(trainer).items()}
-        if "val/loss" not in metrics or (trainer.sanity_checking and not self.from_start):
+        if self._metric not in metrics or (trainer.sanity_checking and not self.from_start):
             return
         if trainer.sanity_checking:
-            self.before, self._unlogged = metrics["val/loss"], metrics
-        elif self.best is None or metrics["val/loss"] < self.best[0]:
-            self.best = metrics["val/loss"], self.clock.step
+            self.before, self._unlogged = metrics[self._metric], metrics
+        elif self.best is None or self._is_better(metrics[self._metric], self.best[0]):
+            self.best = metrics[self._metric], self.clock.step
+
+    def _is_better(self, value: float, other: float) -> bool:
+        return self._sign * value < self._sign * other
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._unlogged:  # The logs were not open during the sanity check.
@@ -71,16 +76,17 @@ class ValidationHistory(Callback):
             self._unlogged = {}
 
     def describe(self, last: float) -> str:
-        """How the `last` validation loss compares with the first and the best. Empty if there is nothing to add."""
+        """How the `last` value compares with the first and the best. Empty if there is nothing to add."""
         if not self._has_history or self.best is None:
             return ""
         best, step = self.best
         since = f"The best was {best:.4f}, at step {step:,}, and the last {last:.4f}."
         if self.before is None:
-            return since if best < last else ""
+            return since if self._is_better(best, last) else ""
         lines = f"Before tuning it was {self.before:.4f}. {since}"
-        if best >= self.before:
-            lines += "\nTuning did not lower it. Check the data with `preview`, or try another --lr.init."
+        if not self._is_better(best, self.before):
+            verb = "lower" if self._sign > 0 else "raise"
+            lines += f"\nTuning did not {verb} it. Check the data with `preview`, or try another --lr.init."
         return lines
 
     def state_dict(self) -> dict[str, Any]:
@@ -147,9 +153,10 @@ class StepProgressBar(ProgressBar):
             self._scoring.close()
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._training is not None and self._enabled and "val/loss" in trainer.callback_metrics:
-            loss = float(trainer.callback_metrics["val/loss"])
-            tqdm.write(f"Step {trainer.global_step}: validation loss {loss:.4f}", file=sys.stderr)
+        name = main_metric(pl_module)
+        if self._training is not None and self._enabled and f"val/{name}" in trainer.callback_metrics:
+            value = float(trainer.callback_metrics[f"val/{name}"])
+            tqdm.write(f"Step {trainer.global_step}: validation {name} {value:.4f}", file=sys.stderr)
 
     on_test_start = on_validation_start
     on_test_batch_end = on_validation_batch_end
@@ -164,11 +171,18 @@ class StepProgressBar(ProgressBar):
         self.on_train_end()
 
 
+def main_metric(module: Any) -> str:
+    """What tells how well a run goes: `loss`, or `reward`."""
+    return getattr(module, "best_metric", ["val/loss"])[0].removeprefix("val/")
+
+
 def _latest_metrics(trainer: Trainer) -> str:
     """The figures of the update that has just been logged. A narrow terminal cuts the last ones off."""
     metrics = trainer.callback_metrics
     rate = float(trainer.optimizers[0].param_groups[0]["lr"])
-    figures = [f"loss {float(metrics['train/loss']):.4f}", f"lr {rate:.2e}"]
+    name = main_metric(trainer.lightning_module)
+    name = name if f"train/{name}" in metrics else "loss"
+    figures = [f"{name} {float(metrics[f'train/{name}']):.4f}", f"lr {rate:.2e}"]
     if "tokens_per_s" in metrics:
         figures.append(f"{float(metrics['tokens_per_s']):,.0f} tokens/s")
     return ", ".join([*figures, f"epoch {trainer.current_epoch}"])

@@ -9,6 +9,7 @@ import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from ..data.examples.forms import prompt_of
 from ..data.examples.settings import RecordSettings
 from ..data.examples.values import refuse_long, shown, size_of
 from ..data.files.formats import recognise
-from ..data.files.records import at_record, text_lines
+from ..data.files.records import at_record
 from ..data.files.source import Source
 from ..errors import UserError
 from ..inference.text import TextGenerator, TextRequest
@@ -133,7 +134,7 @@ def _read_prompt_file(
     records, requests = [], []
     try:
         for source, numbered_records in _load_records(path, settings).items():
-            has_chats = source.format != "text" and settings.has_chats(source)
+            has_chats = settings.has_chats(source)
             for number, raw in numbered_records:
                 with at_record(source, number):
                     requests.append(_request_for(raw, source, settings, has_chats, generator))
@@ -166,7 +167,7 @@ def _load_records(path: Path, settings: RecordSettings) -> dict[Source, list[tup
     records: dict[Source, list[tuple[int, Any]]] = {source: [] for source in sources}
     prompt_count = 0
     for source in sources:
-        for number, record in _numbered_records(source, settings):
+        for number, record in replace(settings, prompts=True).raw_records(source):
             prompt_count += 1
             check_limit(prompt_count, MAX_PROMPTS, "prompts")
             if source.is_table:  # Parquet compresses its columns, so only the rows show their size.
@@ -176,13 +177,6 @@ def _load_records(path: Path, settings: RecordSettings) -> dict[Source, list[tup
                 record = {"prompt": record}
             records[source].append((number, record))
     return records
-
-
-def _numbered_records(source: Source, settings: RecordSettings) -> Iterator[tuple[int, Any]]:
-    """In plain text, each line that is not blank is a record."""
-    if source.format != "text":
-        return settings.raw_records(source)
-    return ((number, line) for number, line in enumerate(text_lines(source), 1) if line.strip())
 
 
 def _request_for(

@@ -39,6 +39,8 @@ def repays_compiling(config: Config, model: LanguageModel, layout: Layout, steps
     """Whether a run of so many updates, of so many tokens each, is long enough to win back the compiler's time."""
     if layout.device_type != "cuda" or layout.zero_stage == 3 or config.trainer["fast_dev_run"]:
         return False
+    if not model.batches_hold_all_tokens:  # Sampling takes most of the time, and is not compiled.
+        return False
     # Not all of transformers' blocks compile to one graph, and tensor parallelism's fail to where lengths vary.
     if model.network.transformers_config is not None or layout.tensor_parallel_size > 1:
         return False

@@ -160,7 +160,10 @@ def _smaller_model(model: LanguageModel, layout: Layout) -> str:
 def training_memory_errors(model: LanguageModel, layout: Layout, batches: MicroBatches) -> AbstractContextManager[None]:
     """Turn an allocator's failure into a message with the sizes, and the settings that would fit."""
     sizes = f"micro-batches of {batches.samples:,} × {batches.row_tokens:,} tokens"
-    return _memory_errors(model, sizes, settings_that_fit(model, layout, batches))
+    advice = settings_that_fit(model, layout, batches)
+    if not model.batches_hold_all_tokens:
+        advice += "\nIf it ran out while sampling, lower --objective.generation_batch_size, which changes no update."
+    return _memory_errors(model, sizes, advice)
 
 
 def inference_memory_errors(

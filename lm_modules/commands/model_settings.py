@@ -56,6 +56,8 @@ def read_model_settings(command_line: CommandLine) -> ModelSettings:
         settings |= {key: file.settings[key] for key in MODEL_PARTS if key in file.settings}
         if name is not None:
             change_class(name)
+        if "objective" in settings:
+            settings["objective"] = _layered_objective(from_files.get("objective"), settings["objective"])
         from_files.update(settings)
         if file.is_bundled:
             from_recipes.update(settings)
@@ -74,6 +76,17 @@ def read_model_settings(command_line: CommandLine) -> ModelSettings:
         from_recipes -= candidate.setting_names(Affects.TRAINING, Affects.SPEED)
     is_binding = flag_name is not None or not is_native
     return ModelSettings(model_class, is_binding, from_files, frozenset(from_recipes), overrides, tuple(possible_names))
+
+
+def _layered_objective(earlier: Any, later: Any) -> Any:
+    """A section that names no class adds its arguments to the earlier objective. `init_args` may be left out."""
+    if not isinstance(later, dict):
+        return later
+    name, arguments = _split_section(later, "objective")
+    if name is None:
+        name, before = _split_section(earlier or "lm", "objective")
+        arguments = before | arguments
+    return later if later.keys() == {"class_path"} else {"class_path": name, "init_args": arguments}
 
 
 def _read_flags(command_line: CommandLine) -> tuple[Any, dict[str, Any]]:

@@ -7,6 +7,7 @@ from itertools import groupby, islice
 
 from ..batch import IGNORE
 from ..data.datamodule import TokenData
+from ..data.examples.values import shown
 from ..data.tokenizers import Tokenizer
 from ..data.tokenizers.choice import bpe_size
 from ..errors import UserError
@@ -36,6 +37,9 @@ def main(argv: list[str]) -> None:
 
     data, pairs = _open_unpacked(config, choice), config.data["pairs"]
     print(data.describe())
+    if data.settings.records.prompts:
+        _print_prompts(data, options.count, options.tokens)
+        return
     count = 2 * options.count if pairs else options.count
     for i, example in enumerate(islice(_examples(data), count)):
         title = f"example {i + 1}"
@@ -77,6 +81,16 @@ def _open_unpacked(config: Config, choice: ModelChoice) -> TokenData:
         hold_every_example="ctx_len" not in config.data_overrides,
         score_all=not bpe_size(settings["tokenizer"]),  # A new BPE is trained on the training split, so that must stay.
     )
+
+
+def _print_prompts(data: TokenData, count: int, as_tokens: bool) -> None:
+    splits = data.open()
+    rows = (rows[index] for rows in splits.train or splits.val for index in range(len(rows)))
+    for number, row in enumerate(islice(rows, count), 1):
+        print(f"\n--- prompt {number}: {len(row.inputs):,} tokens")
+        (_print_tokens if as_tokens else _print_text)([(token, False) for token in row.inputs.tolist()], data.tokenizer)
+        for name, value in row.record[1].items() if row.record else ():
+            print(f"--- {name}: {shown(value)}")
 
 
 def _examples(data: TokenData) -> Iterator[Example]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from pytorch_lightning import seed_everything
 
+from .. import objectives
 from ..callbacks.storage.secrets import without_secrets
 from ..data.batches.auto import TrainingStep, choose_passes, choose_row_format
 from ..data.batches.settings import LengthLimit
@@ -98,7 +99,7 @@ class Run:
         data = settings["data"] | {key: _absolute(settings["data"][key], info.pin.get("data")) for key in PATH_SETTINGS}
         arguments = dict(self.model.settings)
         if "objective" in self.choice.settings:  # The model records no import path.
-            arguments["objective"] = self.choice.settings["objective"]
+            arguments["objective"] = _stored_objective(self.choice.settings["objective"])
         model = {"class_path": class_path(type(self.model)), "init_args": arguments}
         return {"model": model} | without_secrets(settings) | {"data": data}
 
@@ -157,6 +158,7 @@ def _resolve(config: Config, stored_precision: str | None) -> Run:
     data = make_data(config.data, choice, vocabulary, revisions=stored_runs.pinned_revisions(config))
     if not (config.data["path"] or data.settings.vocab_size or choice.weights):
         raise _no_data(config)  # Even a dry run needs the vocabulary's size.
+    config = config.with_sections(data={"prompts": data.settings.records.prompts}, trainer={})
     auto = _stored_auto_values(config, choice, data)
     if auto:
         data.set_row_format(choose_row_format(data.corpus, stored=auto))
@@ -246,6 +248,8 @@ def _check_model(config: Config, model: LanguageModel) -> None:
             "With data.pairs, this model would learn the rejected answers like the chosen ones. "
             "Add --model.objective dpo, or leave data.pairs out to train on the chosen ones."
         )
+    if config.data["prompts"] and model.objective.data_form != "prompts":
+        raise UserError("data.prompts leaves the answers out, and this objective needs them. Turn it off.")
     if config.data["pack"] is True and not model.network.separates_documents:
         raise UserError("This model would let the documents of a packed row see each other. Turn data.pack off.")
     width = config.rwkv_lm.dim_att
@@ -260,7 +264,7 @@ def _stored_auto_values(config: Config, choice: ModelChoice, data: TokenData) ->
     # The choice is made for the data, the weights and the model. It holds on any machine, and with any batch.
     rows = [config.data[name] for name in ("ctx_len", "pack", "overlong")]
     weights = choice.weights.fingerprint if choice.weights else None
-    model = model_identity(choice.settings, choice.model_class)
+    model = model_identity(_chosen_settings(choice), choice.model_class)
     inputs = digest([data.open().unpacked_fingerprint, rows, weights, model], 16)
     return stored_runs.stored_auto_values(config, inputs) | {"inputs": inputs}
 
@@ -275,7 +279,9 @@ def _choose_auto_values(
     if config.data["ctx_len"] == "auto" and tokens is not None:
         # Accumulating smaller micro-batches changes no update. Only if that is not enough is the context limited.
         may_split = config.may_split_batch and config.trainer["limit_train_batches"] is None
-        while may_split and data.micro_bsz % 2 == 0 and data.micro_bsz * data.rows_per_sample * data.ctx_len > tokens:
+        completions, new_tokens = model.objective.completion_shape()
+        sample_tokens = data.rows_per_sample * data.ctx_len + completions * new_tokens
+        while may_split and data.micro_bsz % 2 == 0 and data.micro_bsz * sample_tokens > tokens:
             data.micro_bsz //= 2
             accumulation *= 2
         if "ctx_len" not in stored:
@@ -370,7 +376,7 @@ def _describe_command(
 
     # Only what was chosen enters the folder's name, so that a setting added in a later release renames no folder.
     defaults = model_identity(model.defaults(), choice.model_class) | dict.fromkeys(overfit, 0)
-    given = model_identity(choice.settings, choice.model_class) | overfit
+    given = model_identity(_chosen_settings(choice), choice.model_class) | overfit
     chosen = {key: value for key, value in given.items() if value != defaults.get(key)}
     hashed = inputs | chosen
     if overlong["data.overlong"] == "drop":
@@ -392,6 +398,28 @@ def _describe_command(
         is_own = source == folder.resolve() or (folder / "checkpoints").resolve() in source.parents
         command = replace(command, fixed_by_weights=fixed, starts_from_folder=is_own)
     return command, folder
+
+
+def _chosen_settings(choice: ModelChoice) -> Mapping[str, Any]:
+    """What the command gives of the model. GRPO and distillation count as they record themselves.
+
+    So a teacher counts by its fingerprint, wherever it lies, and a setting that changes no update does not count.
+    """
+    setting = choice.settings.get("objective")
+    name = objectives.short_name(setting)
+    if name is None:
+        return choice.settings
+    recorded, kind = choice.objective.settings()["objective"], type(choice.objective)  # type: ignore[union-attr]
+    chosen = {key: value for key, value in recorded.items() if value != getattr(kind, key, None)}
+    return {**choice.settings, "objective": chosen}
+
+
+def _stored_objective(setting: Any) -> Any:
+    """With a teacher's path absolute, its commit on the hub pinned, and no secret in its URL."""
+    if objectives.short_name(setting) != "distill":
+        return setting
+    teacher = setting["init_args"]["teacher"]
+    return setting | {"init_args": setting["init_args"] | {"teacher": with_revision(teacher) or _absolute(teacher)}}
 
 
 def _absolute(value: Any, revisions: Mapping[str, str] | None = None) -> Any:

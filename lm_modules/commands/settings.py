@@ -15,6 +15,7 @@ from .. import callbacks
 from ..data.datamodule import TokenData
 from ..errors import NEAR, UserError
 from ..inference.during_training import Benchmarks, Samples
+from ..objectives import WITH_ARGUMENTS
 from .command_line import CommandLine, flatten
 from .parsing import check_upper_limits
 from .rwkv_lm import RWKV_LM_FLAGS
@@ -168,7 +169,7 @@ Optimisation:
   --lr.warmup_steps N                  Updates of linear warm-up
   --lr.decay KIND                      cosine, linear, exp, wsd or constant
   --optimizer NAME                     adamw, adamw8bit, muon, or a class of torch.optim, with --optimizer.NAME
-  --objective NAME                     lm, dpo, or the import path of your own. Its arguments go in --objective.NAME
+  --objective NAME                     lm, dpo, grpo, distill or an import path. --objective.help lists the arguments
   --trainer.accumulate_grad_batches N  Micro-batches in an update
 
 Devices:
@@ -293,8 +294,12 @@ def short_help(command: str) -> str:
     return f"{_FIT_HELP}\n{more}\n{flags}"
 
 
-def section_help(key: str) -> str:
+def objectives_help() -> str:
+    return "\n".join(section_help("objective", kind) for kind in WITH_ARGUMENTS.values())
+
+
+def section_help(key: str, kind: type | None = None) -> str:
     """Every setting of one section, from the docstring of its class."""
     parser = ArgumentParser(usage=f"--{key}.NAME VALUE", add_help=False)
-    parser.add_class_arguments(SECTIONS[key], key, fail_untyped=False)
+    parser.add_class_arguments(kind or SECTIONS[key], key, fail_untyped=False)
     return parser.format_help()

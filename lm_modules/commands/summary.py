@@ -67,7 +67,8 @@ def _model_settings(run: Run) -> str:
     for name in sorted(names, key=lambda name: name in training):
         value = chosen[name] if name in MODEL_PARTS else settings[name]
         if isinstance(value, dict) and "class_path" in value:
-            arguments = ", ".join(f"{key}={item}" for key, item in (value.get("init_args") or {}).items())
+            given = without_secrets(value.get("init_args") or {})
+            arguments = ", ".join(f"{key}={item}" for key, item in given.items())
             words.append(f"{name} {value['class_path']}({arguments})")
         elif not isinstance(value, dict):
             words.append(f"{name} {value}")
@@ -117,10 +118,14 @@ def _context(run: Run) -> str:
 def _tokens(run: Run) -> str:
     sample = f"context {run.data.ctx_len:,}"
     if run.tokens_per_sample != run.data.ctx_len:
-        sample = f"a mean example of {run.tokens_per_sample:,}"
+        sample = f"a mean {'prompt' if run.config.data['prompts'] else 'example'} of {run.tokens_per_sample:,}"
     accumulation, replicas = run.config.trainer["accumulate_grad_batches"], run.layout.data_parallel_size
     factors = f"{sample} × batch {run.data.micro_bsz} × accumulation {accumulation} × replicas {replicas}"
-    return f"{run.tokens_per_step:,} a step ({factors}), {run.tokens_per_step * run.length.epoch_steps:,} an epoch"
+    words = f"{run.tokens_per_step:,} a step ({factors}), {run.tokens_per_step * run.length.epoch_steps:,} an epoch"
+    count, new_tokens = run.model.objective.completion_shape()
+    if count:
+        words += f"\nbeside those, {count * run.length.samples_per_step:,} completions of up to {new_tokens:,} a step"
+    return words
 
 
 def _length(run: Run) -> str:

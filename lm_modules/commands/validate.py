@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from .. import objectives
 from ..callbacks.storage.run_dir import RunDir
 from ..callbacks.storage.secrets import without_secrets
 from ..data.batches.settings import DEFAULT_CTX_LEN
@@ -26,6 +27,7 @@ from .fit_callbacks import StepProgressBar
 from .gpu_defaults import fast_precision, leaves_precision_open
 from .loading import nf4_settings
 from .memory import check_memory, inference_memory_errors
+from .model_settings import read_model_settings
 from .stored_runs import follow_moved_run
 from .trainer import lightning_errors, make_trainer
 
@@ -105,11 +107,19 @@ def _without_nan(numbers: dict[str, Any]) -> dict[str, Any]:
 def _without_training_settings(command: str, command_line: CommandLine) -> CommandLine:
     """Reset what config files say of training, and would be misread here. The user's flags follow, and so stay."""
     flags, values = dict(command_line.flags), dict(command_line.settings)
-    for name in ("model.objective", "model.init_args.objective", "objective"):
-        if flags.get(name, "lm") not in ("lm", "null"):
-            raise UserError(f"`{command}` scores the likelihood of text. DPO's loss is in its run's metrics.jsonl.")
     # A recipe's limits are there to keep training quick.
-    resets = [("model.objective", "null"), ("trainer.limit_val_batches", "null"), ("trainer.overfit_batches", "0.0")]
+    resets = [("trainer.limit_val_batches", "null"), ("trainer.overfit_batches", "0.0")]
+    model = read_model_settings(command_line)
+    if objectives.short_name(model.overrides.get("objective", model.from_files.get("objective"))) == "grpo":
+        resets.append(("objective.beta", "0.0"))  # The weights would be their own reference.
+    else:
+        resets += [("model.objective", "null"), ("data.prompts", "false")]
+        for name in ("model.objective", "model.init_args.objective", "objective"):
+            if flags.get(name, "lm") not in ("lm", "null"):
+                raise UserError(
+                    f"`{command}` scores the likelihood of text, or GRPO's rewards. "
+                    "Another objective's loss is in its run's metrics.jsonl."
+                )
     if values.get("run_dir") or values.get("trainer.default_root_dir"):
         resets += [("weights", "null"), ("state", "null")]  # A run's config names what it started from.
     if "weights" in flags and values.get("ckpt_path") not in (None, "last", "best"):
@@ -141,6 +151,11 @@ def _make_data(config: Config, choice: ModelChoice, names_corpus: bool) -> Token
     if not path and not of_run:
         raise UserError(f"{weights.path} lies in no run folder, so it has no split of its own. Give --data.path.")
     scores_all = bool(path) and (names_corpus or path != of_run.get("path"))
+    if of_run.get("prompts") and not scores_all and "objective" not in choice.settings:
+        raise UserError(
+            f"{weights.run_dir} held out prompts, which have no likelihood. For GRPO's rewards, give "
+            f"--config {weights.run_dir}/config.yaml. To score other text, give --data.path."
+        )
     if scores_all:
         of_run = {key: value for key, value in of_run.items() if key in _BATCHING or key in READING_SETTINGS}
     elif weights.tokenizer_record:  # The file that the run named may be gone, and lacks any added tokens.
@@ -148,7 +163,8 @@ def _make_data(config: Config, choice: ModelChoice, names_corpus: bool) -> Token
 
     ctx_len = (of_run | given).get("ctx_len") or weights.settings.get("ctx_len") or DEFAULT_CTX_LEN
     defaults = {**config.data, "ctx_len": ctx_len, "micro_bsz": max(1, _TOKENS_IN_A_BATCH // ctx_len), "pack": False}
-    settings = defaults | of_run | given | {"pairs": False}  # Of a pair, the chosen answer is scored.
+    # Of a pair, the chosen answer is scored. Prompts follow from the objective.
+    settings = defaults | of_run | given | {"pairs": False, "prompts": False}
     refuse_hidden({"data": settings}, "The run's config.yaml")
 
     data = make_data(
@@ -158,7 +174,9 @@ def _make_data(config: Config, choice: ModelChoice, names_corpus: bool) -> Token
         score_documents=config.whole_documents,
         hold_every_example=scores_all and "ctx_len" not in given and not config.whole_documents,
     )
-    is_runs_split = not scores_all and all(settings[key] == of_run[key] for key in of_run.keys() - _BATCHING)
+    is_runs_split = not scores_all and all(
+        settings[key] == of_run[key] for key in of_run.keys() - {*_BATCHING, "prompts"}
+    )
     identity = RunDir(weights.run_dir).identity() if weights.run_dir and is_runs_split else None
     if identity and identity["data"] != data.fingerprint:
         warnings.warn(

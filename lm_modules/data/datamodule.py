@@ -23,6 +23,7 @@ from .batches.splits import Splits
 from .earlier_data import changed_reading_note, reopen_as_saved, rules_of
 from .examples.settings import RecordSettings, label_key
 from .tokenizers import Tokenizer
+from .tokenizers.choice import WeightsVocabulary
 
 # How records become rows. Unlike the files and their format, these carry over from a run to another corpus.
 READING_SETTINGS = ("pack", *(field.name for field in fields(RecordSettings) if field.name != "reading"))
@@ -72,6 +73,7 @@ class TokenData(SafeLoading, LightningDataModule):
         reading: 1 reads files as version 0.2 did. A run that began then has it by itself.
         subset: For a data set of the hub that has several, the subset (config) to read.
         split: For a data set of the hub, the split to train on. By default `train`.
+        prompts: Read each record as a prompt to sample from, with its fields. An objective that samples sets it.
     """
 
     def __init__(
@@ -109,6 +111,7 @@ class TokenData(SafeLoading, LightningDataModule):
         ignore_keys: list[str] | None = None,
         subset: str | None = None,
         split: str | None = None,
+        prompts: bool = False,
     ) -> None:
         if seed is None:
             seed = int(os.environ.get("PL_GLOBAL_SEED", 42))
@@ -170,10 +173,12 @@ class TokenData(SafeLoading, LightningDataModule):
     # Lightning's hooks.
 
     def prepare_data(self) -> None:
+        self._suit_objective()
         _ = self.corpus
 
     def setup(self, stage: str | None = None) -> None:
         trainer = self.trainer
+        self._suit_objective()
         if trainer and self.settings.auto_names and not self._is_decided:
             self._resolve_auto(trainer, training=stage == "fit")
         splits = self.open()
@@ -182,6 +187,17 @@ class TokenData(SafeLoading, LightningDataModule):
         if trainer and stage == "fit":
             self._keep_updates_whole(trainer)
             self._check_validation(trainer, len(splits.val))
+
+    def _suit_objective(self) -> None:
+        """Read prompts if the Trainer's model samples. It may have been sized by the tokenizer, so that stays."""
+        objective = getattr(self.trainer and self.trainer.lightning_module, "objective", None)
+        if getattr(objective, "data_form", None) != "prompts" or self.settings.records.prompts:
+            return
+        weights = self.settings.weights
+        if self._corpus and not weights:
+            weights = WeightsVocabulary(self.tokenizer_record, self.vocab_size, None)
+        self.settings = replace(self.settings, records=replace(self.settings.records, prompts=True), weights=weights)
+        self._corpus = self._splits = None
 
     def _resolve_auto(self, trainer: Trainer, training: bool) -> None:
         """In a Trainer of the user's own, choose for its model. Only training makes the choice final."""
@@ -233,13 +249,20 @@ class TokenData(SafeLoading, LightningDataModule):
             return []  # No loaders, so Lightning skips the loop.
         rank, ranks = data_parallel_rank(self.trainer)
         network = getattr(self.trainer and self.trainer.lightning_module, "network", None)
-        return EvaluationLoader(self.open(), split, self.micro_bsz, rank, ranks, getattr(network, "is_compiled", False))
+        size, pads = self.micro_bsz, getattr(network, "is_compiled", False)
+        if self.settings.records.prompts:  # Sampling is faster in large batches, and takes little memory.
+            size, pads = size * (self.trainer.accumulate_grad_batches if self.trainer else 1), False
+        return EvaluationLoader(self.open(), split, size, rank, ranks, pads, self.seed)
 
     # Checkpoints.
 
     def branch(self) -> None:
         """Let a checkpoint of other data load. This data then starts at its first sample."""
         self._may_branch = True
+
+    def step_back(self) -> None:
+        """Let a checkpoint count the latest training batch as unread."""
+        self._cursor.step_back()
 
     def state_dict(self) -> dict[str, Any]:
         return {

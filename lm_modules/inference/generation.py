@@ -93,16 +93,21 @@ def generate(model: LanguageModel, prompt_ids: Sequence[int], max_tokens: int, *
 
 
 def run_requests(
-    model: LanguageModel, requests: Sequence[Request], batch_size: int = 1, prefix_state: State | None = None
+    model: LanguageModel,
+    requests: Sequence[Request],
+    batch_size: int = 1,
+    prefix_state: State | None = None,
+    on_logits: Callable[[Tensor], object] = lambda logits: None,
 ) -> Iterator[Request]:
     """Generate until every request has finished. Each time that a token is sampled, yield its request.
 
     Args:
         model: The model, in train or eval mode.
-        requests: Each gets the tokens that it would get alone.
+        requests: Each gets the tokens that it would get alone. Equal prompts in a batch are read once.
         batch_size: The most requests in a batch.
         prefix_state: A state of one row, prefilled with the start of every request's context, but not with all of
             any. It is copied, and stays as it is.
+        on_logits: Is shown the logits [rows, vocab] of each step.
     """
 
     def fit(batch: list[Request]) -> bool:
@@ -113,17 +118,33 @@ def run_requests(
     # A request that overflows the context window needs another round, to be prefilled from its new start.
     while unfinished := [request for request in requests if not request.finished]:
         for batch in batches_by_length(unfinished, batch_size, lambda request: len(request.context), fit):
-            state = model.new_state() if prefix_state is None else select_rows(model, prefix_state, [0] * len(batch))
-            yield from _run_batch(model, batch, state)
+            yield from _run_batch(model, batch, prefix_state, on_logits)
         prefix_state = None
 
 
-def _run_batch(model: LanguageModel, batch: list[Request], state: State) -> Iterator[Request]:
+def _prefill_distinct(model: LanguageModel, batch: list[Request], prefix_state: State | None) -> tuple[Tensor, State]:
+    """Each request's first logits, and the state with a row for each."""
+    distinct: dict[tuple[int, ...], int] = {}
+    rows = [distinct.setdefault(tuple(request.context), len(distinct)) for request in batch]
+    state = model.new_state() if prefix_state is None else select_rows(model, prefix_state, [0] * len(distinct))
+    logits = prefill(model, [context[state.position :] for context in distinct], state)
+    if len(distinct) == len(batch):
+        return logits, state
+    index = to_device(rows, logits.device)
+    return logits[index], state.select(index)
+
+
+def _run_batch(
+    model: LanguageModel, batch: list[Request], prefix_state: State | None, on_logits: Callable[[Tensor], object]
+) -> Iterator[Request]:
     """Prefill, then decode. A request leaves the batch when it finishes, or when the start of its context moves."""
-    logits = prefill(model, [request.context[state.position :] for request in batch], state)
+    logits, state = _prefill_distinct(model, batch, prefix_state)
     decoder = Decoder(model.network, state, len(batch), max(request.tokens_left for request in batch) - 1)
     padded_limit = model.network.max_positions if model.network.counts_padding else None
-    for position in itertools.count(state.position):
+    positions = itertools.count(state.position)
+    del state  # The decoder replaces it as rows leave, and its memory is to be free by then.
+    for position in positions:
+        on_logits(logits)
         tokens = _sample_next(batch, logits)
         token_ids = tokens.tolist()
         if NOT_FINITE in token_ids:
@@ -189,21 +210,25 @@ def prefill(model: LanguageModel, prompts: Sequence[Sequence[int]], state: State
     Shorter prompts are padded on the left. The padding is a document of its own, which the prompt cannot attend to.
     So prompts of unequal length need a network that `pads_left`, and an empty state.
     """
-    device = device_of(model)
-    width = max(map(len, prompts))
-    tokens = to_device([[0] * (width - len(prompt)) + list(prompt) for prompt in prompts], device)
-    context = BatchContext()
-    if min(map(len, prompts)) < width:
-        rows = [list(range(width - len(prompt))) + list(range(len(prompt))) for prompt in prompts]
-        positions = torch.tensor(rows, device="cpu")
-        on_device = positions.to(device, non_blocking=device.type == "cuda")
-        context = BatchContext(positions=positions).moved(tokens, None, on_device, lambda x: x)
+    tokens, context = padded_left(prompts, device_of(model))
     with eval_mode(model):
-        for start in range(0, width, PREFILL_CHUNK):
+        for start in range(0, tokens.shape[1], PREFILL_CHUNK):
             chunk = context.of_chunk(tokens, None, context.positions, slice(start, start + PREFILL_CHUNK))
             with chunk:
                 logits = model.network(chunk.inputs, state=state, last_only=True, positions=chunk.positions)
     return logits[:, -1]
+
+
+def padded_left(prompts: Sequence[Sequence[int]], device: torch.device) -> tuple[Tensor, BatchContext]:
+    """The prompts as rows that end together, and a context with their position ids if any is padded."""
+    width = max(map(len, prompts))
+    tokens = to_device([[0] * (width - len(prompt)) + list(prompt) for prompt in prompts], device)
+    if min(map(len, prompts)) == width:
+        return tokens, BatchContext()
+    rows = [list(range(width - len(prompt))) + list(range(len(prompt))) for prompt in prompts]
+    positions = torch.tensor(rows, device="cpu")
+    on_device = positions.to(device, non_blocking=device.type == "cuda")
+    return tokens, BatchContext(positions=positions).moved(tokens, None, on_device, lambda x: x)
 
 
 def select_rows(model: LanguageModel, state: State, rows: Sequence[int]) -> State:

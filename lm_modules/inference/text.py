@@ -68,7 +68,7 @@ class TextRequest(Request):
 
     def append(self, token: int) -> None:
         super().append(token)
-        new_bytes = b"" if self.stopped else self._token_bytes[token]
+        new_bytes = b"" if self.stopped or token >= len(self._token_bytes) else self._token_bytes[token]
         pending = self._held_back + self._utf8.decode(new_bytes, self.finished)
 
         stop_starts = [pending.index(stop) for stop in self._stop_strings if stop in pending]
@@ -118,12 +118,12 @@ class TextGenerator:
         self.tokenizer = tokenizer_of(model)
         self.chat = Chat(self.tokenizer)
         self.template_kwargs = dict(chat_template_kwargs or {})
-        self._stop_strings = _as_list(stop) + _as_list(model.generation.get("stop_strings"))
-        if "" in self._stop_strings:
+        self.stop_strings = _as_list(stop) + _as_list(model.generation.get("stop_strings"))
+        if "" in self.stop_strings:
             raise UserError("A stop string must not be empty.")
         stop_ids = self.chat.stop_ids + _as_list(model.generation.get("eos_token_id"))
         # A special token detokenizes to nothing, so a stop string that names one is matched by its id.
-        stop_ids += [token for name, token in self.tokenizer.named_ids.items() if name in self._stop_strings]
+        stop_ids += [token for name, token in self.tokenizer.named_ids.items() if name in self.stop_strings]
         sampling = with_model_defaults(model.generation, **sampling)
         self.params = SamplingParams(
             max_tokens, seed=seed, vocab_size=self.tokenizer.vocab_size, stop_ids=frozenset(stop_ids), **sampling
@@ -150,7 +150,7 @@ class TextGenerator:
         if params.seed is not None:
             params = replace(params, seed=params.seed + self._request_count)
         self._request_count += 1
-        stop_strings = self._stop_strings + self.chat.stop_strings if is_reply else self._stop_strings
+        stop_strings = self.stop_strings + self.chat.stop_strings if is_reply else self.stop_strings
         return TextRequest(self.model, ids, params, stop_strings, is_reply)
 
     def refuse_unused_template_kwargs(self, requests: Sequence[TextRequest]) -> None:

@@ -18,7 +18,8 @@ from torch import Tensor, nn
 
 from ..batch import IGNORE, BatchContext, current_context
 from .compiling import prefer_oldest_graph
-from .network import Scores
+from .layers.heads import PerToken
+from .network import Scores, is_sharded
 from .state import State, checkpointed
 
 TRIM_EVERY = 4  # Chunks. Memory that is handed back must be mapped again, which is too slow for every chunk.
@@ -33,7 +34,7 @@ def outputs_in_chunks(
     state: State | None,
     last_only: bool,
     positions: Tensor | None,
-    per_token: bool,
+    per_token: PerToken,
 ) -> Any:
     """What `outputs` gives for the arguments from `tokens` on, which are those of `Network.outputs`.
 
@@ -75,7 +76,7 @@ def outputs_in_chunks(
     return _join(results, range(first, own_count), per_token)
 
 
-def _join(results: list[Any], kept: range, per_token: bool) -> Any:
+def _join(results: list[Any], kept: range, per_token: PerToken) -> Any:
     """The logits or the `Scores` of the `kept` chunks. The others stay in the graph, which all ranks must walk."""
 
     def along_time(parts: list[Tensor]) -> Tensor:
@@ -92,12 +93,7 @@ def _join(results: list[Any], kept: range, per_token: bool) -> Any:
 
 def _count_on_all_ranks(own_count: int, block: nn.Module, device: torch.device) -> int:
     """The number of chunks to read. FSDP and ZeRO-3 gather each block for every chunk, so their ranks must agree."""
-    if not (dist.is_available() and dist.is_initialized()):
-        return own_count
-    from torch.distributed.fsdp import FSDPModule
-
-    is_sharded = isinstance(block, FSDPModule) or hasattr(next(block.parameters()), "ds_shape")
-    if not is_sharded:
+    if not is_sharded(block):
         return own_count
     most = torch.tensor(own_count, device=device)
     dist.all_reduce(most, dist.ReduceOp.MAX)

@@ -103,7 +103,9 @@ class ModelConfig:
         None, "Strings to add to the tokenizer of the weights, each as one token with an embedding of its own."
     )
     objective: Literal["lm", "dpo"] | Objective = run_setting(
-        "lm", "`lm` predicts each next token. `dpo` learns from a chosen and a rejected answer. Or any `Objective`."
+        "lm",
+        "`lm` predicts each next token. `dpo` learns from a chosen and a rejected answer. Or any `Objective`, such as "
+        "those of grpo.yaml and distill.yaml.",
     )
     dpo_beta: Positive = run_setting(0.1, "How strongly DPO holds the model to the weights that it started from.")
     lora_tokens: list[int] | Literal["auto"] = run_setting(

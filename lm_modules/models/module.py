@@ -19,7 +19,7 @@ from .config import Affects, ModelConfig, constructor_parameters, records_argume
 from .filling import Values, materialize, seeded_value, stays_empty
 from .frozen import COMPUTE_TYPES, CastWeights
 from .network import Network, Scores, State, whole_shape
-from .objective import objective_of
+from .objective import add_unsaved, objective_of
 from .optimizer import base_lr, build_optimizer, check_trained_dtype
 from .spec import ModelSpec
 from .steps import OwnsGradients, Steps, in_batch_context
@@ -161,7 +161,10 @@ class LanguageModel(SafeLoading, Steps):
             if self.config.lora_rank:
                 lora.apply_lora(self.network, self.config)
         for name, module in self.objective.extra_modules(self).items():
-            self.add_module(name, module)
+            if name in self.objective.unsaved_modules:
+                add_unsaved(self, name, module)
+            else:
+                self.add_module(name, module)
         self.network.grad_cp = self.config.grad_cp
         if not stays_empty():
             self.materialize()
@@ -282,6 +285,16 @@ class LanguageModel(SafeLoading, Steps):
     def reports_likelihood(self) -> bool:
         return type(self).loss is LanguageModel.loss and self.objective.reports_likelihood
 
+    @property
+    def best_metric(self) -> tuple[str, str]:
+        """What `best.ckpt` goes by, unless the callback is told otherwise."""
+        return self.objective.best_metric
+
+    @property
+    def batches_hold_all_tokens(self) -> bool:
+        """False if it trains on what it samples, so that the batches' tokens say nothing of its work."""
+        return self.objective.data_form != "prompts"
+
     def new_state(self) -> State:
         """The state before the first token: an empty KV cache, or the first recurrent state."""
         return State()
@@ -303,6 +316,8 @@ class LanguageModel(SafeLoading, Steps):
         self._restore_weights()  # An exception may have kept the last Trainer from it.
         if not self.tokenizer_record:
             self._take_tokenizer()
+        self.objective.check_model(self)
+        self.objective.setup(trainer)
         if self.config.frozen_dtype == "bfloat16" and not str(trainer.precision).startswith("bf16"):
             raise UserError(f"frozen_dtype bfloat16 needs --trainer.precision bf16-mixed, not {trainer.precision}.")
         replica = trainer.distributed_sampler_kwargs
@@ -419,6 +434,7 @@ class LanguageModel(SafeLoading, Steps):
                 f"This checkpoint has format version {version}, and this lm-modules reads up to {FORMAT_VERSION}. "
                 "Upgrade lm-modules."
             )
+        self.objective.check_checkpoint(record.get("settings", {}).get("objective"))
         for name in [name for name in checkpoint.get("state_dict", ()) if name.startswith(PASSTHROUGH)]:
             self.passthrough.setdefault(name.removeprefix(PASSTHROUGH), checkpoint["state_dict"].pop(name).cpu())
         self.tokenizer_record = self.tokenizer_record or record.get("tokenizer")

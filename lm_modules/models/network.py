@@ -3,11 +3,12 @@
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..batch import implied_positions
 from ..errors import UserError
-from .layers.heads import Head, Scores
+from .layers.heads import Head, PerToken, Scores
 from .state import State, checkpointed
 
 __all__ = ["Head", "Network", "Scores", "State", "whole_shape"]
@@ -41,7 +42,7 @@ class Network(nn.Module):
         state: State | None = None,
         last_only: bool = False,
         positions: Tensor | None = None,
-        per_token: bool = False,
+        per_token: PerToken = False,
     ) -> Any:
         """Logits [batch, time, vocab] for tokens [batch, time], or `Scores` if there are targets.
 
@@ -52,7 +53,7 @@ class Network(nn.Module):
             last_only: Give the logits of the last token alone.
             positions: Position ids. By default those of the packed batch that the tokens belong to, or else each row
                 goes on from `state`.
-            per_token: Give the loss at each target, [batch, time], in place of their sum.
+            per_token: Give the loss at each target, [batch, time], in place of their sum. A `TokenLoss` gives its own.
         """
         if positions is None:
             positions = implied_positions(tokens)
@@ -78,6 +79,16 @@ class Network(nn.Module):
         return self.separates_documents
 
     @property
+    def shares_prompts(self) -> bool:
+        """Whether training can read left-padded prompts once, and go on from copies of the state with gradients."""
+        return self.pads_left
+
+    @property
+    def is_sharded(self) -> bool:
+        """Whether FSDP or ZeRO-3 gathers its weights in each pass, so that all ranks must make the same passes."""
+        return is_sharded(self.blocks[0])
+
+    @property
     def holds_logits(self) -> bool:
         """Whether its loss needs all of a batch's logits at once."""
         return not isinstance(self.head, Head)
@@ -89,7 +100,7 @@ class Network(nn.Module):
         state: State | None,
         last_only: bool,
         positions: Tensor | None,
-        per_token: bool,
+        per_token: PerToken,
     ) -> Any:
         """What `forward` returns. A network whose logits are more than `head` of its `features` overrides this."""
         hidden = self.features(tokens, state) if positions is None else self.features(tokens, state, positions)
@@ -128,6 +139,14 @@ class Network(nn.Module):
     def run_block(self, block: nn.Module, *inputs: Any) -> Any:
         """Call a block. With `grad_cp`, its activations are recomputed in the backward pass."""
         return checkpointed(block, *inputs) if self.grad_cp and self.training else block(*inputs)
+
+
+def is_sharded(block: nn.Module) -> bool:
+    if not (dist.is_available() and dist.is_initialized()):
+        return False
+    from torch.distributed.fsdp import FSDPModule
+
+    return isinstance(block, FSDPModule) or hasattr(next(block.parameters()), "ds_shape")
 
 
 def whole_shape(parameter: Tensor) -> torch.Size:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 
@@ -40,9 +41,10 @@ class State:
 
         def pick(value: Any) -> Any:
             if isinstance(value, Tensor) and value.ndim:
-                return value[rows.to(value.device)]
+                return value.index_select(0, rows.to(value.device))  # Unlike indexing, it adds gradients in order.
             if hasattr(value, "reorder_cache"):  # One of transformers' caches, which keep their tensors to themselves.
-                value = copy.deepcopy(value)
+                with _SharingGraph():
+                    value = copy.deepcopy(value)
                 value.reorder_cache(rows)
             return value
 
@@ -57,6 +59,15 @@ class State:
         leaves: list[Any] = [self.slot]
         _copy_containers(self, leaves.append)
         return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+
+
+class _SharingGraph(TorchFunctionMode):
+    """A deep copy in this context keeps the tensors that have a gradient function, which it would refuse to copy."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0]
+        return function(*args, **kwargs or {})
 
 
 def checkpointed(function: Callable[..., Any], *inputs: Any) -> Any:

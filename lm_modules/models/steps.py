@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from ..batch import IGNORE, Batch, current_context
 from ..errors import UserError
+from .layers.heads import Mean
 from .network import Network, Scores
 
 
@@ -139,6 +140,8 @@ class Steps(LightningModule):
                 f"{type(self).__name__}.loss must return Scores(total), with one number: the sum over the batch."
             )
         count = (batch.targets != IGNORE).sum() if scores.count is None else scores.count
+        if isinstance(count, int):  # Copying a number to the device would wait for it.
+            count = torch.full((), count, device=scores.loss.device)
         return scores, torch.as_tensor(count, dtype=torch.float32, device=scores.loss.device)
 
     def _metric_patterns(self, batch: Batch, loader: int | None) -> list[str]:
@@ -176,6 +179,7 @@ class Steps(LightningModule):
         for pattern, sums in self._evaluation.items():
             totals = sums.over_ranks(exact=True)
             metrics = {name: total / totals["_count"] for name, total in totals.items() if not name.startswith("_")}
+            metrics |= sums.means()
             if self.reports_likelihood:
                 metrics["ppl"] = metrics["loss"].exp()
             if has_answers and "_right" in totals:
@@ -268,15 +272,29 @@ class Sums:
     def __init__(self) -> None:
         self._names: list[str] = []
         self._rows: list[Tensor] = []
+        self._means: dict[str, Mean] = {}
 
     def __len__(self) -> int:
         return len(self._rows)
 
-    def add(self, values: Mapping[str, Tensor]) -> None:
+    def add(self, given: Mapping[str, Tensor | Mean]) -> None:
+        values = {}
+        for name, value in given.items():
+            if isinstance(value, Mean):
+                total, count = self._means.get(name, (0, 0))
+                self._means[name] = Mean(total + value.total, count + value.count)
+            else:
+                values[name] = value
         self._names = self._names or list(values)
         if values.keys() != set(self._names):
             raise UserError(f"Every batch must give the same metrics, and {min(values.keys() ^ self._names)} varies.")
         self._rows.append(torch.stack([values[name].detach().float() for name in self._names]))
+
+    def means(self) -> dict[str, Tensor]:
+        """The metrics that came as a `Mean`, but for those of which nothing was counted."""
+        device = self._rows[0].device
+        counted = {name: mean for name, mean in self._means.items() if mean.count}
+        return {name: torch.full((), mean.total / mean.count, device=device) for name, mean in counted.items()}
 
     def over_ranks(self, exact: bool = False) -> dict[str, Tensor]:
         """Each total, averaged over the ranks. `exact` adds in float64, on the CPU since not every device has that."""
@@ -294,7 +312,7 @@ class Accumulation(Sums):
     count, and `finish` gives the factor that corrects the accumulated gradient. Without a loss mask the factor is 1.
     """
 
-    def add_micro_batch(self, loss: Tensor, count: Tensor, metrics: Mapping[str, Tensor]) -> Tensor:
+    def add_micro_batch(self, loss: Tensor, count: Tensor, metrics: Mapping[str, Tensor | Mean]) -> Tensor:
         """Take a micro-batch's summed loss, its count and its mean metrics, and return what to differentiate."""
         if not self:
             self._divisor = _one_if_zero(_mean_over_ranks(count))
@@ -306,7 +324,7 @@ class Accumulation(Sums):
         totals = self.over_ranks()
         count = _one_if_zero(totals.pop("_count"))
         means = {name: total / count for name, total in totals.items()}
-        return means, micro_batches * self._divisor / count
+        return means | self.means(), micro_batches * self._divisor / count
 
 
 class Gradients:
@@ -340,9 +358,10 @@ class Gradients:
             torch._foreach_mul_(gradients, factor.to(gradients[0].device))
 
 
-def _weighted_sums(loss: Tensor, count: Tensor, metrics: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def _weighted_sums(loss: Tensor, count: Tensor, metrics: Mapping[str, Tensor | Mean]) -> dict[str, Tensor | Mean]:
     """A batch's count, its summed loss, and its mean metrics as sums. A name with an underscore is not logged."""
-    return {"_count": count, "loss": loss} | {name: value * count for name, value in metrics.items()}
+    sums = {name: value if isinstance(value, Mean) else value * count for name, value in metrics.items()}
+    return {"_count": count, "loss": loss} | sums
 
 
 def _mean_over_ranks(values: Tensor) -> Tensor:

@@ -1,19 +1,17 @@
 """Direct preference optimisation (Rafailov et al., 2023)."""
 
-import copy
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..batch import IGNORE, Batch
 from ..errors import UserError
-from ..models import lora
 from ..models.module import LanguageModel
 from ..models.network import Scores
 from ..models.objective import Objective
+from .reference import reference_modules, reference_network
 
 
 class DPO(Objective):
@@ -34,13 +32,7 @@ class DPO(Objective):
         self.beta = beta
 
     def extra_modules(self, model: LanguageModel) -> dict[str, nn.Module]:
-        if not model.config.lora_rank:
-            return {"reference": copy.deepcopy(model.network).requires_grad_(False)}
-        if model.config.added_tokens:
-            raise UserError(
-                "Under LoRA, added_tokens trains the embedding, which DPO's reference shares. Add them first."
-            )
-        return {}
+        return reference_modules(model)
 
     def loss(self, model: LanguageModel, batch: Batch) -> Scores:
         if not batch.paired or batch.positions is not None or len(batch.inputs) % 2:
@@ -61,13 +53,10 @@ class DPO(Objective):
         metrics = {name: (value.detach() * counted).sum() / count.clamp(min=1) for name, value in values.items()}
         return Scores((-F.logsigmoid(margin) * counted).sum(), metrics=metrics, count=count)
 
-    @torch.no_grad()
     def reference_log_probs(self, model: LanguageModel, batch: Batch) -> Tensor:
         """Each target's log-probability under the reference, [batch, time]."""
-        if not model.config.lora_rank:
-            return -model.get_submodule("reference")(batch.inputs, batch.targets, per_token=True).loss
-        with lora.without_adapters(model.network):
-            return model.log_probs(batch.inputs, batch.targets)
+        with reference_network(model) as network:
+            return -network(batch.inputs, batch.targets, per_token=True).loss
 
     @classmethod
     def from_settings(cls, settings: Mapping[str, Any]) -> "DPO":

@@ -198,9 +198,18 @@ class DeepSpeed(LauncherMixin, checkpoints.BackgroundSaveMixin, DeepSpeedBase):
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Tensor]:
         return {}  # The engine saves it.
 
+    @contextmanager
+    def _engine_files(self) -> Iterator[None]:
+        """The context of the engine's own saving and loading."""
+        model: Any = self.lightning_module
+        unsaved = model.objective.unsaved_modules if isinstance(model, LanguageModel) else ()
+        engine = self.deepspeed_engine
+        with zero_engine.own_file_access(engine, self.write_file), zero_engine.without_children(model, unsaved):
+            yield
+
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
         folder = Path(self.broadcast(filepath))
-        with zero_engine.own_file_access(self.deepspeed_engine, self.write_file):
+        with self._engine_files():
             self.deepspeed_engine.save_checkpoint(str(folder), tag=zero_format.TAG)
         if self.is_global_zero:
             layout = {key: self.config["zero_optimization"].get(key) for key in ("stage", "sub_group_size")}
@@ -212,7 +221,7 @@ class DeepSpeed(LauncherMixin, checkpoints.BackgroundSaveMixin, DeepSpeedBase):
         path, engine = Path(checkpoint_path), self.deepspeed_engine
         checkpoint = checkpoints.read_meta(path) if path.is_dir() else None
         if checkpoint and self._has_same_layout(path, checkpoint[checkpoints.SHARDS_KEY]):
-            with zero_engine.own_file_access(engine, self.write_file):
+            with self._engine_files():
                 super().load_checkpoint(str(path))  # Each rank reads only its own files.
         else:
             checkpoint = self._load_whole_tensors(checkpoints.open_lazily(path))

@@ -101,6 +101,19 @@ def own_file_access(engine: Any, write: Callable[[Any, str], None]) -> Iterator[
 
 
 @contextmanager
+def without_children(module: Any, names: Sequence[str]) -> Iterator[None]:
+    """Hide some children of the engine's module. It saves and loads every frozen weight, in the state dict or not."""
+    hidden = {name: getattr(module, name) for name in names}
+    for name in hidden:
+        setattr(module, name, None)
+    try:
+        yield
+    finally:
+        for name, child in hidden.items():
+            setattr(module, name, child)
+
+
+@contextmanager
 def skip_step_above(zero: Any, limit: float) -> Iterator[None]:
     """Hide the gradients from the torch optimiser, so that its step changes nothing, if their norm is above `limit`."""
     hidden: dict[Tensor, Tensor | None] = {}

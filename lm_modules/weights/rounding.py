@@ -15,8 +15,14 @@ _ROUNDING_SAMPLES = 2**18  # Values of each tensor.
 
 
 def survives_rounding(checkpoint: LoadedCheckpoint, dtype: torch.dtype) -> bool:
-    """Whether `dtype` keeps what LoRA or DPO has trained. Other checkpoints do not hold the weights they began with."""
-    return _undone_share(_stored_start(checkpoint), checkpoint.tensors, dtype) < _NOTICEABLE_ROUNDING
+    """Whether `dtype` keeps what LoRA, DPO or GRPO has trained. The last two move the weights very little."""
+    start = _tensors_before_training(checkpoint) if _is_grpo(checkpoint) else _stored_start(checkpoint)
+    return _undone_share(start, checkpoint.tensors, dtype) < _NOTICEABLE_ROUNDING
+
+
+def _is_grpo(checkpoint: LoadedCheckpoint) -> bool:
+    objective = checkpoint.saved_settings.get("objective")
+    return isinstance(objective, dict) and objective.get("name") == "GRPO"
 
 
 def warn_of_rounding(checkpoint: LoadedCheckpoint, dtype: str) -> None:
@@ -67,9 +73,9 @@ def _tensors_before_training(checkpoint: LoadedCheckpoint) -> Tensors:
 
 
 def _stored_start(checkpoint: LoadedCheckpoint) -> Tensors:
-    """LoRA's frozen weights or DPO's reference model. Empty if the checkpoint has neither."""
+    """LoRA's frozen weights, or the reference of DPO or GRPO. Empty if the checkpoint has neither."""
     if isinstance(checkpoint.tensors, lora.Merged):
         return checkpoint.tensors.stored
-    if checkpoint.saved_settings.get("objective") == "dpo":
+    if checkpoint.saved_settings.get("objective") == "dpo" or _is_grpo(checkpoint):
         return split_by_prefix(checkpoint.extra_tensors, "reference.")[0]
     return {}

@@ -99,8 +99,9 @@ def choose_row_format(
     unpacked = RowFormat(ctx_len, False, limit)
     if step is None or not step.allows_packing or not corpus.train:
         return unpacked
-    # Packing would change the loss of plain text, and the sides of a pair need a row each.
-    if settings.records.pairs or not all(isinstance(rows, Examples) for rows in corpus.all_rows):
+    # Packing would change the loss of plain text, and prompts and the sides of a pair need a row each.
+    records = settings.records
+    if records.pairs or records.prompts or not all(isinstance(rows, Examples) for rows in corpus.all_rows):
         return unpacked
     return _packed_if_faster(Splits(corpus, unpacked), step, may_lengthen)
 

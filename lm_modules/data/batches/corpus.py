@@ -14,6 +14,7 @@ import numpy as np
 
 from ...callbacks.storage.secrets import short_url
 from ...errors import UserError
+from ..examples.prompts import StoredRecords
 from ..files.cache import digest
 from ..files.hub import HubChoice, hub_dataset, hub_repositories
 from ..files.locate import SplitFiles, locate
@@ -43,6 +44,7 @@ class Corpus:
         train: One entry for each corpus of a mix.
         val, test: An entry for each corpus or named set. One that has both documents and examples gives two.
         all_rows: The entries of all three splits.
+        field_names: For prompts, the fields that any record has, as an ordered set.
     """
 
     def __init__(self, settings: DataSettings) -> None:
@@ -75,6 +77,7 @@ class Corpus:
 
         self._cached: list[CachedTokens] = []
         self._is_split_by_hash = False
+        self.field_names: dict[str, None] = {}
         self.train: list[TrainingSet] = []
         self.val: list[Rows] = []
         self.test: list[Rows] = []
@@ -143,7 +146,12 @@ class Corpus:
         cached = self._tokenize(sources, answers=True)
         if cached.tokens.count < 2:
             notes = "".join(f"; {note}" for note in cached.summary["notes"])
-            raise UserError(f"{name_files(paths)} gives no example with an answer{notes}.")
+            wanted = "prompt" if self.settings.records.prompts else "example with an answer"
+            raise UserError(f"{name_files(paths)} gives no {wanted}{notes}.")
+        records = None
+        if self.settings.records.prompts:
+            self.field_names |= dict.fromkeys(cached.summary["fields"])
+            records = StoredRecords(cached.array("records"), cached.array("record_ends"), sources)
         return Examples(
             stream=TokenStream([cached.tokens], self.vocab_size),
             loss_mask=cached.array("scored"),
@@ -152,6 +160,7 @@ class Corpus:
             same_record=cached.array("joined"),
             numbers=np.arange(cached.summary["documents"]),
             pairs=self.settings.records.pairs,
+            records=records,
             name=name,
         )
 

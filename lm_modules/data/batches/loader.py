@@ -10,13 +10,14 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache
+from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ...batch import IGNORE, Batch
+from ...batch import IGNORE, Batch, Prompt, PromptSet
 from .rows import Row, Rows
 from .splits import Splits
 
@@ -86,7 +87,37 @@ class Sampler:
             corpus, number = self.locate(sample)
             for side in range(self._rows_per_sample):
                 rows.append(self.splits.train[corpus][number * self._rows_per_sample + side])
-        return collate(rows, self.splits)
+        batch = collate(rows, self.splits)
+        batch.prompts = prompts_in(rows, self.splits, f"{self.seed} train", first_sample)
+        return batch
+
+
+def prompts_in(rows: Sequence[Row], splits: Splits, key: str, first_number: int) -> PromptSet | None:
+    """The rows as prompts, if that is what the data holds. Each one's seed is made of `key` and its number."""
+    if not splits.settings.records.prompts:
+        return None
+    prompts = []
+    for number, row in enumerate(rows, first_number):
+        if row.record:
+            content, fields, place = row.record
+            fields = splits.corpus.field_names | fields  # A field that only other records have is None.
+            prompts.append(Prompt(row.inputs.tolist(), content, fields, place, f"{key} {number}"))
+    return PromptSet(prompts)
+
+
+def _sharing_prompts(batches: Iterator[Batch], accumulation: int) -> Iterator[Batch]:
+    """Give the micro-batches of an update one set of prompts, so that they can all be sampled from at once."""
+    for first in batches:
+        if first.prompts is None:
+            yield first
+            continue
+        later = list(islice(batches, accumulation - 1))
+        for batch in later:
+            assert batch.prompts is not None
+            batch.first_prompt = len(first.prompts.all)
+            first.prompts.all += batch.prompts.all
+            batch.prompts = first.prompts
+        yield from (first, *later)
 
 
 def collate(rows: Sequence[Row], splits: Splits, source: str | None = None, min_width: int = 0) -> Batch:
@@ -123,10 +154,15 @@ class SampleCursor:
 
     def __init__(self) -> None:
         self.sample: int | None = None
+        self._batch_start: int | None = None
         self._ignores_checkpoint = False
 
-    def move_to(self, sample: int) -> None:
-        self.sample, self._ignores_checkpoint = sample, False
+    def pass_batch(self, start: int, stop: int) -> None:
+        self._batch_start, self.sample, self._ignores_checkpoint = start, stop, False
+
+    def step_back(self) -> None:
+        """Count the latest batch as unread."""
+        self.sample = self._batch_start
 
     def restart(self) -> None:
         """Go to sample 0, and stay there when Lightning restores the loader, which it does after the DataModule."""
@@ -180,8 +216,9 @@ class TrainLoader:
         start = self._first_sample()
         samples = range(start, start + len(self) * self._stride, self._stride)
         batches = self._read_in_threads(samples) if self.workers else self._read_in_bursts(samples)
+        batches = _sharing_prompts(batches, len(self) // self.epoch_steps)
         for sample, batch in zip(samples, batches, strict=True):
-            self.cursor.move_to(sample + self._stride)
+            self.cursor.pass_batch(sample, sample + self._stride)
             yield batch
 
     def state_dict(self) -> dict[str, int]:
@@ -240,8 +277,16 @@ class EvaluationLoader:
     """
 
     def __init__(
-        self, splits: Splits, split: str, micro_bsz: int, rank: int = 0, ranks: int = 1, pad_last_batch: bool = False
+        self,
+        splits: Splits,
+        split: str,
+        micro_bsz: int,
+        rank: int = 0,
+        ranks: int = 1,
+        pad_last_batch: bool = False,
+        seed: int = 0,
     ) -> None:
+        self._seed = seed
         self.splits, self.sets, self._pad_last_batch = splits, splits[split], pad_last_batch
         self._batch_rows = micro_bsz * splits.settings.rows_per_sample
         self._offset = rank * self._batch_rows
@@ -267,4 +312,6 @@ class EvaluationLoader:
         width = 0
         if settings.score_documents:  # Sharded weights are gathered for each chunk of a row, so all need as many.
             width = max(len(row.inputs) for row in read(first, self._stride))
-        return collate(own, self.splits, rows.name, width)
+        batch = collate(own, self.splits, rows.name, width)
+        batch.prompts = prompts_in(own, self.splits, f"{self._seed} held out {rows.name}", first + self._offset)
+        return batch

@@ -42,6 +42,7 @@ _ARRAYS = {
     "answers": "<i8",  # For each example, where its first answer starts,
     "joined": "?",  # and whether it comes from the same record as the one before.
 }
+_PROMPT_ARRAYS = {"records": "u1", "record_ends": "<i8"}  # Those of `StoredRecords`.
 
 
 class Contents:
@@ -79,6 +80,8 @@ class Contents:
         answered = [source for source in self.sources if records.has_answers(source)]
         self.with_answers = set(answered)
         plain = [item.path for item in items if item not in self.with_answers]
+        if plain and records.prompts:
+            raise UserError(f"data.prompts needs text or records, and {plain[0]} holds tokens.")
         if plain and (records.pairs or (records.answer_template and not answered)):
             setting = "pairs" if records.pairs else "answer_template"
             raise UserError(f"data.{setting} is set, but {plain[0]} holds plain documents.")
@@ -251,19 +254,23 @@ class CachedTokens:
         )
 
     def array(self, name: str) -> TokenFile:
-        """`tokens`, or one of `_ARRAYS`."""
-        return TokenFile.from_cache(self._entry, name, np.dtype(_ARRAYS.get(name) or self.summary["dtype"]))
+        """`tokens`, or one of `_ARRAYS` or `_PROMPT_ARRAYS`."""
+        dtype = (_ARRAYS | _PROMPT_ARRAYS).get(name) or self.summary["dtype"]
+        return TokenFile.from_cache(self._entry, name, np.dtype(dtype))
 
 
 def content_key(sources: Sequence[Source], records: RecordSettings) -> str:
     """A hash of the sources and of how they are read. Users' caches and fingerprints depend on its exact value."""
     hashes = {path: content_hash(path) for path in {source.path for source in sources}}
     files = [(hashes[source.path], source.member, source.format, source.encoding) for source in sources]
-    if all(source.format == "text" and not is_legacy_encoding(source.encoding) for source in sources):
+    is_plain_text = all(source.format == "text" and not is_legacy_encoding(source.encoding) for source in sources)
+    if is_plain_text and not records.prompts:
         # The key of version 0.1, whose entries for plain text still hold.
         return digest(files, dict.fromkeys(("text_key", "prompt_template", "answer_template", "label_words")))
     settings = asdict(records)
     reading, ignored = settings.pop("reading"), settings.pop("ignore_keys")
+    if not records.prompts:
+        del settings["prompts"]
     return digest(files, settings, reading, *ignored)
 
 
@@ -278,19 +285,26 @@ def tokenize_into(
     if tokenizer.vocab_size <= 1 << 8 and not binidx:
         dtype = np.dtype("u1")
     encoder = CorpusEncoder(tokenizer, records)
-    types = {"tokens": dtype} | {name: np.dtype(code) for name, code in _ARRAYS.items()}
-    hashers = {name: hashlib.sha256() for name in ("tokens", "scored")}
+    codes = _ARRAYS | _PROMPT_ARRAYS if records.prompts else _ARRAYS
+    types = {"tokens": dtype} | {name: np.dtype(code) for name, code in codes.items()}
+    hashers = {name: hashlib.sha256() for name in ("tokens", "scored", "records") if name in types}
     token_count = document_count = 0
     spelled = np.zeros(2, np.int64)  # The bytes and characters that the scored tokens decode to.
     with ExitStack() as stack, progress_bar(sources, "Tokenizing") as tracked:
         files = {name: stack.enter_context((folder / name).open("wb")) for name in types}
-        blocks = encoder.examples(tracked) if answers else encoder.documents(tracked, close_last=binidx)
+        if records.prompts:
+            blocks = encoder.prompts(tracked)
+        else:
+            blocks = encoder.examples(tracked) if answers else encoder.documents(tracked, close_last=binidx)
         for block in blocks:
             arrays = {"tokens": block.tokens, "ends": token_count + np.array(block.ends, "<i8"), "keys": block.keys}
             scored_tokens = block.tokens
             if block.loss_mask is not None:
                 arrays |= {"scored": block.loss_mask, "answers": block.answer_starts, "joined": block.same_record}
                 scored_tokens = block.tokens[block.loss_mask]
+            if block.records:
+                arrays["records"] = np.frombuffer(b"".join(block.records), np.uint8)
+                arrays["record_ends"] = files["records"].tell() + np.cumsum(list(map(len, block.records)))
             for name, values in arrays.items():
                 content = np.asarray(values, types[name]).data
                 files[name].write(content)
@@ -309,5 +323,6 @@ def tokenize_into(
         "notes": encoder.notes,
         "warnings": encoder.reader.warnings,
         "scale": (np.array([encoder.bytes, chars]) / np.maximum(spelled, 1)).tolist(),
-        "digest": digest(hashers["tokens"].hexdigest(), hashers["scored"].hexdigest()),
+        "digest": digest(*(hasher.hexdigest() for hasher in hashers.values())),
+        "fields": list(encoder.reader.field_names) if records.prompts else [],
     }

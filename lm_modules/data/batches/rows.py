@@ -9,11 +9,12 @@ from bisect import bisect_left, insort
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...batch import IGNORE
+from ..examples.prompts import StoredRecords
 from ..files.stream import TokenFile, TokenStream
 from ..tokenizers import Tokenizer
 
@@ -25,6 +26,7 @@ class Row(NamedTuple):
     inputs: np.ndarray
     targets: np.ndarray  # IGNORE where the loss mask leaves one out.
     starts: np.ndarray | None = None  # In a packed row, where each document after the first starts.
+    record: tuple[Any, dict[str, Any], str] | None = None  # Of a prompt, as `StoredRecords.read` gives it.
 
 
 # A stretch of a split, with flags for the tokens that are inputs of a row, and flags for the scored targets.
@@ -171,6 +173,7 @@ class Examples:
         same_record: For each, whether it comes from the same record as the one before.
         numbers: The prepared examples that belong to this split, in rising order.
         pairs: Whether examples 2i and 2i + 1 are the two sides of a preference pair.
+        records: If the examples are prompts, their records.
         name: That of the validation set, or of the corpus in a mix.
         ctx_len: The sequence length. It is 0, and there are no rows yet, until `Splits` sets it.
         packed: Whether a row holds several examples.
@@ -183,6 +186,7 @@ class Examples:
     same_record: TokenFile
     numbers: np.ndarray
     pairs: bool = False
+    records: StoredRecords | None = None
     name: str | None = None
     ctx_len: int = 0
     packed: bool = False
@@ -191,6 +195,8 @@ class Examples:
         return len(self._packing[1]) - 1 if self.packed else len(self.spans)
 
     def __getitem__(self, index: int) -> Row:
+        if self.records:
+            return self._read_span(index)._replace(record=self.records.read(self.numbers[index]))
         if not self.packed:
             return self._read_span(index)
         order, row_starts = self._packing

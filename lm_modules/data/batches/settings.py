@@ -160,6 +160,8 @@ class DataSettings:
                 )
         if self.pack is True and self.records.pairs:
             raise UserError("data.pairs needs a row for each answer, so it cannot go with data.pack. Turn that off.")
+        if self.pack is True and self.records.prompts:
+            raise UserError("Each prompt to sample from needs a row of its own. Turn data.pack off.")
         if self.magic_prime and self.ctx_len == "auto":
             raise UserError("data.magic_prime suits one context length. Give that as data.ctx_len, in place of auto.")
         if self.magic_prime and (self.pack is True or self.mix):

@@ -31,7 +31,7 @@ class Splits:
     def __init__(self, corpus: Corpus, row_format: RowFormat) -> None:
         self.corpus, self.settings, self.row_format = corpus, corpus.settings, row_format
         settings = self.settings
-        self._unit = "pair" if settings.records.pairs else "example"
+        self._unit = "pair" if settings.records.pairs else "prompt" if settings.records.prompts else "example"
         self._refuse_many_overlong()
         self.truncated = self.dropped = 0
 

@@ -64,12 +64,12 @@ class Chat:
 
     def prompt(self, messages: list[Message], **variables: Any) -> list[int]:
         """The ids that the next answer follows. `variables` go to the template, as `tools` does."""
-        [ids] = self.tokenizer.encode_marked([self._marked_prompt(messages, variables)])
+        [ids] = self.tokenizer.encode_marked([self.marked_prompt(messages, variables)])
         return self.tokenizer.with_bos(as_list(ids))
 
     def prompt_text(self, messages: list[Message], **variables: Any) -> str:
         """The text of `prompt`. Unlike the ids, it cannot tell a special token from its string in a message."""
-        return unescaped(self._marked_prompt(messages, variables), self.tokenizer)
+        return unescaped(self.marked_prompt(messages, variables), self.tokenizer)
 
     def continued_text(self, messages: list[Message]) -> str:
         """The text up to the end of the last message's content, as with transformers' `continue_final_message`."""
@@ -82,7 +82,8 @@ class Chat:
             text = text.rstrip()
         return unescaped(text, self.tokenizer)
 
-    def _marked_prompt(self, raw: list[Message], variables: Variables) -> str:
+    def marked_prompt(self, raw: list[Message], variables: Variables) -> str:
+        """The marked text of `prompt`."""
         tools = variables.pop("tools", None)
         if tools:
             variables["tools"] = parse_tools(tools, "tools")

@@ -18,8 +18,10 @@ from ..tokenizers.huggingface import END_OF_TEXT
 from ..tokenizers.tokenizer import Tokenizer, as_list, flatten, verbatim
 from .chat import Turn, unescaped
 from .loss_mask import PromptChunker, TokenizedExample, align_pair, mask_turns
+from .prompts import PromptReader
 from .reader import ExampleReader, RecordText, holdout_key
 from .settings import RecordSettings
+from .values import as_json
 
 _BATCH_CHARS_PER_CORE = 1 << 19  # The library's threads share a batch, and its results take much memory.
 _BLOCK_TOKENS = 1 << 19  # Examples are gathered until they have so many.
@@ -32,7 +34,7 @@ Tag = TypeVar("Tag")  # Travels through the tokenizer beside a text, and says wh
 
 
 class TokenBlock(NamedTuple):
-    """Some consecutive tokens of a corpus. The last three fields are only for examples with answers."""
+    """Some consecutive tokens of a corpus. The fields from `loss_mask` on are only for examples with answers."""
 
     tokens: np.ndarray
     ends: Sequence[int]  # Of the documents or examples that end in this block, counted from its start.
@@ -40,6 +42,7 @@ class TokenBlock(NamedTuple):
     loss_mask: np.ndarray | None = None
     answer_starts: Sequence[int] = ()  # Where the first answer starts within each example. It is 0 for a document.
     same_record: Sequence[bool] = ()  # Whether each example comes from the same record as the one before.
+    records: Sequence[bytes] = ()  # For each prompt, its record as JSON.
 
 
 class _DocumentChunk(NamedTuple):
@@ -52,7 +55,7 @@ class _DocumentChunk(NamedTuple):
 
 
 class CorpusEncoder:
-    """Tokenizes files of documents, or files of examples with answers.
+    """Tokenizes files of documents, of examples with answers, or of prompts.
 
     Attributes:
         bytes, chars: The size so far of the text that the loss counts.
@@ -62,7 +65,7 @@ class CorpusEncoder:
     def __init__(self, tokenizer: Tokenizer, settings: RecordSettings) -> None:
         self.tokenizer, self._settings = tokenizer, settings
         self.bytes = self.chars = self.left_out = 0
-        self.reader = ExampleReader(settings, tokenizer)
+        self.reader: Any = (PromptReader if settings.prompts else ExampleReader)(settings, tokenizer)
         self._chunker = PromptChunker(tokenizer)
         self._split_chats = self._equal_pairs = 0
 
@@ -161,6 +164,26 @@ class CorpusEncoder:
                     examples, keys, same_record, length = [], [], [], 0
         if examples:
             yield _block_of_examples(examples, keys, same_record)
+
+    def prompts(self, sources: Sequence[Source]) -> Iterator[TokenBlock]:
+        """Each prompt as an example. One token, which no loss reads, holds the place of its answer."""
+        texts = chain.from_iterable(starmap(self._prompt_texts, enumerate(sources)))
+        for tags, encoded in _encode(self.tokenizer.encode_marked, texts, sources):
+            examples = []
+            for ids in map(self.tokenizer.with_bos, map(as_list, encoded)):
+                ids = ids or self.tokenizer.end_ids  # A tokenizer may drop white space.
+                placeholder = ids[-1] if self.tokenizer.eos_id is None else self.tokenizer.eos_id
+                examples.append(TokenizedExample([*ids, placeholder], [False] * len(ids) + [True]))
+            keys, records = zip(*tags, strict=True)
+            yield _block_of_examples(examples, list(keys), [False] * len(keys))._replace(records=records)
+
+    def _prompt_texts(self, index: int, source: Source) -> Iterator[tuple[str, tuple[int, bytes]]]:
+        for line, prompt in self.reader.prompts(source):
+            if prompt is None:
+                self.left_out += 1
+                continue
+            self._count(prompt.marked, source, line)
+            yield prompt.marked, (prompt.holdout_key, prompt.stored(index, line))
 
     def _example_texts(self, source: Source) -> Iterator[tuple[str, tuple[RecordText, str]]]:
         """The texts to tokenize, each tagged with its record and that record's place."""
@@ -337,10 +360,14 @@ def training_texts(sources: Sequence[Source], settings: RecordSettings, title: s
     of the progress bar.
     """
     stand_in = settings.with_chat_template(ByteTokenizer().with_tokens([END_OF_TEXT]), END_OF_TEXT)
-    reader = ExampleReader(settings, stand_in)
+    reader = (PromptReader if settings.prompts else ExampleReader)(settings, stand_in)
     with progress_bar(sources, title) as tracked:
         for source in tracked:
-            if source.format == "text":
+            if isinstance(reader, PromptReader):  # The fields count too, since the model is to write their answers.
+                for prompt in filter(None, (prompt for _, prompt in reader.prompts(source))):
+                    values = [value if isinstance(value, str) else as_json(value) for value in prompt.fields.values()]
+                    yield prompt.holdout_key, [*stand_in.cut_marked(prompt.marked)[::2], *values, "\n"]
+            elif source.format == "text":
                 yield from ((0, [block]) for block in source.text())
             elif not settings.has_answers(source):
                 yield from ((holdout_key(text), [text, "\n"]) for _, text in reader.documents(source) if text)

@@ -94,6 +94,11 @@ class DataRecord(AliasedDict):
         has_prompt = self.keys_for("messages", "dialogue", "prompt", "instruction", "question")
         return bool(has_prompt or self.keys_for("chosen", "answer", "completion"))
 
+    def is_blank_prompt(self) -> bool:
+        """Whether it has a field for a prompt, and none of those has content."""
+        meanings = "prompt", "messages", "dialogue", "instruction", "question", "text"
+        return bool(self.keys_for(*meanings)) and not self.find(*meanings, "chosen")
+
     def is_preferred(self) -> bool:
         """False if the answer is labelled as bad, as in data for KTO, or has a weight of 0."""
         keys = [key for key in self.keys_for("label") if str(self.data[key]).lower() in ("true", "false")]
@@ -128,12 +133,17 @@ def _parse_completion(record: DataRecord, options: ParseOptions) -> list[Example
     return [_answered(record, prompt, answer)] if prompt else []
 
 
-def _parse_instruction(record: DataRecord, options: ParseOptions) -> list[Example]:
-    if record.form is QUESTION and record.find("choices"):
+def refuse_unasked_choices(record: DataRecord) -> None:
+    is_question = record.form is QUESTION or (record.form is None and not record.find("prompt", "text"))
+    if is_question and record.find("choices"):
         raise UserError(
             f"the question would be asked without its `{record.find('choices')}`. "
             "Place them with data.prompt_template and data.answer_template, and set data.as_chat."
         )
+
+
+def _parse_instruction(record: DataRecord, options: ParseOptions) -> list[Example]:
+    refuse_unasked_choices(record)
     prompt, answer = _prompt_messages(record), _take_answer(record, "answer", "completion")
     return [_answered(record, prompt, answer)] if prompt and answer else []
 

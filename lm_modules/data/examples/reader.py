@@ -351,7 +351,7 @@ def _guess_text_key(record: dict[str, Any]) -> str:
     raise UserError(
         f"there is no field `text` among {field_names(record)}. Name the field in data.text_key. "
         "Or, to train on answers, set data.prompt_template and data.answer_template, "
-        "with data.as_chat for a model that has a chat template."
+        "with data.as_chat for a model that has a chat template. Prompts to sample from take data.prompts."
     )
 
 

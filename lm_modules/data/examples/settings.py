@@ -15,13 +15,13 @@ from typing import Any
 
 from ...errors import UserError
 from ..files.cache import CacheEntry, content_hash, digest
-from ..files.records import NumberedRecords, read_records
+from ..files.records import NumberedRecords, read_records, text_lines
 from ..files.source import Source, decode_text
 from ..tokenizers import open_tokenizer, read_json
 from ..tokenizers.tokenizer import Tokenizer, named_template
 from . import reading_1
 from .chat import Chat
-from .forms import DataRecord, ParseOptions
+from .forms import DataRecord, ParseOptions, prompt_of
 from .messages import ChatExample, is_message
 from .names import ALIASES, Aliases
 from .values import first_item, has_content, refuse_long, unstringified, without_nulls
@@ -44,16 +44,20 @@ class RecordSettings:
     score_end: bool = True
     as_chat: bool = False
     ignore_keys: tuple[str, ...] = ()
+    prompts: bool = False
     reading: int = 2  # The version of the rules. It rises when the same records would give other tokens.
 
     def check(self) -> None:
         if self.reading not in (1, 2):
             raise UserError(f"data.reading is {self.reading}. Leave it out, or give 1 for a run that began with it.")
-        if (self.prompt_template is None) != (self.answer_template is None):
+        if self.prompts and (self.pairs or not self.score_end or self.reading == 1):
+            raise UserError("data.prompts reads no answers. Leave data.pairs, data.score_end and data.reading out.")
+        needs_no_answer = self.prompts and self.answer_template is None
+        if (self.prompt_template is None) != (self.answer_template is None) and not needs_no_answer:
             raise UserError("data.prompt_template and data.answer_template go together. Set both.")
         if self.label_words and not self.answer_template:
             raise UserError("data.label_words maps the fields of data.answer_template. Set the two templates too.")
-        if self.text_key and self.answer_template:
+        if self.text_key and (self.answer_template or self.prompt_template):
             raise UserError("Set data.text_key, for documents, or the two templates, for answers. Not both.")
         if self.pairs and self._names_the_fields:
             raise UserError("data.pairs reads `chosen` and `rejected`. Leave data.text_key and the two templates out.")
@@ -68,10 +72,15 @@ class RecordSettings:
     @property
     def _names_the_fields(self) -> bool:
         """Whether the user says which fields to read, so that no form is looked for."""
-        return bool(self.text_key) or self.answer_template is not None
+        return bool(self.text_key) or self.prompt_template is not None
 
     def raw_records(self, source: Source) -> NumberedRecords:
-        """Each record as the file has it, with its line or row. A JSON array of messages is one record."""
+        """Each record as the file has it, with its line or row. A JSON array of messages is one record.
+
+        Where plain text is read as prompts, each line that is not blank is one.
+        """
+        if self.prompts and source.format == "text":
+            return ((number, line) for number, line in enumerate(text_lines(source), 1) if line.strip())
         finds_chats = self.reading > 1 and not self._names_the_fields
         return read_records(source, is_message if finds_chats else None)
 
@@ -88,10 +97,11 @@ class RecordSettings:
     def has_answers(self, source: Source) -> bool:
         """Whether a file holds examples with answers and not only documents, by the settings and its first records."""
         if source.format == "text":
-            for setting in ("text_key", "answer_template", "pairs"):
+            for setting in ("text_key", "answer_template", "prompt_template", "pairs"):
                 if getattr(self, setting):
                     raise UserError(f"data.{setting} needs records, such as JSON Lines, and {source} is plain text.")
-            return False
+        if self.prompts or source.format == "text":
+            return self.prompts  # Prompts are stored as examples are.
         if self._names_the_fields or self.pairs:
             return not self.text_key
         records = (self.to_record(raw, source) for _, raw in islice(self.raw_records(source), DECIDING_RECORDS))
@@ -99,7 +109,7 @@ class RecordSettings:
 
     def has_chats(self, source: Source) -> bool:
         """Whether any example of a file is a chat. Its other examples are then made chats too."""
-        if self.as_chat or self.answer_template is not None:
+        if self.as_chat or self._names_the_fields or source.format == "text":
             return self.as_chat
         verdicts = (self._is_chat(raw, source) for _, raw in self.raw_records(source))
         if any(islice(verdicts, DECIDING_RECORDS)):
@@ -109,15 +119,18 @@ class RecordSettings:
             return False
         # The rest of a long file is searched only once.
         key = digest(content_hash(source.path), source.member, source.format, source.encoding, self.ignore_keys)
-        return CacheEntry("forms", key, lambda _: {"chats": next_verdict or any(verdicts)}).summary["chats"]
+        kind = "prompt-forms" if self.prompts else "forms"
+        return CacheEntry(kind, key, lambda _: {"chats": next_verdict or any(verdicts)}).summary["chats"]
 
     def _is_chat(self, raw: Any, source: Source) -> bool:
         record = self.to_record(raw, source)
-        if not (record and record.form):
+        if not (record and (record.form or self.prompts)):
             return False
         with suppress(UserError, RecursionError):  # Tokenizing reports a bad record, with its line.
             if self.reading > 1:
                 refuse_long(record.known_values())
+            if self.prompts:
+                return isinstance(prompt_of(record), ChatExample)
             return any(isinstance(example, ChatExample) for example in record.examples(ParseOptions(as_chat=False)))
         return False
 

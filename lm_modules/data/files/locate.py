@@ -1,6 +1,7 @@
 """From the paths, globs, URLs and hub names that the user gives to the local files of each split."""
 
 import glob
+import json
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -45,7 +46,7 @@ def locate(
 
     Args:
         names: Each is a file, a binidx prefix, a folder or a glob, on the disk or at a URL, a data set of the hub, or
-            `builtin`.
+            `builtin` or `builtin-digits`.
         reading: `data.reading`.
         scoring: Whether all the files will be scored, so that their splits need not be clear.
         held_out: The files of `data.val_path`. They may lie in a folder without being named for a split.
@@ -87,6 +88,8 @@ class _Finder:
         path = Path(os.path.expanduser(name))
         if name == "builtin":
             self._add_file(_builtin_corpus())
+        elif name == "builtin-digits":
+            self._add_file(_builtin_prompts())
         elif is_url(name):
             self._add_remote(RemoteData(name))
         elif hub_dataset(name):
@@ -204,6 +207,16 @@ def _builtin_corpus() -> Path:
     from pydoc_data.topics import topics
 
     text = "\n".join(topics[name] for name in sorted(topics))
-    name = "python-reference.txt"
+    return _as_cached_file("python-reference.txt", text)
+
+
+def _builtin_prompts() -> Path:
+    """A task with answers to check: for each number of four digits, its last digit and then its first."""
+    numbers = [f"{number:04}" for number in range(10_000)]
+    lines = [json.dumps({"prompt": f"{digits}>", "answer": digits[-1] + digits[0]}) for digits in numbers]
+    return _as_cached_file("digits.jsonl", "\n".join(lines))
+
+
+def _as_cached_file(name: str, text: str) -> Path:
     entry = CacheEntry("builtin", digest(text), lambda folder: {"bytes": (folder / name).write_bytes(text.encode())})
     return entry.folder / name

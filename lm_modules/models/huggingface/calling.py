@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ...ops.loss import HeadWeights
-from ..layers.heads import Head
+from ..layers.heads import Head, PerToken
 from .config import rope_of
 
 # The argument, and the output, that holds a model's KV cache or recurrent state. The name varies by model and version.
@@ -67,13 +67,13 @@ class WrappedHead(Head):
         finally:
             self._inputs = None
 
-    def forward(self, hidden: Tensor, targets: Tensor | None = None, per_token: bool = False) -> Any:
+    def forward(self, hidden: Tensor, targets: Tensor | None = None, per_token: PerToken = False) -> Any:
         if self._inputs is None:
             return super().forward(hidden, targets, per_token)
         self._inputs.append(hidden)
         return hidden[..., :1].clone()
 
-    def score(self, hidden: Tensor, weights: HeadWeights, targets: Tensor, per_token: bool) -> Any:
+    def score(self, hidden: Tensor, weights: HeadWeights, targets: Tensor, per_token: PerToken) -> Any:
         """The model scales and caps its logits after this layer. For the loss, that happens here."""
         bias: Tensor | None = self.bias
         if self.logit_scale != 1:
@@ -123,7 +123,7 @@ def run_model(
     given_positions = options.get("position_ids", positions)
     if given_positions is not None:
         options["position_ids"] = given_positions[:, -tokens.shape[1] :]
-    with _documents_from(positions):
+    with _documents_from(positions, is_padded=uses_cache and positions is not None):
         output = model(input_ids=tokens, return_dict=True, **options)
     if memory is not None and uses_cache:
         memory["cache"] = output[cache_name]
@@ -163,18 +163,20 @@ def _rope_is_unchanged(config: Any, past: int, total: int) -> bool:
 
 
 @contextmanager
-def _documents_from(positions: Tensor | None) -> Iterator[None]:
-    """Tell transformers' masks where the documents lie. Its own search for them would wait for a GPU."""
+def _documents_from(positions: Tensor | None, is_padded: bool) -> Iterator[None]:
+    """Tell transformers' masks where the documents lie, and of padding. Its own search would wait for a GPU."""
     from transformers import masking_utils
 
-    search = masking_utils.find_packed_sequence_indices
+    search, needs_no_mask = masking_utils.find_packed_sequence_indices, masking_utils._ignore_causal_mask_sdpa
+    if is_padded:
+        masking_utils._ignore_causal_mask_sdpa = lambda *_, **__: False
     masking_utils.find_packed_sequence_indices = lambda position_ids: (
         None if positions is None else (position_ids == 0).cumsum(-1)
     )
     try:
         yield
     finally:
-        masking_utils.find_packed_sequence_indices = search
+        masking_utils.find_packed_sequence_indices, masking_utils._ignore_causal_mask_sdpa = search, needs_no_mask
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ...batch import IGNORE
 from ...errors import UserError
 from ..filling import seeded_value
-from ..layers.heads import Scores, score_logits
+from ..layers.heads import PerToken, Scores, score_logits
 from ..network import Network, State
 from .calling import WrappedHead, aux_loss_only, run_model
 from .config import HuggingFaceConfig, causal_model, config_object, max_positions
@@ -83,6 +83,12 @@ class HuggingFaceNetwork(Network):
         return self.abilities.pads_left
 
     @property
+    def shares_prompts(self) -> bool:
+        """A model that packs has only attention, whose cache passes gradients. Checkpointed blocks keep no cache."""
+        abilities = self.abilities
+        return abilities.packs and abilities.pads_left and abilities.cache == "many" and not self.grad_cp
+
+    @property
     def grad_cp(self) -> bool:
         return self._grad_cp
 
@@ -106,7 +112,7 @@ class HuggingFaceNetwork(Network):
         state: State | None,
         last_only: bool,
         positions: Tensor | None,
-        per_token: bool,
+        per_token: PerToken,
     ) -> Any:
         self._restore_rope_frequencies()
         length = tokens.shape[1]

@@ -18,7 +18,7 @@ from ...ops.numerics import HEAD_NORM_EPS, upcast
 from ...ops.wkv import empty_state, kernel_name, wkv4, wkv6, wkv7
 from ..chunks import outputs_in_chunks
 from ..compiling import with_gradient
-from ..layers.heads import Head, score_logits
+from ..layers.heads import Head, PerToken, score_logits
 from ..network import Network, State
 from .config import RWKVConfig
 from .initial import initial_value
@@ -400,7 +400,7 @@ class RWKVNetwork(Network):
         state: State | None,
         last_only: bool,
         positions: Tensor | None,
-        per_token: bool,
+        per_token: PerToken,
     ) -> Any:
         """RWKV-4's copy head: each position also votes for the ids in its document so far, by query and key."""
         hidden = self.features(tokens, state, positions)
