@@ -5,7 +5,6 @@ they are `F.linear` and `@`.
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,6 +16,7 @@ from . import cpu
 
 # In multiplications. Below these, our slower call costs more than it saves. MKL gives a single row only one thread.
 _MIN_WORK, _MIN_WORK_FOR_ONE_ROW = 2**21, 2**15
+_MOST_DECODED_ROWS, _MIN_DECODED_WEIGHT = 64, 2**16
 
 
 class Linear(nn.Linear):
@@ -30,6 +30,9 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, for a weight [outputs, inputs]."""
     if _suits_cpu_kernel(x.numel() // x.shape[-1], x, weight):
         return _cpu_linear(x.contiguous(), weight, bias, True)
+    if _suits_decoding_kernel(x, weight):
+        y = _cpu_kernels().decoding_linear(x.contiguous(), weight)
+        return y if bias is None else y.add_(bias)
     return F.linear(x, weight, bias)
 
 
@@ -55,7 +58,7 @@ def matmul_into(out: Tensor, a: Tensor, b: Tensor, add: bool = False) -> Tensor:
     stored_a = a.T if transpose_a else a
     stored_b = b.T if transpose_b else b
     if _suits_cpu_kernel(len(a), stored_a, stored_b) and stored_a.is_contiguous() and out.is_contiguous():
-        return _cpu_matmul()(stored_a, stored_b, transpose_a, transpose_b, out, add)
+        return _cpu_kernels().matmul(stored_a, stored_b, transpose_a, transpose_b, out, add)
     if not add:
         return torch.mm(a, b, out=out)
     if out.dtype == a.dtype:
@@ -71,10 +74,21 @@ def _suits_cpu_kernel(rows: int, x: Tensor, weight: Tensor) -> bool:
     return rows * weight.numel() >= (_MIN_WORK_FOR_ONE_ROW if rows == 1 else _MIN_WORK)
 
 
+def _suits_decoding_kernel(x: Tensor, weight: Tensor) -> bool:
+    """On an AMD processor without AVX-512, MKL is slow only for the few rows of a decoding step."""
+    if torch.is_grad_enabled() or not (cpu.supports(x, weight) and cpu.has_mkl_on_amd()) or cpu.mkl_is_slow():
+        return False
+    if x.dtype != torch.float32 or weight.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):
+        return False
+    width = x.shape[-1]
+    is_large = weight.numel() >= _MIN_DECODED_WEIGHT and weight.is_contiguous() and width % cpu.LANES == 0
+    return is_large and 0 < x.numel() <= _MOST_DECODED_ROWS * width
+
+
 @functools.cache
-def _cpu_matmul() -> Callable[..., Tensor]:
-    """The kernel, imported on first use. An import statement in each call would slow decoding down."""
-    from .cpu.matmul import matmul
+def _cpu_kernels() -> Any:
+    """The kernels' module, imported on first use. An import statement in each call would slow decoding down."""
+    from .cpu import matmul
 
     return matmul
 
@@ -88,9 +102,9 @@ class _CPULinear(torch.autograd.Function):
         ctx.save_for_backward(x if needs_dweight else None, weight)
         ctx.outputs_first = outputs_first
         if bias is None:
-            return _cpu_matmul()(x, weight, transpose_b=outputs_first)
+            return _cpu_kernels().matmul(x, weight, transpose_b=outputs_first)
         y = x.new_empty((*x.shape[:-1], len(bias))).copy_(bias)
-        return _cpu_matmul()(x, weight, transpose_b=outputs_first, out=y, add=True)
+        return _cpu_kernels().matmul(x, weight, transpose_b=outputs_first, out=y, add=True)
 
     @staticmethod
     @once_differentiable
@@ -100,11 +114,11 @@ class _CPULinear(torch.autograd.Function):
         dy = dy.contiguous()
         dx = dweight = dbias = None
         if needs_dx:
-            dx = _cpu_matmul()(dy, weight, transpose_b=not ctx.outputs_first)
+            dx = _cpu_kernels().matmul(dy, weight, transpose_b=not ctx.outputs_first)
         if needs_dweight and ctx.outputs_first:
-            dweight = _cpu_matmul()(dy, x, transpose_a=True)
+            dweight = _cpu_kernels().matmul(dy, x, transpose_a=True)
         elif needs_dweight:
-            dweight = _cpu_matmul()(x, dy, transpose_a=True)
+            dweight = _cpu_kernels().matmul(x, dy, transpose_a=True)
         if needs_dbias:
             dbias = dy.view(-1, dy.shape[-1]).sum(0)
         return dx, dweight, dbias, None

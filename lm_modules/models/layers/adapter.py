@@ -25,6 +25,12 @@ def fold(down: Tensor, up: Tensor, scale: float, transposed: bool, weight: Tenso
     return weight.float() + (change.mT if transposed else change)
 
 
+def _is_plain_cpu_inference(*tensors: Tensor) -> bool:
+    if torch.is_grad_enabled() or torch.compiler.is_compiling():
+        return False
+    return all(x.is_cpu and x.dtype == torch.float32 for x in tensors)
+
+
 class LoRALinear(nn.Module):
     """`base_layer(x)`, plus `scale` times a trained product of low rank."""
 
@@ -62,6 +68,9 @@ class LoRALinear(nn.Module):
         if x.is_cuda and not torch.compiler.is_compiling() and self._can_fuse():
             return lora_linear(x, self.weight, self.bias, down.weight, up.weight, self._factor)
         y = self.base_layer(x)
+        if _is_plain_cpu_inference(x, y, up.weight) and self._can_fuse():  # Decoding feels each operator.
+            y.view(-1, self.out_features).addmm_(down(x).view(-1, up.in_features), up.weight.T, alpha=self._factor)
+            return y
         low = down(self.dropout(x if torch.is_autocast_enabled(x.device.type) else x.to(down.weight.dtype)))
         factor = self._traced_factor if torch.compiler.is_compiling() else self._factor
         return (y + up(low) * factor).to(y.dtype)

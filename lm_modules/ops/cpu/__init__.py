@@ -33,10 +33,14 @@ def has_feature(name: str) -> bool:
 
 
 @functools.cache
+def has_mkl_on_amd() -> bool:
+    return torch.backends.mkl.is_available() and has_feature("sse4a")
+
+
+@functools.cache
 def mkl_is_slow() -> bool:
     """Whether this is an AMD processor with AVX-512, which MKL, torch's library for float32 matmuls, leaves unused."""
-    is_amd = has_feature("sse4a")
-    return torch.backends.mkl.is_available() and is_amd and has_feature("avx512_f")
+    return has_mkl_on_amd() and has_feature("avx512_f")
 
 
 class _NoGradContext:

@@ -1,4 +1,4 @@
-"""Matmuls in float32, for processors with AVX-512.
+"""Matmuls in float32, for AMD processors. All but `decoding_linear` are made for AVX-512.
 
 The unit of work is a tile: TILE_ROWS rows of the result, one vector wide, which stay in registers while they are
 summed. A tile reads `a` one number at a time, so with any strides, and `b` one vector at a time. `b` is first packed
@@ -36,6 +36,7 @@ from .simd import (
 TILE_ROWS = 8  # AVX2 has registers for only 2.
 BLOCK_DEPTH, BLOCK_WIDTH = 256, 512
 FEW_ROWS = 4  # So few rows do not repay the packing.
+DOT_COLUMNS = 16  # Rows of `b` that stay in the L1 cache, while all rows of `a` pass.
 PREFETCH_AHEAD = 2048  # Elements, where `b` is read just once.
 
 
@@ -130,6 +131,43 @@ def _dot_products(thread: int, begin: int, end: int, arguments: Arguments) -> No
                 prefetch((b,), j * K + k + PREFETCH_AHEAD, LANES)
                 products += a[i * K + k] * b[j * K + k]
             store_first(c, i * N + j, 1, sum_lanes(products))
+
+
+@Kernel
+def _batched_dot_products(thread: int, begin: int, end: int, arguments: Arguments) -> None:
+    """`_dot_products` for a batch. Three rows share each load of `b`, which takes all the registers of AVX2."""
+    a, b, c, M, K, N = arguments[0]
+    share = K // ((M + 2) // 3) + 1  # Of the next columns, so much is fetched beside each three products.
+    for first in range(begin, end, DOT_COLUMNS):
+        ahead = (first + DOT_COLUMNS) * K
+        for i in range(0, M, 3):
+            i1, i2 = min(i + 1, M - 1), min(i + 2, M - 1)  # A row that is missing is the last one again.
+            a0, a1, a2 = a + i * K, a + i1 * K, a + i2 * K
+            for j in range(first, min(first + DOT_COLUMNS, end)):
+                prefetch((b,), ahead, share)
+                ahead += share
+                c0 = c1 = c2 = zero()
+                for k in range(0, K, LANES):
+                    x = b[j * K + k]
+                    c0 += x * a0[k]
+                    c1 += x * a1[k]
+                    c2 += x * a2[k]
+                store_first(c, i * N + j, 1, sum_lanes(c0))
+                store_first(c, i1 * N + j, 1, sum_lanes(c1))
+                store_first(c, i2 * N + j, 1, sum_lanes(c2))
+
+
+def decoding_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """`F.linear` without a gradient, for contiguous tensors whose width is a multiple of LANES."""
+    N, K = weight.shape
+    if x.shape[-1] != K or K % LANES:
+        raise shape_error(x, weight)
+    M, y = x.numel() // K, x.new_empty((*x.shape[:-1], N))
+    if M <= FEW_ROWS:
+        _dot_products(N, M * K * N // 4, x, weight, y, False, M, K, N)
+    else:
+        _batched_dot_products(N, M * K * N // 4, x, weight, y, M, K, N)
+    return y
 
 
 @Kernel
