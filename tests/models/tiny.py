@@ -43,7 +43,7 @@ def noisy(name, base=None, **more):
         kind = type(base.__name__, (base, kind), {})
     model = kind(**LONG | settings | more | (HYBRID if name == "qwen35" else {}))  # One block cannot be both kinds.
     with torch.no_grad():
-        for weight in model.parameters():
+        for weight in filter(torch.is_floating_point, model.parameters()):
             weight += 0.1 * torch.randn_like(weight)
     return model
 
