@@ -69,6 +69,7 @@ def completion_log_probs(
         own_state: Any = None
         if shares_prompts:
             own_state = state.select(to_device([prompt_of[row] for row in rows] or [0], device))
+            own_state.memory = dict(own_state.memory)  # FSDP rebuilds what holds gradients, but no defaultdict.
         with batch.context:
             add(network(batch.inputs, batch.targets, own_state, per_token=per_token).loss, batch.targets, rows)
     return TokenLogProbs(*map(torch.cat, zip(*parts, strict=True)))

@@ -28,7 +28,7 @@ class PromptText(NamedTuple):
     fields: dict[str, Any]
 
     def stored(self, source: int, line: int) -> bytes:
-        """The record and its place as JSON. What that has no type for, such as a table's dates, becomes text."""
+        """The record and its place as JSON. What that has no type for, such as a table's decimals, becomes text."""
         return json.dumps([self.content, self.fields, source, line], default=str).encode()
 
 

@@ -82,7 +82,7 @@ class RecordSettings:
         if self.prompts and source.format == "text":
             return ((number, line) for number, line in enumerate(text_lines(source), 1) if line.strip())
         finds_chats = self.reading > 1 and not self._names_the_fields
-        return read_records(source, is_message if finds_chats else None)
+        return read_records(source, is_message if finds_chats else None, keeps_dates=self.prompts)
 
     def to_record(self, raw: Any, source: Source) -> DataRecord | None:
         """A raw record with its fields in the usual shape, or None if it has no fields, as a string has none."""

@@ -25,10 +25,15 @@ _NOT_BLANK = re.compile(f"[^{_BLANK}]")
 NumberedRecords = Iterator[tuple[int, Any]]  # Each record with its line or row, counted from 1.
 
 
-def read_records(source: Source, is_message: Callable[[Any], bool] | None = None) -> NumberedRecords:
-    """The records of a file. A JSON array holds records, but is itself one if `is_message` accepts its first item."""
+def read_records(
+    source: Source, is_message: Callable[[Any], bool] | None = None, keeps_dates: bool = False
+) -> NumberedRecords:
+    """The records of a file. A JSON array holds records, but is itself one if `is_message` accepts its first item.
+
+    A table's dates and times are dropped, or with `keeps_dates` become text, since Python has no type for nanoseconds.
+    """
     if source.is_table:
-        return _table_rows(source)
+        return _table_rows(source, keeps_dates)
     blocks = source.text()
     head = ""
     for block in blocks:
@@ -245,7 +250,7 @@ def _check_columns(count: int, source: Source) -> None:
         raise UserError(f"{source} has {count:,} columns, and the limit is {MAX_COLUMNS:,}. Keep fewer.")
 
 
-def _table_rows(source: Source) -> NumberedRecords:
+def _table_rows(source: Source, keeps_dates: bool) -> NumberedRecords:
     """The rows of a Parquet or an Arrow file."""
     import pyarrow
 
@@ -256,7 +261,7 @@ def _table_rows(source: Source) -> NumberedRecords:
                 _check_columns(batch.num_columns, source)
                 if source.on_read:
                     source.on_read(stream.tell())
-                for record in _batch_rows(batch):
+                for record in _batch_rows(batch, keeps_dates):
                     number += 1
                     yield number, record
     except UserError:
@@ -279,10 +284,12 @@ def _record_batches(stream: Any, format: str) -> Iterable[Any]:
     return pyarrow.ipc.open_stream(stream)  # What `save_to_disk` writes.
 
 
-def _batch_rows(batch: Any) -> Iterator[dict[str, Any]]:
+def _batch_rows(batch: Any, keeps_dates: bool) -> Iterator[dict[str, Any]]:
     import pyarrow
 
-    # Columns of dates and times are dropped, since Python has no type for nanoseconds.
+    for index, column in enumerate(batch.schema):
+        if keeps_dates and pyarrow.types.is_temporal(column.type):
+            batch = batch.set_column(index, column.name, batch.column(index).cast(pyarrow.string()))
     batch = batch.select([i for i, column in enumerate(batch.schema) if not pyarrow.types.is_temporal(column.type)])
     batch.validate(full=True)  # Arrow's readers trust a file's offsets.
     json_columns = [column for column in batch.schema if "arrow.json" in str(column.type)]
