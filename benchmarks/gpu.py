@@ -10,15 +10,16 @@ import logging
 import statistics
 import time
 import warnings
+from collections.abc import Sequence
 from functools import partial
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import Any
 
 import torch
 from pytorch_lightning import Callback, Trainer
 from torch.utils.data import DataLoader
 
-from lm_modules import RWKV, LanguageModel, LLaMA, NanoGPT
+from lm_modules import RWKV, LanguageModel, LLaMA, NanoGPT, Qwen35
 from lm_modules.callbacks.throughput import known_peak
 from lm_modules.inference.decoding import Decoder
 from lm_modules.inference.generation import Request, run_requests
@@ -28,8 +29,10 @@ from lm_modules.ops.cuda import fast_dtype
 
 VOCAB = 50_304
 WARM_UP, ROUNDS, ROUND = 5, 5, 4  # Updates that are not timed; timed rounds; updates in each.
+MODES = ["eager", "compiled", "generation"]
 MODELS: dict[str, Any] = {f"rwkv{version}": partial(RWKV, version=version) for version in (4, 5, 6, 7)} | {
     "llama": lambda **size: LLaMA(n_head=size["n_embd"] // 64, **size),
+    "qwen35": lambda **size: Qwen35(n_head=size["n_embd"] // 128, **size),
     "nanogpt": lambda **size: NanoGPT(n_head=size["n_embd"] // 64, **size),
 }
 
@@ -54,6 +57,12 @@ def build(name: str, options: argparse.Namespace, **settings: Any) -> LanguageMo
     return MODELS[name](**size, **settings)
 
 
+def median_and_range(rates: Sequence[float]) -> str:
+    """Two cells of a table."""
+    median = statistics.median(rates)
+    return f"{median:,.0f} | {(max(rates) - min(rates)) / median:.1%}"
+
+
 def measure_generation(name: str, options: argparse.Namespace) -> str:
     """One row of the second table: the tokens a second over the batch, as `generate` computes them by default."""
     model = build(name, options).requires_grad_(False).eval()
@@ -68,8 +77,8 @@ def measure_generation(name: str, options: argparse.Namespace) -> str:
         return count / (time.perf_counter() - start)
 
     rounds = [(rate(False), rate(True)) for _ in range(1 + ROUNDS)][1:]
-    plain, graph = map(statistics.median, zip(*rounds, strict=True))
-    return f"| {name} | {plain:,.0f} | {graph:,.0f} |"
+    plain, graph = map(median_and_range, zip(*rounds, strict=True))
+    return f"| {name} | {plain} | {graph} |"
 
 
 def measure(name: str, compiled: bool, options: argparse.Namespace) -> str:
@@ -102,8 +111,7 @@ def measure(name: str, compiled: bool, options: argparse.Namespace) -> str:
         name,
         f"{sum(parameter.numel() for parameter in model.parameters()) / 1e6:.0f}M",
         "compiled" if compiled else "eager",
-        f"{rate:,.0f}",
-        f"{(max(rates) - min(rates)) / rate:.1%}",
+        median_and_range(rates),
         f"{torch.cuda.max_memory_allocated() / 1e9:.1f}",
         f"{rate * model.flops_per_token(options.ctx_len) / (peak * 1e12):.1%}" if peak else "unknown",
     ]
@@ -113,7 +121,7 @@ def measure(name: str, compiled: bool, options: argparse.Namespace) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--modes", nargs="+", choices=["eager", "compiled"], default=["eager", "compiled"])
+    parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
     parser.add_argument("--precision", default="bf16-mixed")
     parser.add_argument("--layers", type=int, default=12)
     parser.add_argument("--width", type=int, default=768)
@@ -125,18 +133,20 @@ def main() -> None:
         raise SystemExit("This benchmark needs a CUDA device.")
     logging.disable(logging.INFO)
     warnings.filterwarnings("ignore", module="pytorch_lightning")  # Advice on loaders and on validation.
+    warnings.filterwarnings("error", ".*is not usable")  # A fallback's speed must not pass for the fast path's.
 
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {vars(options)}\n")
-    print("| Model | Parameters | Mode | Tokens/s | Range | Peak GB | Utilisation |\n" + "|---" * 7 + "|")
-    for name in options.models:
-        for mode in options.modes:
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {vars(options)}")
+    if training := [mode for mode in options.modes if mode != "generation"]:
+        print("\n| Model | Parameters | Mode | Tokens/s | Range | Peak GB | Utilisation |\n" + "|---" * 7 + "|")
+        for name, mode in product(options.models, training):
             print(measure(name, mode == "compiled", options), flush=True)
             torch.compiler.reset()
             gc.collect()
             torch.cuda.empty_cache()
-    print("\n| Model | Generated tokens/s | With a CUDA graph |\n|---|---|---|")
-    for name in options.models:
-        print(measure_generation(name, options), flush=True)
+    if "generation" in options.modes:
+        print("\n| Model | Generated tokens/s | Range | With a CUDA graph | Range |\n" + "|---" * 5 + "|")
+        for name in options.models:
+            print(measure_generation(name, options), flush=True)
 
 
 if __name__ == "__main__":
