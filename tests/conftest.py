@@ -30,6 +30,13 @@ def missing(reason):
     (pytest.fail if os.environ.get("LM_MODULES_NO_SKIPS") else pytest.skip)(reason)
 
 
+def pytest_collection_modifyitems(items):
+    """A fast path that falls back gives the right results, so its test would pass without having run it."""
+    for item in items:
+        if item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.filterwarnings("error:.*is not usable"))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch
