@@ -12,6 +12,7 @@ from .conftest import ROOT
 FILES = {
     "commands": ["tests/commands/test_gpu_defaults.py"],
     "models": ["tests/models/test_gpu.py", "tests/inference/test_decoding.py", "tests/test_gpu.py", "tests/ops"],
+    "objectives": ["tests/objectives/test_gpu.py"],
 }
 
 

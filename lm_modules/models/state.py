@@ -43,7 +43,7 @@ class State:
             if isinstance(value, Tensor) and value.ndim:
                 return value.index_select(0, rows.to(value.device))  # Unlike indexing, it adds gradients in order.
             if hasattr(value, "reorder_cache"):  # One of transformers' caches, which keep their tensors to themselves.
-                with _SharingGraph():
+                with _CloningTensors():
                     value = copy.deepcopy(value)
                 value.reorder_cache(rows)
             return value
@@ -61,12 +61,12 @@ class State:
         return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
 
 
-class _SharingGraph(TorchFunctionMode):
-    """A deep copy in this context keeps the tensors that have a gradient function, which it would refuse to copy."""
+class _CloningTensors(TorchFunctionMode):
+    """A deep copy in this context clones tensors. It would refuse those that have a gradient function."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is Tensor.__deepcopy__ and not args[0].is_leaf:
-            return args[0]
+        if function is Tensor.__deepcopy__:
+            return args[0].clone()
         return function(*args, **kwargs or {})
 
 

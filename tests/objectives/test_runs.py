@@ -1,6 +1,7 @@
 """GRPO and distillation from the command line: resuming, ranks, logs and failures."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -103,8 +104,8 @@ def test_two_ranks_give_the_losses_of_one_process(sharded, case, strategy):
     for row, wanted_row in zip(found, wanted, strict=True):
         assert row == pytest.approx(wanted_row, abs=1e-5, rel=1e-4)
     if "grpo" not in case:
-        for file in (two / "checkpoints").rglob("*"):
-            assert not file.is_file() or b"teacher.network" not in file.read_bytes().replace(b"\0", b""), file
+        stored = b"".join(file.read_bytes() for file in (two / "checkpoints").rglob("*") if file.is_file())
+        assert set(re.findall(rb"(teacher\.)?network\.[\w.]+\.weight", stored)) == {b""}
 
 
 FAULT = {"rank": None}  # The rank on which the function below raises.
