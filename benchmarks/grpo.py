@@ -19,6 +19,7 @@ from typing import Any
 
 WEIGHTS = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WARM_UP = 1  # Updates that are not timed.
+_CURVES = ("reward", "completion_length", "cut_off", "entropy")
 NAMES = ("Tom", "Ana", "Li", "Omar", "Eva", "Sam", "Ravi", "Mia")
 THINGS = ("apples", "coins", "books", "pens", "cards", "eggs")
 
@@ -153,13 +154,11 @@ def curve(options: argparse.Namespace, flags: list[str], folder: Path) -> None:
     task += [f"--objective.max_new_tokens={options.tokens}", f"--run_dir={folder}/run"]
     if cli(["fit", *recipe, f"--weights={options.weights}", *task, *flags]):
         raise SystemExit("`fit` failed.")
-    print("| Update | Minutes | Held-out reward | Tokens a completion | Cut off | Entropy |\n" + "|---" * 6 + "|")
+    print("| Update | Held-out reward | Tokens a completion | Cut off | Entropy |\n" + "|---" * 5 + "|")
     for row in map(json.loads, (folder / "run" / "metrics.jsonl").read_text().splitlines()):
         if "val/reward" in row:
-            start = f"| {row['step']} | {row['elapsed_s'] / 60:.0f} | {row['val/reward']:.3f} "
-            print(
-                start + f"| {row['val/completion_length']:.1f} | {row['val/cut_off']:.0%} | {row['val/entropy']:.2f} |"
-            )
+            cells = [row["step"], *(row[f"val/{name}"] for name in _CURVES)]
+            print("| {} | {:.3f} | {:.1f} | {:.0%} | {:.2f} |".format(*cells))
 
 
 def main() -> None:

@@ -28,11 +28,11 @@ class Linear(nn.Linear):
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, for a weight [outputs, inputs]."""
-    if _suits_cpu_kernel(x.numel() // x.shape[-1], x, weight):
-        return _cpu_linear(x.contiguous(), weight, bias, True)
     if _suits_decoding_kernel(x, weight):
         y = _cpu_kernels().decoding_linear(x.contiguous(), weight)
         return y if bias is None else y.add_(bias)
+    if _suits_cpu_kernel(x.numel() // x.shape[-1], x, weight):
+        return _cpu_linear(x.contiguous(), weight, bias, True)
     return F.linear(x, weight, bias)
 
 
@@ -75,8 +75,8 @@ def _suits_cpu_kernel(rows: int, x: Tensor, weight: Tensor) -> bool:
 
 
 def _suits_decoding_kernel(x: Tensor, weight: Tensor) -> bool:
-    """On an AMD processor without AVX-512, MKL is slow only for the few rows of a decoding step."""
-    if torch.is_grad_enabled() or not (cpu.supports(x, weight) and cpu.has_mkl_on_amd()) or cpu.mkl_is_slow():
+    """On any AMD processor, MKL is slow for the few rows of a decoding step, and packing does not repay them."""
+    if torch.is_grad_enabled() or not (cpu.supports(x, weight) and cpu.has_mkl_on_amd()):
         return False
     if x.dtype != torch.float32 or weight.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):
         return False

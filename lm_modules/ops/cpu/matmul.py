@@ -1,4 +1,4 @@
-"""Matmuls in float32, for AMD processors. All but `decoding_linear` are made for AVX-512.
+"""Matmuls in float32, for AMD processors. `decoding_linear` also suits those without AVX-512.
 
 The unit of work is a tile: TILE_ROWS rows of the result, one vector wide, which stay in registers while they are
 summed. A tile reads `a` one number at a time, so with any strides, and `b` one vector at a time. `b` is first packed
