@@ -12,6 +12,7 @@ import tempfile
 import warnings
 from collections import Counter
 from contextlib import redirect_stderr, redirect_stdout
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -28,6 +29,7 @@ from lm_modules.commands import fit
 from lm_modules.commands.main import main as command
 from lm_modules.inference.generation import Request, run_requests
 from lm_modules.inference.sampling import SamplingParams
+from lm_modules.objectives import GRPO, Distill, Objective
 from lm_modules.ops import fla_internals, wkv
 
 from . import standin_kernels
@@ -151,14 +153,8 @@ def count_sampling(folder: Path, name: str) -> dict[str, Any]:
     def waits(rows: int, tokens: int) -> int:
         requests = []
         for row in range(rows):
-            params = SamplingParams(
-                3 if row % 3 == 2 and name != "wrapped" else tokens,
-                top_k=20,
-                top_p=0.9,
-                repetition_penalty=1.1,
-                seed=row,
-            )
-            requests.append(Request(model, [1] * (5 if name == "wrapped" else 5 + row), params))
+            params = SamplingParams(3 if row % 3 == 2 else tokens, top_k=20, top_p=0.9, repetition_penalty=1.1, seed=row)
+            requests.append(Request(model, [1] * (5 + row), params))
         standin.waits = Counter()
         with torch.autocast("cuda", torch.bfloat16):
             for _ in run_requests(model, requests, rows):
@@ -167,6 +163,43 @@ def count_sampling(folder: Path, name: str) -> dict[str, Any]:
 
     waits(1, 12), waits(6, 12)  # Each kernel's check on first use waits.
     return {str(rows): (waits(rows, 20) - waits(rows, 12)) / 8 for rows in (1, 6)}
+
+
+def count_rollouts(folder: Path, name: str) -> dict[str, Any]:
+    """For each objective that samples, the waits for each further token in a whole update, and all its other waits."""
+    class_name, settings = MODELS[name]
+    data = lm_modules.TokenData(folder / "chats.jsonl", tokenizer="byte", ctx_len=80, micro_bsz=3, prompts=True)
+    teacher = folder / "teacher.ckpt"
+
+    def build(**more: Any) -> lm_modules.LanguageModel:
+        torch.manual_seed(0)
+        model = getattr(lm_modules, class_name)(vocab_size=256, ctx_len=128, **settings, **more)
+        model.tokenizer_record = {"kind": "byte"}
+        return model
+
+    def first_ids(completion_ids: list[list[int]]) -> list[int]:
+        return [ids[0] for ids in completion_ids]
+
+    def waits(objective: Objective) -> int:
+        model, batch = build(objective=objective, lora_rank=2).to("cuda"), next(iter(data.train_dataloader()))
+        batch, standin.waits = batch.to(torch.device("cuda")), Counter()
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = model.loss(batch).loss
+        loss.backward()
+        return standin.waits.total()
+
+    trainer = Trainer(accelerator="cpu", barebones=True)
+    trainer.strategy.connect(build())
+    trainer.save_checkpoint(teacher)
+    objectives: dict[str, Any] = {
+        "grpo": partial(GRPO, [first_ids], beta=0.1),
+        "distill": partial(Distill, teacher, on_policy=True),
+    }
+    found = {}
+    for way, objective in objectives.items():
+        _, short, long = (waits(objective(max_new_tokens=tokens)) for tokens in (12, 12, 20))  # First uses wait.
+        found[way] = {"a token": (long - short) / 8, "others": short - 12}
+    return found
 
 
 def count_fla() -> dict[str, int]:
@@ -194,7 +227,7 @@ def count_fla() -> dict[str, int]:
     return found
 
 
-COUNTS = {"updates": count_updates, "graphs": count_graphs, "sampling": count_sampling}
+COUNTS = {"updates": count_updates, "graphs": count_graphs, "sampling": count_sampling, "rollouts": count_rollouts}
 
 
 def main() -> None:

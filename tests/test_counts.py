@@ -46,6 +46,12 @@ def test_a_sampled_token_takes_one_wait_whatever_the_batch(shared):
         assert by_batch == {"1": 1, "6": 1}, model
 
 
+def test_so_it_does_in_an_update_that_samples(shared):
+    for model, ways in waits("rollouts", ["rwkv7", "llama", "qwen35", "wrapped"]).items():
+        assert ways.keys() == {"grpo", "distill"}
+        assert all(found["a token"] == 1 and found["others"] <= 3 for found in ways.values()), (model, ways)
+
+
 def test_a_whole_run_compiles_four_graphs_at_most_and_no_block_runs_eagerly(shared):
     for model, ways in waits("graphs", NATIVE).items():
         assert {"text", "packed", "lora", "dpo"} <= ways.keys()

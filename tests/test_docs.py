@@ -2,13 +2,16 @@
 
 import re
 import shlex
+from dataclasses import fields
 from pkgutil import resolve_name
 
 import pytest
 import torch
+import yaml
 
 import lm_modules
 from lm_modules.commands.command_line import bundled_names
+from lm_modules.objectives import GRPO
 from tests.commands.tiny import write_corpus
 from tests.conftest import ROOT
 from tests.harness import cli, read_rows
@@ -60,6 +63,17 @@ def test_the_readmes_python_example_runs(tmp_path, monkeypatch):
     exec(source, names)
     assert names["model"](torch.zeros(2, 5, dtype=torch.long)).shape == (2, 5, names["data"].vocab_size)
     assert read_rows(tmp_path / "out", "val/loss")[-1]["step"] == 20
+
+
+@pytest.mark.slow
+def test_the_examples_of_rewards_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page, names = ROOT / "docs/rewards.md", {}
+    exec("".join(blocks(page, "python")), names)
+    assert names["trainer"].callback_metrics["train/reward"] > 0.5
+    assert names["brief_and_right"]([[{"content": "19."}]], [19]) == [0.997]
+    objective = GRPO(**yaml.safe_load(*blocks(page, "yaml"))["objective"])
+    assert [each.name for each in fields(objective) if f"`{each.name}`" not in page.read_text(encoding="utf-8")] == []
 
 
 def test_the_example_of_data_runs(tmp_path, monkeypatch):

@@ -25,6 +25,7 @@ CONSTANTS = {
     "Characters of one record": "data.files.records:MAX_SIZE",
     "Levels of nesting in JSON": "data.files.records:MAX_DEPTH",
     "Columns": "data.files.records:MAX_COLUMNS",
+    "Different fields": "data.examples.prompts:MAX_FIELDS",
     "Characters of one chat": "data.examples.values:MAX_CHARACTERS",
     "Messages in a chat": "data.examples.reader:MAX_MESSAGES",
     "A chat's characters times": "data.examples.reader:MAX_CHARACTERS_TIMES_ANSWERS",

@@ -87,3 +87,5 @@ def test_lora_trains_only_adapters_and_merges_to_the_same_logits(make):
         assert weight.requires_grad or torch.equal(weight, before[name.replace("base_layer.", "")])
     base.network.load_state_dict(model.plain_weights(model.state_dict()))
     torch.testing.assert_close(base(inputs), model(inputs), atol=1e-4, rtol=0)
+    with torch.no_grad():  # The adapters then add to their projections in place.
+        torch.testing.assert_close(base(inputs), model(inputs), atol=1e-4, rtol=0)

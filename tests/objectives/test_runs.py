@@ -8,6 +8,7 @@ import torch
 import yaml
 
 from lm_modules import load
+from tests.callbacks.test_wandb_log import on_disk
 from tests.harness import cli, read_rows
 from tests.strategies.ranks import on_ranks
 from tests.strategies.runs import strategy_of
@@ -173,6 +174,23 @@ def test_the_logs_the_closing_lines_and_validate_follow_the_reward(folder):
     assert "held out prompts" in cli("validate", "--weights", run, status=2).err
     assert "val/ppl" in cli("validate", "--weights", run, "--data.path", folder / "prompts.jsonl").out
     assert "complete" in cli("fit", "--config", run / "config.yaml").out
+
+
+@pytest.mark.slow
+def test_completions_reach_wandb_as_text(folder):
+    cli(*command(folder, "grpo", "wandb", 2, "--wandb_log.project=rewards"))
+    [(_, history)] = on_disk(folder / "wandb")
+    assert sum("train/reward" in row for row in history) == 2
+    assert sum("--- reward " in row.get("completions", "") for row in history) == 2
+
+
+@pytest.mark.slow
+def test_compare_goes_by_the_reward(tmp_path):
+    recipe = ["--configs", "llama.yaml", "--config=grpo-digits.yaml", "--seeds=1", "--tokens=2560", "--validations=3"]
+    out = cli("compare", *recipe, "--run_dir", tmp_path).out
+    [run] = [file.parent for file in tmp_path.rglob("metrics.jsonl")]
+    best = max(row["val/reward"] for row in read_rows(run, "val/reward"))
+    assert "Best validation reward" in out and f"| {best:.4f} " in out
 
 
 def test_a_run_is_found_by_its_teachers_fingerprint(folder, tmp_path, monkeypatch):

@@ -17,4 +17,5 @@ def four_threads():
 @pytest.fixture
 def slow_mkl(monkeypatch):
     """Take the paths for AMD processors with AVX-512, on any processor."""
+    monkeypatch.setattr(cpu, "has_mkl_on_amd", lambda: True)
     monkeypatch.setattr(cpu, "mkl_is_slow", lambda: True)

@@ -27,6 +27,17 @@ def test_a_linear_layer(bias, rows, inputs, outputs):
         torch.testing.assert_close(linear.linear(*tensors), F.linear(*tensors), atol=1e-4, rtol=1e-5)
 
 
+@pytest.mark.parametrize("rows", [1, 4, 5, 6, 7, 64])
+def test_the_few_rows_of_a_decoding_step(rows):
+    x, weight, bias = torch.randn(rows, 1, 96), torch.randn(701, 96), torch.randn(701)
+    with torch.no_grad():
+        assert linear._suits_decoding_kernel(x, weight)
+        found = linear.linear(x, weight, bias)
+        assert torch.equal(linear.linear(x[-1], weight, bias), found[-1])  # A row is free of its batch.
+    wanted = F.linear(x.double(), weight.double(), bias.double())
+    assert (found - wanted).norm() < 1e-6 * wanted.norm()
+
+
 @pytest.mark.parametrize("rows", [(1,), (3, 47)])
 @pytest.mark.parametrize("outputs", [32, 40, 96])
 def test_a_weight_with_its_inputs_first(rows, outputs):

@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,6 +14,8 @@ from lm_modules.errors import UserError
 from lm_modules.inference.generation import Request, run_requests
 from lm_modules.inference.sampling import SamplingParams
 from lm_modules.models import lora
+from lm_modules.objectives.log_probs import completion_log_probs
+from lm_modules.objectives.sampling import Completion
 from lm_modules.weights.export import export_checkpoint
 from lm_modules.weights.hf_folder import native_class
 from lm_modules.weights.loading import open_weights
@@ -87,6 +90,23 @@ def check_generation(model, reference):
         assert len(logits) == request.params.max_tokens
 
 
+def check_shared_prompts(model):
+    """GRPO's gradient through the cache of two unequal prompts is that of whole rows."""
+    prompts = [SimpleNamespace(ids=TOKENS[0, :6].tolist()), SimpleNamespace(ids=TOKENS[1, :3].tolist())]
+    completions = [Completion(prompts[row // 2], TOKENS[row % 2, 6 + row : 13].tolist(), "", True) for row in range(3)]
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+
+    def gradient(shares):
+        found = completion_log_probs(model.network, completions, 1.0, shares, torch.device("cpu"))
+        total = (found.values * found.is_token * (1 + found.rows)).sum()
+        parts = torch.autograd.grad(total, weights, materialize_grads=True)
+        return torch.cat([part.flatten() for part in parts])
+
+    if model.network.shares_prompts:
+        wanted = gradient(False)
+        assert (gradient(True) - wanted).norm() < 1e-4 * wanted.norm()
+
+
 def export(checkpoint, format, out):
     weights = open_weights(checkpoint)
     export_checkpoint(weights, weights.meta_model(), format, out, None, None)
@@ -134,6 +154,7 @@ def test_family(tmp_path, family):
     check_gradients(model, reference)
     check_packing(model, reference)
     check_generation(model, reference)
+    check_shared_prompts(model)
     check_lora_and_exports(tmp_path, reference)
     assert row_of(family, model.network) == table().get(family), "The family's row of docs/families.md"
 
