@@ -153,7 +153,9 @@ def count_sampling(folder: Path, name: str) -> dict[str, Any]:
     def waits(rows: int, tokens: int) -> int:
         requests = []
         for row in range(rows):
-            params = SamplingParams(3 if row % 3 == 2 else tokens, top_k=20, top_p=0.9, repetition_penalty=1.1, seed=row)
+            params = SamplingParams(
+                3 if row % 3 == 2 else tokens, top_k=20, top_p=0.9, repetition_penalty=1.1, seed=row
+            )
             requests.append(Request(model, [1] * (5 + row), params))
         standin.waits = Counter()
         with torch.autocast("cuda", torch.bfloat16):

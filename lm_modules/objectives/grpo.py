@@ -129,8 +129,8 @@ class GRPO(Objective):
         weight, advantage = factors.to(batch.inputs.device, non_blocking=batch.inputs.is_cuda).unbind(1)
         metrics: dict[str, Any] = dict(rollouts.metrics)
         if not (self.beta or torch.is_grad_enabled()):  # The loss is then known without a pass.
-            total = -sum(weights[row] * advantages[row] * len(completions[row].ids) for row in rows)
-            return Scores(weight.new_full((), total), metrics=metrics, count=count)
+            known = -sum(weights[row] * advantages[row] * len(completions[row].ids) for row in rows)
+            return Scores(weight.new_full((), known), metrics=metrics, count=count)
 
         log_probs_of = self._log_probs_function(model, [completions[row] for row in rows], batch.inputs.device)
         if self.beta:

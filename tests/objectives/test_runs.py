@@ -31,13 +31,14 @@ CASES = {
     ),
 }
 SHARDED = [(case, name) for case in CASES for name in STRATEGIES if (case, name) != ("grpo-qlora", "zero3")]
+SHARDED += [("grpo-kl", "tensor")]
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs")
     for name in ("rwkv7", "llama", "gemma"):
-        save(name, folder / f"{name}.ckpt")
+        save(name, folder / f"{name}.ckpt", **{"n_kv_head": 2} if name == "llama" else {})
     write_prompts(folder / "prompts.jsonl", 50)
     return folder
 
@@ -76,6 +77,8 @@ def _run(commands):
 
 def _strategy_flags(folder, strategy):
     flags = ["--trainer.devices=2", "--data.micro_bsz=1", "--trainer.accumulate_grad_batches=2"]
+    if strategy == "tensor":
+        return ["--config=tensor-parallel.yaml", "--trainer.devices=2"]
     if strategy != "zero3":
         return [*flags, f"--trainer.strategy={strategy}"]
     given = {"class_path": "lm_modules.strategies.deepspeed.DeepSpeed"}
