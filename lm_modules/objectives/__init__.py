@@ -4,7 +4,7 @@ from argparse import ArgumentError
 from collections.abc import Mapping
 from dataclasses import fields
 from difflib import get_close_matches
-from typing import Any
+from typing import Any, get_args
 
 from ..errors import NEAR, UserError
 from ..models.objective import BUILT_IN, Objective
@@ -40,7 +40,7 @@ def instantiate(setting: Any) -> str | Objective:
         return setting
     parser, name = ArgumentParser(exit_on_error=False), short_name(setting)
     if name:
-        kind, arguments = WITH_ARGUMENTS[name], dict(_checked_arguments(name, setting))
+        kind, arguments = WITH_ARGUMENTS[name], _checked_arguments(name, setting)
         rewards = {"rewards": arguments.pop("rewards")} if "rewards" in arguments else {}  # `GRPO` checks those.
         parser.add_class_arguments(kind, "objective", skip={"rewards"})
         parsed = parser.parse_object({"objective": arguments})
@@ -56,16 +56,17 @@ def instantiate(setting: Any) -> str | Objective:
         ) from None
 
 
-def _checked_arguments(name: str, setting: Any) -> Mapping[str, Any]:
+def _checked_arguments(name: str, setting: Any) -> dict[str, Any]:
     if not isinstance(setting, Mapping):
         return {}
     arguments = setting.get("init_args") or {}
     if not isinstance(arguments, Mapping) or setting.keys() - {"class_path", "init_args"}:
         raise UserError("objective must hold class_path and init_args.")
-    known = [each.name for each in fields(WITH_ARGUMENTS[name])]
+    known = {each.name: each.type for each in fields(WITH_ARGUMENTS[name])}
     for key in arguments:
         if key not in known:
             near = get_close_matches(_TRL_NAMES.get(key, str(key)), known, n=1, cutoff=NEAR)
             advice = f"The nearest is --objective.{near[0]}." if near else f"It has {', '.join(known)}."
             raise UserError(f"There is no setting objective.{key} for {name}. {advice}")
-    return arguments
+    # A value left blank is the default, unless None is a value of its own.
+    return {key: value for key, value in arguments.items() if value is not None or type(None) in get_args(known[key])}

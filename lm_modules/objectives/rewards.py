@@ -5,6 +5,7 @@ import json
 import math
 import subprocess
 import sys
+import unicodedata
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
@@ -87,8 +88,10 @@ class ExactAnswer(_Grader):
         if not references:
             return None
         if self.pattern is None:
-            return float(self._marked_answer(text) in map(self._marked_answer, references))
-        return float(self._last_match(regex.compile(self.pattern, regex.S), text) in references)
+            answer, references = self._marked_answer(text), list(map(self._marked_answer, references))
+        else:
+            answer = self._last_match(regex.compile(self.pattern, regex.S), text) or ""
+        return float(_one_spelling(answer) in map(_one_spelling, references))
 
     def _marked_answer(self, text: str) -> str:
         text = text.rpartition("</think>")[2]
@@ -136,6 +139,11 @@ def _check_settings(time_limit: Any, pattern: Any = None) -> None:
         raise UserError(f"The pattern {pattern!r} is no regular expression: {error}.") from None
 
 
+def _one_spelling(answer: str) -> str:
+    """Saving a file may write 12 as 12.0, and an accent as a character of its own."""
+    return regex.sub(r"^(-?\d+)\.0+$", r"\1", unicodedata.normalize("NFC", answer))
+
+
 def _references(record: Mapping[str, Any], field: str | None) -> list[str]:
     """The record's right answers as text. Of a worked solution in GSM8K's form, only the result after #### counts."""
     spellings = {folded(name): name for name in record}
@@ -149,7 +157,8 @@ def _references(record: Mapping[str, Any], field: str | None) -> list[str]:
     if isinstance(values[0], dict):
         last = MessageParser().parse(values, names[0]).messages[-1]
         values = [last["content"]] if last["role"] == "assistant" else []
-    return [label_key(each).rpartition("####")[2].strip() for each in values if not is_missing(each)]
+    texts = (label_key(each).rpartition("####")[2].strip() for each in values if not is_missing(each))
+    return list(filter(None, texts))
 
 
 def _grade_in_process(reference: str, text: str, time_limit: float) -> float | None:

@@ -35,7 +35,10 @@ def score(setting, texts, chat=False, time_limit=None, logged=None, **fields):
     [
         (" 42\n", "42", 1),
         ("42", 42.0, 1),
+        ("42", "42.0", 1),
         ("42.", "42", 0),
+        ("4", "04", 0),
+        ("Jos\u00e9", "Jose\u0301", 1),
         ("<think>41</think>\n42", 42, 1),
         ("<answer>1</answer> or <answer> 42 </answer>", "42", 1),
         (r"so \boxed{\frac{1}{2}}.", r"\frac{1}{2}", 1),
@@ -45,6 +48,7 @@ def score(setting, texts, chat=False, time_limit=None, logged=None, **fields):
         ("yes", [{"role": "user", "content": "?"}, {"role": "assistant", "content": "yes"}], 1),
         ("0", 0, 1),
         ("42", None, None),
+        ("", " ", None),
     ],
 )
 def test_exact_answer(text, answer, reward):

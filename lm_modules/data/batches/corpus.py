@@ -146,7 +146,7 @@ class Corpus:
         cached = self._tokenize(sources, answers=True)
         if cached.tokens.count < 2:
             notes = "".join(f"; {note}" for note in cached.summary["notes"])
-            wanted = "prompt" if self.settings.records.prompts else "example with an answer"
+            wanted = "prompt that is not empty" if self.settings.records.prompts else "example with an answer"
             raise UserError(f"{name_files(paths)} gives no {wanted}{notes}.")
         records = None
         if self.settings.records.prompts:
