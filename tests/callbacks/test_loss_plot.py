@@ -62,7 +62,7 @@ def test_a_metric_for_each_of_many_classes_does_not_fill_the_picture(tmp_path, d
             self.log_dict({f"recall_{index}": 0.5 for index in range(50)} | {"val_loss": 1.0})
 
     fit(tmp_path, [LossPlot()], ByClass, val=points, max_epochs=2)
-    assert sum(name.startswith("recall") for name in drawn) == 12 and "best: 1 at step 5" in drawn["loss"]
+    assert sum(name.startswith("recall") for name in drawn) == 16 and "best: 1 at step 5" in drawn["loss"]
 
 
 def test_a_run_of_ours_has_no_panel_for_bits_passes_or_speed(tmp_path, drawn):

@@ -95,7 +95,7 @@ def test_a_group_of_samples_shares_one_prefill_of_its_prompt(kind):
     prefill(model, [PROMPT[:-1]], state)
     assert len(list(run_requests(model, requests, batch_size=3, prefix_state=state))) == 3 * 6
     assert [request.completion for request in requests] == expected
-    assert [(len(rows), len(rows[0])) for rows in passes] == [(1, 4)] + [(3, 1)] * 6
+    assert [(len(rows), len(rows[0])) for rows in passes] == [(1, 4), (1, 1)] + [(3, 1)] * 5
     assert state.position == 4
 
 

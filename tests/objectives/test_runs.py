@@ -218,7 +218,9 @@ def test_a_new_student_takes_its_teachers_tokenizer(folder):
 
 
 def test_a_later_file_adds_to_the_objective_and_lora_raises_the_rate(folder, tmp_path):
-    (tmp_path / "own.yaml").write_text("objective:\n  rewards: [exact_answer, {pattern: 'a+'}]\n  group_size: 3\n  beta:\n")
+    (tmp_path / "own.yaml").write_text(
+        "objective:\n  rewards: [exact_answer, {pattern: 'a+'}]\n  group_size: 3\n  beta:\n"
+    )
     recipe = [f"--config={name}" for name in ("finetune.yaml", "grpo.yaml", "lora.yaml", tmp_path / "own.yaml")]
     out = cli("fit", *recipe, f"--weights={folder}/llama.ckpt", f"--data.path={folder}/prompts.jsonl", "--dry_run").out
     assert "24 completions of up to 512" in out and "from 1e-05 to 1e-06" in out

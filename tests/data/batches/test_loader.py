@@ -5,13 +5,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from lm_modules import Batch
 from lm_modules.data.batches.loader import SampleCursor, TrainLoader
 from lm_modules.errors import UserError
 
 
 def numbers(first, count):
     samples = torch.arange(first, first + count)
-    return samples, samples + 1
+    return Batch(samples, samples + 1)
 
 
 def rank_of(ranks=1, rank=0, accumulation=1, step=0):
