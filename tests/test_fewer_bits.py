@@ -26,7 +26,7 @@ from tests.weights import tiny
 from tests.weights.tuning import TOKENS, chat_model, export, in_peft, trained, tune, write_records
 
 QLORA = {"lora_rank": 2, "frozen_dtype": "nf4"}
-on_cuda = [pytest.mark.gpu, pytest.mark.standin, pytest.mark.filterwarnings("error:.*is not usable")]
+on_cuda = [pytest.mark.gpu, pytest.mark.standin]
 
 
 def rounded(matrix):

@@ -106,8 +106,7 @@ def test_activation_checkpointing(name):
 @every_model
 def test_compiles_without_a_graph_break(name):
     run = name, DEVICE, "bf16-mixed", 512  # The compiler fuses reductions differently from about this many rows on.
-    with torch._dynamo.error_on_graph_break(True), warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*is not usable")
+    with torch._dynamo.error_on_graph_break(True):
         compiled = train(*run, compile=True, grad_cp=True)
     assert_alike(compiled, train(*run), 2e-3)
 

@@ -91,7 +91,7 @@ class ExactAnswer(_Grader):
             answer, references = self._marked_answer(text), list(map(self._marked_answer, references))
         else:
             answer = self._last_match(regex.compile(self.pattern, regex.S), text) or ""
-        return float(_one_spelling(answer) in map(_one_spelling, references))
+        return float(_normalised_answer(answer) in map(_normalised_answer, references))
 
     def _marked_answer(self, text: str) -> str:
         text = text.rpartition("</think>")[2]
@@ -139,7 +139,7 @@ def _check_settings(time_limit: Any, pattern: Any = None) -> None:
         raise UserError(f"The pattern {pattern!r} is no regular expression: {error}.") from None
 
 
-def _one_spelling(answer: str) -> str:
+def _normalised_answer(answer: str) -> str:
     """Saving a file may write 12 as 12.0, and an accent as a character of its own."""
     return regex.sub(r"^(-?\d+)\.0+$", r"\1", unicodedata.normalize("NFC", answer))
 

@@ -66,10 +66,14 @@ def matmul_into(out: Tensor, a: Tensor, b: Tensor, add: bool = False) -> Tensor:
     return out.add_(a @ b)
 
 
+def _is_float32_product(x: Tensor, weight: Tensor) -> bool:
+    """Whether it is computed in float32 on a contiguous weight, as all the kernels need."""
+    is_float32 = x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    return is_float32 and weight.is_contiguous()
+
+
 def _suits_cpu_kernel(rows: int, x: Tensor, weight: Tensor) -> bool:
-    if not (cpu.supports(x, weight) and cpu.mkl_is_slow()) or torch.is_autocast_enabled("cpu"):
-        return False
-    if x.dtype != torch.float32 or weight.dtype != torch.float32 or not weight.is_contiguous():
+    if not (cpu.supports(x, weight) and cpu.mkl_is_slow() and _is_float32_product(x, weight)):
         return False
     return rows * weight.numel() >= (_MIN_WORK_FOR_ONE_ROW if rows == 1 else _MIN_WORK)
 
@@ -78,11 +82,9 @@ def _suits_decoding_kernel(x: Tensor, weight: Tensor) -> bool:
     """On any AMD processor, MKL is slow for the few rows of a decoding step, and packing does not repay them."""
     if torch.is_grad_enabled() or not (cpu.supports(x, weight) and cpu.has_mkl_on_amd()):
         return False
-    if x.dtype != torch.float32 or weight.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):
-        return False
     width = x.shape[-1]
-    is_large = weight.numel() >= _MIN_DECODED_WEIGHT and weight.is_contiguous() and width % cpu.LANES == 0
-    return is_large and 0 < x.numel() <= _MOST_DECODED_ROWS * width
+    is_large = weight.numel() >= _MIN_DECODED_WEIGHT and width % cpu.LANES == 0
+    return is_large and 0 < x.numel() <= _MOST_DECODED_ROWS * width and _is_float32_product(x, weight)
 
 
 @functools.cache

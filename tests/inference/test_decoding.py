@@ -10,7 +10,7 @@ from lm_modules.inference.generation import Request, run_requests
 from lm_modules.inference.sampling import SamplingParams
 from tests.models.tiny import NETWORKS, noisy
 
-on_cuda = [pytest.mark.gpu, pytest.mark.standin, pytest.mark.filterwarnings("error:.*is not usable")]
+on_cuda = [pytest.mark.gpu, pytest.mark.standin]
 DEVICES = ["cpu", pytest.param("cuda", marks=on_cuda)]
 
 

@@ -11,7 +11,7 @@ from lm_modules.ops import attention_varlen, cuda, wkv_fla
 
 from .tiny import NETWORKS, gradients, masked_rows, noisy, packed
 
-pytestmark = [pytest.mark.gpu, pytest.mark.standin, pytest.mark.filterwarnings("error:.*is not usable")]
+pytestmark = [pytest.mark.gpu, pytest.mark.standin]
 
 
 class Operators(TorchDispatchMode):

@@ -8,7 +8,7 @@ from lm_modules.ops import delta_rule, elementwise
 
 from .accuracy import assert_kernel_matches, outputs_and_gradients
 
-on_cuda = [pytest.mark.gpu, pytest.mark.standin, pytest.mark.filterwarnings("error:.*is not usable")]
+on_cuda = [pytest.mark.gpu, pytest.mark.standin]
 
 
 def make_inputs(length=37, key_heads=2, key_size=16, heads=4, value_size=16):

@@ -287,10 +287,12 @@ def _record_batches(stream: Any, format: str) -> Iterable[Any]:
 def _batch_rows(batch: Any, keeps_dates: bool) -> Iterator[dict[str, Any]]:
     import pyarrow
 
-    for index, column in enumerate(batch.schema):
-        if keeps_dates and pyarrow.types.is_temporal(column.type):
-            batch = batch.set_column(index, column.name, batch.column(index).cast(pyarrow.string()))
-    batch = batch.select([i for i, column in enumerate(batch.schema) if not pyarrow.types.is_temporal(column.type)])
+    dates = {i: column.name for i, column in enumerate(batch.schema) if pyarrow.types.is_temporal(column.type)}
+    if keeps_dates:
+        for index, name in dates.items():
+            batch = batch.set_column(index, name, batch.column(index).cast(pyarrow.string()))
+    else:
+        batch = batch.select([i for i in range(batch.num_columns) if i not in dates])
     batch.validate(full=True)  # Arrow's readers trust a file's offsets.
     json_columns = [column for column in batch.schema if "arrow.json" in str(column.type)]
     for start in range(0, len(batch), _ROWS_AT_ONCE):
